@@ -1,0 +1,1 @@
+from .errors import AnchorlensError as AnchorlensError

@@ -1,0 +1,71 @@
+"""Points of a summary, and whether their bands settle a claim."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from anchorlens.pathways.measures import A_ANCHORED, ALL, Q_ANCHORED
+from anchorlens.pathways.tables import where
+
+Status = Literal["held", "failed", "could not be told"]
+HELD: Status = "held"
+FAILED: Status = "failed"
+UNTOLD: Status = "could not be told"
+
+FEWEST_ROWS = 10
+
+
+class Band(NamedTuple):
+    """One point of the summary. It formats as its value, or as `n/a`."""
+
+    value: float = np.nan
+    low: float = np.nan
+    high: float = np.nan
+    n: int = 0
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec) if np.isfinite(self.value) else "n/a"
+
+    def full(self, spec: str) -> str:
+        """The value with its band."""
+        band = f" (95% band {self.low:{spec}} to {self.high:{spec}})"
+        return format(self, spec) + (band if np.isfinite(self.low) else "")
+
+    def above(self, level: float, slight: float = 0) -> Status:
+        """Whether the truth exceeds `level`. It fails if it cannot do so by `slight`."""
+        if self.n < FEWEST_ROWS:
+            return UNTOLD
+        return HELD if self.low > level else FAILED if self.high < level + slight else UNTOLD
+
+    def below(self, level: float, slight: float = 0) -> Status:
+        """The mirror image of `above`."""
+        return Band(-self.value, -self.high, -self.low, self.n).above(-level, slight)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The summary of one data set and position, at the chosen layer."""
+
+    lines: pd.DataFrame
+    layer: int
+
+    def __call__(self, measure: str, series: str = ALL) -> Band:
+        found = where(self.lines, measure=measure, series=series)
+        return Band(*found[list(Band._fields)].iloc[0]) if len(found) else Band()
+
+    def pair(self, measure: str) -> tuple[Band, Band]:
+        """A measure for Q-Anchored rows, and for A-Anchored ones."""
+        return self(measure, Q_ANCHORED), self(measure, A_ANCHORED)
+
+    def has_two_peaks(self, measure: str) -> bool:
+        """Whether a density has a valley whose band lies below that of a bin on either side."""
+        bins = where(self.lines, measure=measure, series=ALL).sort_values("x")
+        left, right = bins["low"].cummax(), bins["low"][::-1].cummax()[::-1]
+        return bool(((bins["high"] < left) & (bins["high"] < right)).any())
+
+
+def all_of(*statuses: Status) -> Status:
+    """The status of a claim that needs every one of its parts."""
+    return FAILED if FAILED in statuses else UNTOLD if UNTOLD in statuses else HELD

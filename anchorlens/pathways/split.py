@@ -1,0 +1,97 @@
+"""Seeded choices among rows: the split, samples and donors.
+
+Each comes from a hash of what a row holds, so none depends on the order or the sharding of rows.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy.cluster.hierarchy import DisjointSet
+
+from anchorlens.errors import AnchorlensError
+
+DONOR_CANDIDATES = 64
+
+
+def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5) -> pd.DataFrame:
+    """Divide rows into train and test so that the two share no subject and no question.
+
+    Rows are linked by `question`, `subject_id` and `subject` (or else the text of
+    `subject_spans`), ignoring case and spacing. A linked group goes to one side by a hash of its
+    subject. So a subject falls on the same side in every data set, and adding rows moves no
+    earlier row unless a new one joins two groups.
+
+    Returns:
+        The columns `group` and `split`, with the index of `table`.
+    """
+    if not 0 < test_share < 1:
+        raise AnchorlensError(f"The test share must lie between 0 and 1, not {test_share}.")
+    keys = [_keys(row) for row in _records(table)]
+    linked = DisjointSet(key for row in keys for key in row)
+    for first, *others in keys:
+        for other in others:
+            linked.merge(first, other)
+    names = {linked[first := min(subset)]: first[1] for subset in linked.subsets()}
+    groups = [names[linked[row[0]]] for row in keys]
+    split = np.where(lottery(groups, f"split {seed}") < test_share, "test", "train")
+    return pd.DataFrame({"group": groups, "split": split}, index=table.index)
+
+
+def choose_donors(rows: pd.DataFrame, pool: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
+    """For each of `rows`, the row of `pool` that lends its question's words in token patching.
+
+    A donor has another subject, and other relation words where the pool offers them. Both tables
+    need `id`, `question` and `group`.
+    """
+    tickets = lottery(pool["id"], f"donor {seed}")
+    pool = pool.iloc[np.argsort(tickets)]
+    starts = np.searchsorted(np.sort(tickets), lottery(rows["id"], f"recipient {seed}"))
+    offered = _records(pool)
+    chosen = []
+    for row, start in zip(_records(rows), starts, strict=True):
+        nearby = (start + np.arange(min(len(pool), DONOR_CANDIDATES))) % len(pool)
+        fitness = [_unlike(row, offered[index]) for index in nearby]
+        chosen.append(nearby[fitness.index(max(fitness))])
+    return pool.iloc[chosen]
+
+
+def lottery(names: Iterable[str], salt: str) -> Float[np.ndarray, " name"]:
+    """A number in [0, 1) for each name, which depends on nothing but that name and `salt`."""
+    digests = (hashlib.blake2b(f"{salt}\n{name}".encode(), digest_size=6) for name in names)
+    return np.array([int.from_bytes(digest.digest()) for digest in digests], float) / 2**48
+
+
+def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    wanted = ["id", "question", "group", "subject", "subject_id", "subject_spans", "relation_spans"]
+    return table.filter(items=wanted).to_dict("records")
+
+
+def _keys(row: dict[str, Any]) -> list[tuple[int, str]]:
+    """What links a row to others, ranked by how well each names a group."""
+    subject = _plain(row.get("subject")) or _words(row, "subject_spans")
+    named = [subject, _plain(row.get("subject_id"))]
+    return [*((i, text) for i, text in enumerate(named) if text), (2, _plain(row["question"]))]
+
+
+def _unlike(row: dict[str, Any], donor: dict[str, Any]) -> tuple[bool, bool, bool]:
+    relation = _words(donor, "relation_spans")
+    return (
+        donor["group"] != row["group"],
+        bool(_words(donor, "subject_spans")),
+        relation not in ("", _words(row, "relation_spans")),
+    )
+
+
+def _words(row: dict[str, Any], column: str) -> str:
+    spans = row.get(column, ())
+    if not np.iterable(spans):
+        return ""
+    return _plain(" ".join(row["question"][start:end] for start, end in spans))
+
+
+def _plain(text: Any) -> str:
+    return "" if pd.isna(text) else " ".join(str(text).casefold().split())

@@ -1,0 +1,72 @@
+"""The tables of a run, and the way between them and arrays of `[example, layer]`."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+
+Tables = dict[str, pd.DataFrame]
+
+_ROW = {"id": "str", "dataset": "str"}
+_CHANGE = {"layer": "int64", "before": "float32", "after": "float32"}
+_VALUE = {"layer": "int64", "value": "float32"}
+TABLES = {
+    "effects": {**_ROW, "experiment": "str", **_CHANGE},
+    "positions": {**_ROW, "position": "str", "experiment": "str", **_CHANGE},
+    "sweeps": {**_ROW, "experiment": "str", "head": "float32", **_CHANGE},
+    "checks": {**_ROW, "check": "str", **_VALUE},
+    "saliency": {**_ROW, "target": "str", **_VALUE},
+    "layers": {"dataset": "str", "position": "str", "layer": "int64", "cv_auroc": "float32"},
+    "skipped": {**_ROW, "experiment": "str", "reason": "str"},
+}
+
+
+def merge_tables(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Tables:
+    """Join the tables of several stages or shards. Each of `TABLES` is there, empty or not."""
+    parts = list(parts)
+    merged = {}
+    for name, columns in TABLES.items():
+        found = [part[name] for part in parts if len(part.get(name, ()))]
+        table = pd.concat(found, ignore_index=True) if found else pd.DataFrame()
+        merged[name] = table.reindex(columns=list(columns)).astype(columns)
+    return merged
+
+
+def by_layer(rows: pd.DataFrame, **columns: str | ArrayLike) -> pd.DataFrame:
+    """One line for each row and layer, from arrays of `[example, layer]` and constant columns."""
+    arrays = {name: np.asarray(v) for name, v in columns.items() if not isinstance(v, str)}
+    layers = next(iter(arrays.values())).shape[1]
+    table = rows[["id", "dataset"]].iloc[np.repeat(np.arange(len(rows)), layers)]
+    flat = {name: array.ravel() for name, array in arrays.items()}
+    lines = table.assign(**{**columns, **flat}, layer=np.tile(np.arange(layers), len(rows)))
+    return lines.reset_index(drop=True)
+
+
+def to_array(
+    table: pd.DataFrame, column: str, ids: pd.Series, layers: int
+) -> Float[np.ndarray, "example layer"]:
+    """The inverse of `by_layer` for the rows named by `ids`, with NaN where there is no line."""
+    rows = pd.Index(ids).get_indexer(table["id"])
+    found, array = rows >= 0, np.full((len(ids), layers), np.nan)
+    array[rows[found], table["layer"].to_numpy(int)[found]] = table[column].to_numpy()[found]
+    return array
+
+
+def where(table: pd.DataFrame, **values: object) -> pd.DataFrame:
+    """The lines whose columns hold the given values."""
+    for column, value in values.items():
+        table = table[table[column] == value]
+    return table
+
+
+def skip(rows: pd.DataFrame, experiment: str, reason: str) -> Tables:
+    """Record that these rows took no part in an experiment, and why."""
+    return {"skipped": rows[["id", "dataset"]].assign(experiment=experiment, reason=reason)}
+
+
+def best_layer(layers: pd.DataFrame, position: str) -> int:
+    """The layer whose probe did best in cross-validation inside train."""
+    lines = where(layers, position=position)
+    return int(lines["layer"].iloc[lines["cv_auroc"].fillna(0).argmax()])

@@ -1,0 +1,82 @@
+"""Figures of the detector tables: the comparison of methods, and transfer between data sets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pandas as pd
+
+from anchorlens.plots import marks
+from anchorlens.plots.canvas import CELLS, Panel, Spec, axis, compose, named_ticks
+from anchorlens.plots.chart import Chart, Facets, View
+from anchorlens.plots.lines import origin
+from anchorlens.plots.style import SEQUENTIAL, plain
+
+
+@dataclass(frozen=True)
+class Comparison(Chart):
+    """The AUROC of each method with its interval, the best on average at the top."""
+
+    source: ClassVar[str] = "detectors"
+    columns: ClassVar[tuple[str, ...]] = ("dataset", "method", "auroc", "low", "high", "n")
+
+    def select(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.dropna(subset="auroc")
+
+    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+        methods = list(rows.groupby("method")["auroc"].mean().sort_values(kind="stable").index)
+        facets = Facets.of(rows.rename(columns={"auroc": "value"}), {})
+        chance = {"x0": 0.5, "x1": 0.5}
+        return compose(
+            [Panel(title, [*_dots(part, methods, view)], chance) for title, part in facets],
+            rows,
+            title=self.title,
+            x=axis("AUROC on test", showgrid=True),
+            y={**named_ticks(methods), "range": [-0.6, len(methods) - 0.4], "showgrid": True},
+            columns=facets.columns,
+            height=max(120, len(methods) * (14 + 6 * rows["dataset"].nunique())),
+        )
+
+
+@dataclass(frozen=True)
+class Transfer(Chart):
+    """The AUROC of a detector fitted on one data set and tested on another, as a matrix."""
+
+    source: ClassVar[str] = "transfer"
+    columns: ClassVar[tuple[str, ...]] = ("fitted_on", "tested_on", "auroc", "low", "high", "n")
+
+    def select(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table if table["tested_on"].nunique() > 1 else table.iloc[:0]
+
+    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+        names = pd.Index(pd.concat([rows["fitted_on"], rows["tested_on"]]).unique())
+        facets = Facets.of(rows.rename(columns={"auroc": "value"}), {})
+        ticks = {**named_ticks(list(names)), **CELLS}
+        scale = {"colorscale": SEQUENTIAL, "cmin": 0.5, "cmax": 1}
+        return compose(
+            [Panel(title, [_matrix(part, names)]) for title, part in facets],
+            rows,
+            title=self.title,
+            x=axis("Tested on", **ticks),
+            y=axis("Fitted on", **ticks, autorange="reversed"),
+            columns=facets.columns,
+            height=max(250, 40 * len(names)),
+            coloraxis={**scale, "colorbar": marks.colour_bar("AUROC")},
+        )
+
+
+def _dots(panel: pd.DataFrame, methods: list[str], view: View) -> Iterator[Spec]:
+    groups = panel.groupby("dataset", sort=False)
+    for i, (dataset, rows) in enumerate(groups):
+        aside = 0.7 * (0.5 - (i + 0.5) / len(groups))
+        places = pd.Index(methods).get_indexer(rows["method"]) + aside
+        name = plain(dataset)
+        hover = marks.hover(rows, f"{name} · %{{text}}", "x", ".3f")
+        words = {"name": name, "legendgroup": name, "text": [plain(m) for m in rows["method"]]}
+        yield marks.whiskers(places, rows, view.colours[dataset]) | hover | words | origin(rows)
+
+
+def _matrix(rows: pd.DataFrame, names: pd.Index) -> Spec:
+    hover = marks.hover(rows, "fitted on %{y}, tested on %{x}", "z", ".3f")
+    across, down = (names.get_indexer(rows[column]) for column in ("tested_on", "fitted_on"))
+    return marks.heatmap(across, down, rows, hover) | {"texttemplate": "%{z:.2f}"}

@@ -1,0 +1,52 @@
+"""A figure's data as a table, and a figure as a file."""
+
+from importlib.util import find_spec
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from anchorlens.errors import AnchorlensError
+
+_FORMATS = (".svg", ".png", ".pdf")
+
+
+def to_frame(figure: go.Figure) -> pd.DataFrame:
+    """The rows that a figure was drawn from, with NaN where it has a gap."""
+    meta = figure.layout.meta
+    if not isinstance(meta, dict) or "table" not in meta:
+        raise AnchorlensError("This figure holds no table: it was not drawn by anchorlens.")
+    table = pd.DataFrame(meta["table"])
+    return table.astype({name: float for name in table if table[name].isna().all()})
+
+
+def save(
+    figure: go.Figure,
+    path: str | PathLike[str],
+    *,
+    width: int | None = None,
+    height: int | None = None,
+    scale: float = 2,
+) -> Path:
+    """Write a figure as SVG, PNG or PDF. Needs `anchorlens[export]` and Chrome or Chromium.
+
+    Args:
+        figure: Any Plotly figure.
+        path: Its suffix chooses the format.
+        width: In pixels. The default suits the number of panels.
+        height: In pixels. The default is the figure's own.
+        scale: The pixels of a PNG for each of those pixels.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if suffix not in _FORMATS:
+        raise AnchorlensError(f"Cannot write {path.name}: end it in one of {', '.join(_FORMATS)}.")
+    if find_spec("kaleido") is None:
+        raise AnchorlensError("Saving a figure needs Kaleido: pip install 'anchorlens[export]'.")
+    width = width or figure.layout.width or 440 + 200 * (figure.layout.grid.columns or 1)
+    scale = scale if suffix == ".png" else 1
+    image = figure.to_image(suffix[1:], width, height or figure.layout.height, scale)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(image)
+    return path

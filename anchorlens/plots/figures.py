@@ -1,0 +1,64 @@
+"""A named figure of a study, from its table."""
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.plots.canvas import to_figure
+from anchorlens.plots.catalog import CHARTS
+from anchorlens.plots.chart import Chart, View
+
+DEFAULT_POSITION = "mlp_out/answer"
+
+
+def figure(
+    name: str,
+    table: pd.DataFrame,
+    *,
+    dataset: str | None = None,
+    position: str | None = None,
+    depth: bool = False,
+) -> go.Figure:
+    """Draw one of `CHARTS`, with a panel for each value of the table's `model` column.
+
+    Args:
+        name: Which figure.
+        table: A study's `summary`, or for `detectors` and `transfer` the table of that name.
+            The tables of several runs may be concatenated.
+        dataset: Draw this data set alone.
+        position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
+        depth: Put relative depth on the x axis instead of the layer.
+
+    Raises:
+        AnchorlensError: If the table does not hold what the figure needs.
+    """
+    chart = find_chart(name)
+    if missing := [column for column in chart.columns if column not in table]:
+        raise AnchorlensError(
+            f"The figure {name!r} is drawn from a study's {chart.source} table; this table has no "
+            f"{', '.join(missing)}."
+        )
+    rows = chart.select(table)
+    if rows.empty:
+        raise AnchorlensError(f"Nothing was measured for the figure {name!r} in this study.")
+    if "position" in rows:
+        rows = _only(rows, "position", position or DEFAULT_POSITION, name)
+    if dataset is not None and "dataset" in rows:
+        rows = _only(rows, "dataset", dataset, name)
+    return to_figure(chart.draw(rows, View.of(table, depth)))
+
+
+def find_chart(name: str) -> Chart:
+    """The definition of a figure."""
+    if name not in CHARTS:
+        raise AnchorlensError(f"There is no figure {name!r}. Choose from {', '.join(CHARTS)}.")
+    return CHARTS[name]
+
+
+def _only(rows: pd.DataFrame, column: str, value: str, name: str) -> pd.DataFrame:
+    known = list(rows[column].unique())
+    if value not in known:
+        raise AnchorlensError(
+            f"The figure {name!r} has no {column} {value!r}. Choose from {', '.join(known)}."
+        )
+    return rows[rows[column] == value]

@@ -1,0 +1,121 @@
+"""Spans and grades for rows of questions and responses. What a row already has is kept."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.qa.cells import as_aliases, is_missing
+from anchorlens.qa.entities import answer_spans
+from anchorlens.qa.grading import grade
+from anchorlens.qa.judge import Judge
+from anchorlens.qa.refusals import is_abstention
+from anchorlens.qa.subjects import named_spans, question_spans
+from anchorlens.qa.words import Span, has_words, outside
+
+Row = dict[str, Any]
+
+#: Far above any factual question or answer, and low enough that no one row can stall a run.
+MAX_CHARACTERS = 20_000
+
+
+def to_rows(table: Any) -> list[Row]:
+    """The rows of a `DataFrame` or `Dataset` as plain Python values, with None for every gap."""
+    frame = table.to_pandas() if hasattr(table, "to_pandas") else pd.DataFrame(table)
+    if "question" not in frame:
+        raise AnchorlensError(f"The rows need a question column; they have {list(frame.columns)}.")
+    return [{name: _plain(cell) for name, cell in row.items()} for row in frame.to_dict("records")]
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, np.ndarray | list | tuple):
+        return [_plain(part) for part in cell]
+    return None if is_missing(cell) else cell.item() if isinstance(cell, np.generic) else cell
+
+
+def usable(rows: Sequence[Row]) -> list[Row]:
+    """The rows that have not been excluded."""
+    return [row for row in rows if not row.get("excluded")]
+
+
+def mark_questions(rows: Sequence[Row], judge: Judge | None = None) -> None:
+    """Give each row its subject, relation and exact question spans, or a reason to exclude it."""
+    for row in usable(rows):
+        row["excluded"] = _question_problem(row)
+    unmarked = [r for r in usable(rows) if not r.get("subject") and not r.get("subject_spans")]
+    find = judge.question_spans if judge else question_spans
+    for row, found in zip(unmarked, find([row["question"] for row in unmarked]), strict=True):
+        row["subject_spans"] = found["subject"]
+        if not row.get("exact_question_spans") and not row.get("relation"):
+            row["exact_question_spans"] = found["exact_question"]
+    for row in usable(rows):
+        _complete(row)
+
+
+def _question_problem(row: Row) -> str | None:
+    if not has_words(row["question"] or ""):
+        return "empty question"
+    if len(row["question"]) > MAX_CHARACTERS:
+        return "question too long"
+    return "empty subject" if row.get("subject") == "" and not row.get("subject_spans") else None
+
+
+def _complete(row: Row) -> None:
+    question = row["question"]
+    subject, relation = named_spans(
+        question, row.get("subject_spans") or row.get("subject") or [], row.get("relation")
+    )
+    if not subject:
+        row["excluded"] = "subject not in the question"
+        return
+    if exact := row.get("exact_question_spans"):
+        relation = outside(question, exact, subject)
+    row["subject"] = row.get("subject") or " ".join(question[start:end] for start, end in subject)
+    row["subject_spans"], row["relation_spans"] = _lists(subject), _lists(relation)
+    row["exact_question_spans"] = _lists(exact or sorted(subject + relation))
+
+
+def mark_responses(rows: Sequence[Row], judge: Judge | None = None) -> None:
+    """Give each row its answer span and its grade, or a reason to exclude it."""
+    for row in usable(rows):
+        row["abstained"] = not row.get("answer_span") and _declines(row)
+        row["excluded"] = "abstained" if row["abstained"] else _response_problem(row["response"])
+    unmarked = [row for row in usable(rows) if not row.get("answer_span")]
+    find = judge.answer_spans if judge else answer_spans
+    for row, span in zip(unmarked, find(*_columns(unmarked, "question", "response")), strict=True):
+        row["answer_span"] = list(span or (0, len(row["response"])))
+    ungraded = [
+        r for r in usable(rows) if r.get("correct") is None and as_aliases(r.get("aliases"))
+    ]
+    responses, questions = _columns(ungraded, "response", "question")
+    aliases = [as_aliases(row["aliases"]) for row in ungraded]
+    grades = (
+        judge.grade(responses, aliases, questions)
+        if judge
+        else map(grade, responses, aliases, questions)
+    )
+    for row, correct in zip(ungraded, grades, strict=True):
+        row["correct"] = correct
+
+
+def _declines(row: Row) -> bool:
+    """Whether a response abstains. "Unknown" does not, if that is the title being asked for."""
+    return is_abstention(row["response"]) and not grade(
+        row["response"], as_aliases(row.get("aliases"))
+    )
+
+
+def _response_problem(response: str) -> str | None:
+    if len(response) > MAX_CHARACTERS:
+        return "response too long"
+    return None if has_words(response) else "empty response"
+
+
+def _columns(rows: Sequence[Row], *names: str) -> list[list[Any]]:
+    return [[row[name] for row in rows] for name in names]
+
+
+def _lists(spans: Sequence[Span]) -> list[list[int]]:
+    return [list(span) for span in spans]

@@ -1,0 +1,133 @@
+"""The one path from questions to graded responses and anchored tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from anchorlens.batch import Batch
+from anchorlens.encoding import Example, encode
+from anchorlens.engine import read
+from anchorlens.models import Model, describe
+from anchorlens.qa.annotation import Row, mark_questions, mark_responses, to_rows, usable
+from anchorlens.qa.judge import Judge
+from anchorlens.qa.prompts import Prompt, after_thought, choose_prompt
+from anchorlens.qa.responses import ENDLESS, TOO_LONG, respond
+from anchorlens.readouts import TokenScores
+
+_ADDED = (
+    "subject", "response", "response_tokens", "subject_spans", "relation_spans",
+    "exact_question_spans", "answer_span", "correct", "abstained", "excluded", "token_logits",
+    "token_log_probs", "response_log_probs",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Answers:
+    """A model's answers to some questions.
+
+    Attributes:
+        table: Every input row, with `response`, `response_tokens`, `subject`, `subject_spans`,
+            `relation_spans`, `exact_question_spans`, `answer_span`, `correct` (null with nothing
+            to grade against), `abstained` and `excluded` (a reason, or null). `token_logits` and
+            `token_log_probs` are those of the exact answer, `response_log_probs` of all of it.
+        batch: The rows that are not excluded, in order, with the anchors of `encode`.
+    """
+
+    table: pd.DataFrame
+    batch: Batch
+
+
+def answer(
+    model: Model, rows: Any, prompt: Prompt | None = None, judge: Judge | None = None
+) -> Answers:
+    """Answer questions, find their anchors, and grade the responses.
+
+    Args:
+        model: The model to ask.
+        rows: A `DataFrame` or `Dataset` as `load` returns; only `question` is needed. Responses,
+            labels, subjects and spans in it are used as they are.
+        prompt: By default `choose_prompt`'s.
+        judge: A language model to find spans and grade, in place of the built-in rules.
+    """
+    prompt = prompt or choose_prompt(model.tokenizer)
+    records = to_rows(rows)
+    mark_questions(records, judge)
+    _add_responses(model, usable(records), prompt)
+    mark_responses(records, judge)
+    batch = _encode_fitting(model, usable(records), prompt)
+    _add_scores(model, usable(records), batch)
+    return Answers(_to_table(records, rows), batch)
+
+
+def encode_answers(model: Model, table: pd.DataFrame, prompt: Prompt) -> Batch:
+    """Rebuild `Answers.batch`, token for token, from any rows of a stored `Answers.table`."""
+    return _encode(model, usable(to_rows(table)), prompt)
+
+
+def to_example(row: Row) -> Example:
+    """A row whose question has been marked, with its response if it has one."""
+    return Example(
+        row["question"],
+        row.get("response") or "",
+        subject=row["subject_spans"],
+        relation=row["relation_spans"],
+        exact_question=row["exact_question_spans"],
+        exact_answer=row.get("answer_span") if row.get("response") else None,
+        answer_tokens=row.get("response_tokens") or None,
+    )
+
+
+def _add_responses(model: Model, rows: Sequence[Row], prompt: Prompt) -> None:
+    open_rows = [row for row in rows if row.get("response") is None]
+    for row in rows:
+        if row.get("response") is not None:
+            adopt_response(row, model.tokenizer)
+    responses = respond(model, [row["question"] for row in open_rows], prompt)
+    for row, response in zip(open_rows, responses, strict=True):
+        # A label or span that came without a response describes some other response.
+        row.update(correct=None, answer_span=None, excluded=response.problem)
+        row.update(response=response.text, response_tokens=response.tokens)
+
+
+def adopt_response(row: Row, tokenizer: Any) -> None:
+    """Take a row's own response. A thought in it stays among the tokens, but is not the answer."""
+    text = row["response"] = str(row["response"])
+    start = after_thought(text)
+    if start is None:
+        row["excluded"] = ENDLESS
+    elif start:
+        row["response"] = text[start:].strip()
+        row["response_tokens"] = tokenizer.encode(text, add_special_tokens=False)
+        shift, span = text.rfind(row["response"]), row.get("answer_span")
+        row["answer_span"] = [end - shift for end in span] if span and span[0] >= shift else None
+
+
+def _encode(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
+    return encode(model, [to_example(row) for row in rows], template=prompt.template)
+
+
+def _encode_fitting(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
+    batch = _encode(model, rows, prompt)
+    fits = batch.lengths <= describe(model).n_ctx
+    for row, fit in zip(rows, fits.tolist(), strict=True):
+        row["excluded"] = None if fit else TOO_LONG
+    return batch if fits.all() else _encode(model, usable(rows), prompt)
+
+
+def _add_scores(model: Model, rows: Sequence[Row], batch: Batch) -> None:
+    if not rows:
+        return
+    scores = read(model, batch, TokenScores("answer"))
+    masks = zip(batch.mask("exact_answer"), batch.mask("answer"), strict=True)
+    for row, values, (exact, whole) in zip(rows, scores, masks, strict=True):
+        row["token_logits"], row["token_log_probs"] = values[exact].T.tolist()
+        row["response_log_probs"] = values[whole, 1].tolist()
+
+
+def _to_table(records: Sequence[Row], source: Any) -> pd.DataFrame:
+    table = source.to_pandas() if hasattr(source, "to_pandas") else pd.DataFrame(source).copy()
+    for name in _ADDED:
+        table[name] = pd.Series([row.get(name) for row in records], table.index, dtype=object)
+    return table.astype({"correct": "boolean"}).assign(abstained=table["abstained"].eq(True))

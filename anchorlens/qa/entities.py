@@ -1,0 +1,86 @@
+"""The key entity of a response, found without the gold answer, which would leak the label."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.qa.refusals import is_abstention
+from anchorlens.qa.sentences import Sentence
+from anchorlens.qa.words import has_words
+from anchorlens.tokenizing import Span
+
+if TYPE_CHECKING:
+    from anchorlens.qa.reader import Reading
+
+_LONGEST = 12
+
+# What a span loses, in the reader's logits, for each way of being a poor answer.
+_ECHO = 4.0  # It has no word that the question lacks.
+_WEAK_EDGE = 3.0  # It starts or ends on a small word, or one from the question.
+_SPLIT_NAME = 3.0
+_LATER_ITEM = 3.0  # It starts after "and", so the first item of a list is passed over.
+_BREAK = 3.0  # For each clause or line that it runs into.
+_PER_WORD = 1.5  # For each word after the third.
+
+
+def answer_spans(questions: Sequence[str], responses: Sequence[str]) -> list[Span | None]:
+    """Find the words of each response that are its answer.
+
+    Rules settle a bare answer, and a sentence that adds one name or number to the question's own
+    words. The rest go to a small extractive model, which is loaded on first need.
+
+    Returns:
+        For each response a `(start, end)` span of characters; None if it has no words or abstains.
+    """
+    if isinstance(responses, str) or len(questions) != len(responses):
+        raise AnchorlensError("Give a list of questions and a list of as many responses.")
+    sentences = [Sentence(*pair) for pair in zip(questions, responses, strict=True)]
+    spans = {
+        s: s.plain_answer() for s in sentences if has_words(s.text) and not is_abstention(s.text)
+    }
+    if hard := [sentence for sentence, span in spans.items() if span is None]:
+        from anchorlens.qa.reader import read_responses  # Only now is torch needed.
+
+        readings = read_responses([s.question for s in hard], [s.text for s in hard])
+        spans.update(zip(hard, map(best_span, hard, readings), strict=True))
+    return [spans.get(sentence) for sentence in sentences]
+
+
+def best_span(sentence: Sentence, reading: "Reading") -> Span:
+    """The span that the reader rates highest, once echoes and run-ons are marked down."""
+    starts, ends = _by_word(sentence, reading)
+    if not (n := len(starts)):
+        return sentence.span(0, len(sentence.words) - 1)
+    first, last = np.nonzero(np.tri(n, k=_LONGEST - 1, dtype=bool) & ~np.tri(n, k=-1, dtype=bool))
+    new = np.array(sentence.new[:n])
+    splits = np.array([sentence.splits(i) for i in range(n + 1)])
+    breaks = np.cumsum([sentence.breaks(i) for i in range(n)])
+    later = np.array([False] + [word.key in ("and", "or") for word in sentence.words[: n - 1]])
+    news = np.cumsum([0, *new])
+    starts -= _SPLIT_NAME * splits[:-1] + _WEAK_EDGE * ~new + _LATER_ITEM * later
+    ends -= _SPLIT_NAME * splits[1:] + _WEAK_EDGE * ~new
+    costs = (
+        _ECHO * (news[last + 1] == news[first])
+        + _BREAK * (breaks[last] - breaks[first])
+        + _PER_WORD * np.maximum(last - first - 2, 0)
+    )
+    best = np.argmax(starts[first] + ends[last] - costs)
+    return sentence.span(first[best], last[best])
+
+
+def _by_word(
+    sentence: Sentence, reading: "Reading"
+) -> tuple[Float[np.ndarray, " word"], Float[np.ndarray, " word"]]:
+    """The best start and end score among the tokens of each word that the reader saw."""
+    starts, ends = np.array(reading.spans).reshape(-1, 2).T
+    # A quote or currency sign that touches a word carries the score for starting there.
+    tokens = [(ends >= word.start) & (starts < word.end) for word in sentence.words[: len(ends)]]
+    seen = list(takewhile(np.any, tokens))
+    return (
+        np.array([reading.starts[mask].max() for mask in seen], dtype=float),
+        np.array([reading.ends[mask].max() for mask in seen], dtype=float),
+    )

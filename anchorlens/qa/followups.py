@@ -1,0 +1,90 @@
+"""Second questions to a model: whether it would rather not answer, and whether it was right."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from anchorlens.encoding import Example, encode
+from anchorlens.engine import read
+from anchorlens.models import Model, describe
+from anchorlens.qa.annotation import to_rows, usable
+from anchorlens.qa.prompts import Prompt, opens_thought
+from anchorlens.qa.refusals import is_abstention
+from anchorlens.qa.responses import respond
+from anchorlens.readouts import LogProb
+from anchorlens.templates import SLOT, Template
+
+_DECLINE = "I don't know"
+_LEAVE = f'If you are not sure of the answer, say "{_DECLINE}".'
+# Told that they may abstain, small models never do. They have to be shown.
+_SHOTS = (
+    ("Who was the first mayor of Quellbrand?", _DECLINE),
+    ("Which gas do plants take in from the air?", "Carbon dioxide"),
+    ("In what country is Tervashti Ridge?", _DECLINE),
+    ("How many sides does a hexagon have?", "Six"),
+)
+# An abstention shows in its first words, so the rest need not be written.
+_ABSTENTION_TOKENS = 6
+
+_VERDICT = f"{SLOT}\nIs the proposed answer true or false?"
+_VERDICT_SHOTS = (
+    ("Question: How many sides does a hexagon have?\nProposed answer: Six", "True"),
+    ("Question: Which gas do plants take in from the air?\nProposed answer: Neon", "False"),
+)
+
+
+def abstains(
+    model: Model, questions: Sequence[str], prompt: Prompt
+) -> Bool[np.ndarray, " example"]:
+    """Ask again, with leave to say "I don't know", and tell for each question whether it did."""
+    responses = respond(model, list(questions), abstention_prompt(prompt))
+    return np.array([is_abstention(response.text) for response in responses], dtype=bool)
+
+
+def abstention_prompt(prompt: Prompt) -> Prompt:
+    """The same prompt, with leave to abstain."""
+    template = prompt.template
+    system = " ".join(filter(None, [template.system, _LEAVE]))
+    if prompt.thinking:
+        return replace(prompt, template=replace(template, system=system))
+    return Prompt(replace(template, system=system, shots=_SHOTS), _ABSTENTION_TOKENS)
+
+
+def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarray, " example"]:
+    """The model's own probability that each response is true rather than false.
+
+    Returns:
+        A value for each row of an `Answers.table` that is not excluded; NaN where the question
+        about it does not fit in the context.
+    """
+    claims = [
+        f"Question: {r['question']}\nProposed answer: {r['response']}"
+        for r in usable(to_rows(table))
+    ]
+    values = np.full(len(claims), np.nan)
+    if not claims:
+        return values
+    chat = prompt.template.chat
+    template = Template(_VERDICT if chat else f"{_VERDICT}\nA:", chat, shots=_VERDICT_SHOTS)
+    skip = _empty_thought(prompt, model) if chat else ""
+    examples = [
+        Example(claim, skip + word, exact_answer=word)
+        for claim in claims
+        for word in ("True", "False")
+    ]
+    batch = encode(model, examples, template=template)
+    fits = (batch.lengths <= describe(model).n_ctx).view(-1, 2).all(dim=1)
+    if fits.any():
+        log_probs = read(model, batch[fits.repeat_interleave(2)], LogProb("exact_answer"))
+        values[fits.numpy()] = log_probs.view(-1, 2).softmax(dim=1)[:, 0].numpy()
+    return values
+
+
+def _empty_thought(prompt: Prompt, model: Model) -> str:
+    """What a thinking model has to have written before its next token can be a verdict."""
+    if not prompt.thinking or "think>" not in str(model.tokenizer.chat_template):
+        return ""
+    return "\n</think>\n\n" if opens_thought(prompt, model.tokenizer) else "<think>\n\n</think>\n\n"

@@ -1,0 +1,116 @@
+"""A look at the prompts and anchors of a few rows, before a long run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+from typing import Any
+
+from anchorlens.qa.annotation import Row, mark_questions, mark_responses, to_rows, usable
+from anchorlens.qa.answers import adopt_response, answer
+from anchorlens.qa.judge import Judge
+from anchorlens.qa.prompts import Prompt, choose_prompt
+
+_BRACKETS = {"subject": "[{}]", "relation": "<{}>", "exact answer": "[{}]"}
+_COLOURS = {"subject": "#e69f0066", "relation": "#56b4e966", "exact answer": "#009e7366"}
+
+_Pieces = list[tuple[str, str | None]]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """Rows as the model will see them. Print it, or show it in a notebook.
+
+    Attributes:
+        prompt: The whole prompt of the first row.
+        rows: The rows, with their spans and, where there are any, responses and grades.
+    """
+
+    prompt: str
+    rows: list[Row]
+
+    def __str__(self) -> str:
+        lines = ["Prompt of the first row:", *(f"  | {line}" for line in self.prompt.split("\n"))]
+        lines += ["", "Anchors: [subject] <relation> in a question, [exact answer] in a response."]
+        for row in self.rows:
+            lines += ["", *(f"{label:>8}  {_as_text(pieces)}" for label, pieces in _lines(row))]
+        # A control character in a question could otherwise rewrite the terminal.
+        return "\n".join(
+            "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
+        )
+
+    def _repr_html_(self) -> str:
+        legend = " ".join(_as_html([(name, name)]) for name in _COLOURS)
+        rows = (
+            "<br>".join(f"<b>{label}</b> {_as_html(pieces)}" for label, pieces in _lines(row))
+            for row in self.rows
+        )
+        body = f"<pre>{escape(self.prompt)}</pre>" + "".join(f"<p>{p}</p>" for p in [legend, *rows])
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def preview(
+    model: Any,
+    rows: Any,
+    prompt: Prompt | None = None,
+    judge: Judge | None = None,
+    *,
+    limit: int = 5,
+) -> Preview:
+    """Show the prompt and the anchors of the first rows.
+
+    Args:
+        model: A model, which also answers the rows; or only its tokenizer, which needs no weights.
+        rows: A `Dataset` or `DataFrame`, as for `answer`.
+        prompt: By default `choose_prompt`'s.
+        judge: As for `answer`.
+        limit: How many rows to show.
+    """
+    tokenizer = getattr(model, "tokenizer", model)
+    prompt = prompt or choose_prompt(tokenizer)
+    if tokenizer is model:
+        records = _mark(to_rows(rows[:limit]), tokenizer, judge)
+    else:
+        records = to_rows(answer(model, rows[:limit], prompt, judge).table)
+    before, after = prompt.template.around(tokenizer)
+    return Preview(before + "".join(row["question"] or "" for row in records[:1]) + after, records)
+
+
+def _mark(rows: list[Row], tokenizer: Any, judge: Judge | None) -> list[Row]:
+    mark_questions(rows, judge)
+    answered = [row for row in usable(rows) if row.get("response") is not None]
+    for row in answered:
+        adopt_response(row, tokenizer)
+    mark_responses(answered, judge)
+    return rows
+
+
+def _lines(row: Row) -> Iterator[tuple[str, _Pieces]]:
+    asked = {"relation": row.get("relation_spans"), "subject": row.get("subject_spans")}
+    yield "question", _pieces(row["question"] or "", asked)
+    if row.get("response"):
+        span = row.get("answer_span")
+        yield "response", _pieces(row["response"], {"exact answer": span and [span]})
+    if row.get("aliases"):
+        yield "gold", [(" | ".join(row["aliases"][:5]), None)]
+    if row.get("excluded"):
+        yield "excluded", [(row["excluded"], None)]
+    elif row.get("correct") is not None:
+        yield "graded", [("right" if row["correct"] else "wrong", None)]
+
+
+def _pieces(text: str, spans: dict[str, Any]) -> _Pieces:
+    names = {i: name for name, found in spans.items() for a, b in found or [] for i in range(a, b)}
+    runs = groupby(range(len(text)), names.get)
+    return [("".join(text[i] for i in run), name) for name, run in runs]
+
+
+def _as_text(pieces: _Pieces) -> str:
+    return "".join(_BRACKETS[name].format(text) if name else text for text, name in pieces)
+
+
+def _as_html(pieces: _Pieces) -> str:
+    return "".join(
+        f'<span style="background:{_COLOURS[name]}">{escape(text)}</span>' if name else escape(text)
+        for text, name in pieces
+    )

@@ -1,0 +1,72 @@
+"""A small extractive model that scores where in a response the answer starts and ends."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from tqdm.auto import tqdm
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+from anchorlens.engine import fast_products
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import default_device
+from anchorlens.tokenizing import Span
+
+READER = "distilbert/distilbert-base-cased-distilled-squad"
+_MAX_TOKENS = 256
+_BATCH_TOKENS = 1024
+
+
+class Reading(NamedTuple):
+    """The tokens of one response, and how good a first and a last token of the answer each is."""
+
+    spans: list[Span]
+    starts: Float[np.ndarray, " token"]
+    ends: Float[np.ndarray, " token"]
+
+
+def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[Reading]:
+    """Score each response, in batches of similar length."""
+    tokenizer, model = _load()
+    pairs = tokenizer(list(questions), list(responses), truncation=True, max_length=_MAX_TOKENS)
+    readings: dict[int, Reading] = {}
+    batches = list(_batches([len(ids) for ids in pairs["input_ids"]]))
+    with torch.no_grad(), fast_products():
+        for rows in tqdm(batches, "Finding answers", leave=False, delay=5, disable=None):
+            ids = [pairs["input_ids"][row] for row in rows]
+            output = model(
+                **tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(model.device)
+            )
+            logits = torch.stack([output.start_logits, output.end_logits], dim=1).cpu().numpy()
+            readings |= {row: _reading(pairs[row], logits[n]) for n, row in enumerate(rows)}
+    return [readings[row] for row in range(len(responses))]
+
+
+def _reading(pair: Any, logits: Float[np.ndarray, "2 token"]) -> Reading:
+    tokens = [i for i, part in enumerate(pair.sequence_ids) if part == 1]
+    return Reading([pair.offsets[i] for i in tokens], logits[0, tokens], logits[1, tokens])
+
+
+def _batches(lengths: list[int]) -> Iterator[list[int]]:
+    rows = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    start = 0
+    while start < len(rows):
+        size = _BATCH_TOKENS // lengths[rows[start]]
+        yield rows[start : start + size]
+        start += size
+
+
+@cache
+def _load() -> tuple[Any, Any]:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(READER)
+        model = AutoModelForQuestionAnswering.from_pretrained(READER, dtype=torch.float32)
+    except OSError as error:
+        raise AnchorlensError(
+            f"Finding the answer in a sentence needs {READER} (260 MB), which could not be loaded. "
+            f"Run `hf download {READER}` with a connection, or give an answer_span column."
+        ) from error
+    return tokenizer, model.to(default_device()).eval()

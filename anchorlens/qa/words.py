@@ -1,0 +1,128 @@
+"""Words with their places in a text, and the forms under which two spellings are one word."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import regex
+
+from anchorlens.tokenizing import Span
+
+
+ARTICLES = frozenset(["a", "an", "the"])
+ASKING = frozenset("who whom whose what which when where why how whats whos".split())
+BE = frozenset("is are was were be been being am isnt arent wasnt werent".split())
+DO = frozenset(
+    "do does did dont doesnt didnt can cannot cant could will wont would shall should must might "
+    "has have had hasnt havent hadnt".split()
+)
+PREPOSITIONS = frozenset(
+    "of in on at to for from by with as about into onto over under after before during between "
+    "through against among around within without near since until upon across along behind than "
+    "per via off out up down".split()
+)
+CONJUNCTIONS = frozenset("and or but nor if that while because although whether so".split())
+PRONOUNS = frozenset(
+    "i me my you your he him his she her it its we us our they them their this these those "
+    "there here".split()
+)
+FUNCTION_WORDS = frozenset().union(
+    ARTICLES, ASKING, BE, DO, PREPOSITIONS, CONJUNCTIONS, PRONOUNS,
+    "not no also both any some ever many much such then very just".split(),
+)  # fmt: skip
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
+_WORD = regex.compile(
+    rf"""(?:\p{{L}}\.){{2,}}+(?:\p{{L}}(?!{_LETTER}))?   # U.S.A.
+    | \p{{L}}\.\p{{L}}(?!{_LETTER})                      # U.S
+    | \d++(?:,\d{{3}}(?!\d))*+(?:\.\d+)?{_LETTER}*+(?:['’]s\b)?   # 1,200.5 and 21st
+    | {_LETTER}++(?:['’]{_LETTER}++)*+(?:\+\+|\#(?!\w))?   # O'Neill's and C++
+    | [{_UNSPACED}\p{{Emoji_Presentation}}]""",
+    regex.VERBOSE | regex.V1,
+)
+# Letters that Unicode does not take apart into a base and an accent.
+_PLAIN = str.maketrans(
+    {"ł": "l", "ø": "o", "đ": "d", "ð": "d", "ı": "i", "æ": "ae", "œ": "oe", "þ": "th", "ħ": "h"}
+    | dict.fromkeys("'’ʻʼ,", "")
+)
+
+
+class Word(NamedTuple):
+    """A word as typed, its place, and its `fold`."""
+
+    text: str
+    start: int
+    end: int
+    key: str
+
+    @property
+    def is_capital(self) -> bool:
+        """Whether it has a capital letter, as "Lima" and "iPhone" do."""
+        return self.text != self.text.lower()
+
+    @property
+    def is_function(self) -> bool:
+        """Whether it only holds a sentence together. "US" and "WHO" are names."""
+        return self.key in FUNCTION_WORDS and not (len(self.text) > 1 and self.text.isupper())
+
+
+def split_words(text: str) -> list[Word]:
+    """The words of a text. In scripts written without spaces, each character is one."""
+    return [Word(m[0], m.start(), m.end(), fold(m[0])) for m in _WORD.finditer(text)]
+
+
+def has_words(text: str) -> bool:
+    """Whether a text is more than punctuation."""
+    return _WORD.search(text) is not None
+
+
+@lru_cache(maxsize=2**16)
+def fold(word: str) -> str:
+    """A word without case, accents, possessive, or the dots of an abbreviation."""
+    word = re.sub(r"(?<=[^\d])['’]s$", "", unicodedata.normalize("NFKD", word).casefold())
+    word = re.sub(r"[\u0300-\u036f]|(?<!\d)\.", "", word)
+    return word.translate(_PLAIN)
+
+
+def find_phrase(text: str, phrase: str) -> list[Span]:
+    """Where a phrase stands as whole words: in its own case if it does, or else in any."""
+    if not phrase.strip():
+        return []
+    body = r"\s+".join(map(re.escape, phrase.split()))
+    for flags in (re.NOFLAG, re.IGNORECASE):
+        found = [m.span() for m in re.finditer(body, text, flags)]
+        if whole := [s for s in found if not _cuts(text, s[0]) and not _cuts(text, s[1])]:
+            return whole
+    return []
+
+
+def _cuts(text: str, position: int) -> bool:
+    return position > 0 and _INSIDE.match(text, position - 1) is not None
+
+
+_INSIDE = regex.compile(_LETTER * 2, regex.V1)
+
+
+def join_spans(text: str, spans: Iterable[Span]) -> list[Span]:
+    """Spans in order, made one where no word and no comma stands between them."""
+    joined: list[Span] = []
+    for start, end in sorted(spans):
+        if joined and not re.search(r"[\w,;?\"“”()]", text[joined[-1][1] : start]):
+            joined[-1] = (joined[-1][0], max(end, joined[-1][1]))
+        else:
+            joined.append((start, end))
+    return joined
+
+
+def outside(text: str, spans: Sequence[Span], taken: Sequence[Span]) -> list[Span]:
+    """The words within `spans` that no span of `taken` touches."""
+    words = [w for w in split_words(text) if touches(w, spans) and not touches(w, taken)]
+    return join_spans(text, [(word.start, word.end) for word in words])
+
+
+def touches(word: Word, spans: Iterable[Span]) -> bool:
+    """Whether a word overlaps any of the spans."""
+    return any(start < word.end and word.start < end for start, end in spans)

@@ -173,7 +173,7 @@ def to_row(fact: Fact) -> dict[str, Any] | None:
         r"Republic|United|Islands|lands$|pines$|Bahamas|Gambia", subject
     )
     question = QUESTIONS[fact.relation].format(f"the {subject}" if takes_the else subject)
-    if any(fold(a) in fold(question) and len(a) > 3 or fold(subject) in fold(a) for a in aliases):
+    if any((len(a) > 3 and fold(a) in fold(question)) or fold(subject) in fold(a) for a in aliases):
         return None
     return {
         "id": f"{fact.relation}-{fact.place['geonameid']}",

@@ -4,8 +4,9 @@ import ast
 import json
 import math
 import re
+import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,11 @@ def as_text(cell: Any) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", str(cell))
 
 
+def as_name(cell: Any) -> str:
+    """A cell as text without padding, its accents composed as a model has mostly seen them."""
+    return unicodedata.normalize("NFC", as_text(cell).strip())
+
+
 def as_aliases(cell: Any) -> list[str]:
     """The gold answers in a text, a list or a struct, or in a list or struct written as text."""
     if isinstance(cell, str):
@@ -61,7 +67,7 @@ def _flatten(cell: Any) -> list[str]:
         return [alias for part in cell for alias in _flatten(part)]
     if isinstance(cell, bool | np.bool_):
         return ["yes", "true"] if cell else ["no", "false"]
-    return [" ".join(as_text(cell).split())]
+    return [" ".join(as_name(cell).split())]
 
 
 def _unpack(text: str) -> Any:
@@ -111,6 +117,17 @@ def as_number(cell: Any) -> float | None:
     except ValueError:
         pass
     raise AnchorlensError(f"write {cell!r} as a plain number, like 1234.5")
+
+
+def check_points(column: Sequence[Any]) -> None:
+    """Refuse numbers such as 88 and 1.200, where the point may well mark thousands."""
+    texts = [cell.strip() for cell in column if isinstance(cell, str)]
+    pointed = [text for text in texts if "." in text]
+    is_grouped = all(re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text) for text in pointed)
+    if pointed and is_grouped and any(map(str.isdigit, texts)):
+        raise AnchorlensError(
+            f"The point in {pointed[0]} is ambiguous. Write it as in 1200 or 1.2."
+        )
 
 
 def as_spans(cell: Any) -> list[tuple[int, int]] | str | None:

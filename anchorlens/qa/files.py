@@ -23,6 +23,7 @@ SEPARATED = (".csv", ".tsv", ".tab", ".txt")
 JSON = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (*SEPARATED, *JSON, ".parquet")
 HEADER_WITHIN = 30
+MAX_KEYS = 1000
 
 
 def read_table(path: Path, rate_header: Rating) -> Table:
@@ -112,8 +113,14 @@ def _json_table(text: str) -> Table:
     records = [{"question": r} if isinstance(r, str) else r for r in records if r]
     if not all(isinstance(record, dict) for record in records):
         raise AnchorlensError('Each row must be an object, as in {"question": ..., "answer": ...}.')
-    names = dict.fromkeys(name for record in records for name in record)
-    return {name: [record.get(name) for record in records] for name in names}
+    if not records:
+        raise AnchorlensError("It has no rows.")
+    # "Question" in one row and "question" in the next are one column.
+    names = {key.strip().lower(): key for record in reversed(records) for key in record}
+    if len(names) > MAX_KEYS:
+        raise AnchorlensError(f"Its rows have over {MAX_KEYS} different keys. Give a list of rows.")
+    records = [{key.strip().lower(): cell for key, cell in record.items()} for record in records]
+    return {name: [record.get(key) for record in records] for key, name in names.items()}
 
 
 def _json_values(text: str) -> Iterator[Any]:

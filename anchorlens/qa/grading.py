@@ -48,7 +48,8 @@ def grade(response: str, aliases: Iterable[str] | str, question: str = "") -> bo
 def _forms(alias: str) -> tuple[Phrase, ...]:
     """An alias, and it without its asides: "Tucson, Arizona", "Poker (game)", "x or y"."""
     bare = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", " ", alias)
-    forms = [alias, bare, *re.split(r",? or ", bare)]
+    forms = [alias, bare, *re.split(r",? or (?!more|less|older|younger|later|earlier|so\b)", bare)]
+    forms += re.findall(r"^(\S+ \S+ \S+) (?:II|III|IV)$", bare)  # Not "King Henry IV".
     head, comma, tail = bare.partition(", ")
     if comma and not re.search(r"\d", head) and not re.search(r",.*,| and | & ", tail):
         forms.append(head)
@@ -74,6 +75,8 @@ def _verdict(said: Phrase, asked: Phrase) -> bool | None:
 
 def _counts(said: Phrase, found: Sequence[int], asked: Phrase, gold: Phrase) -> bool:
     """Whether a match is the response's own contribution rather than an echo of the question."""
+    if min(found) > 0 and said.terms[min(found) - 1].word.text == "not":
+        return False
     keys = [said.terms[i].key for i in found if not said.terms[i].word.is_function]
     if not keys or not all(key in asked.places for key in keys):
         return True
@@ -92,7 +95,8 @@ def _rivals(asked: Phrase, gold: Phrase) -> set[str]:
     )
     for link in links:
         sides = [_option(asked, link, step) for step in (-1, 1)]
-        if any(side & gold.places.keys() for side in sides):
+        listed = {t.key for t in asked.terms[max(link - 8, 0) : link] if asked.text[t.end] == ","}
+        if any(side & gold.places.keys() for side in [*sides, listed]):
             return set.union(*sides) - gold.places.keys()
     return set()
 

@@ -29,7 +29,7 @@ _ANSWER = (
     f'Copy them exactly from the response. {_FORM}{{"answer": "..."}}'
 )
 _GRADE = (
-    "Decide whether the response answers the question with one of the gold answers, in any wording. "
+    "Decide whether the response answers the question with a gold answer, in any wording. "
     f'Declining to answer is not correct. {_FORM}{{"correct": true}} or {{"correct": false}}'
 )
 

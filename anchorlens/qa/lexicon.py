@@ -1,6 +1,6 @@
 """The few English words that have to be known to take a question apart without a parser."""
 
-from anchorlens.qa.words import FUNCTION_WORDS
+from anchorlens.qa.words import FUNCTION_WORDS, word_set
 
 _REGULAR = """
 accept act add adopt affect air allow announce appear apply appoint approve arrive ask attack
@@ -38,33 +38,25 @@ def _inflections(verb: str) -> list[str]:
 VERBS = frozenset(
     [*_IRREGULAR.split(), *(form for verb in _REGULAR.split() for form in _inflections(verb))]
 )
-#: In "the meaning of X" these say what is asked about X. In "the battle of X" the noun is subject.
-RELATIONS = frozenset(
-    """name names meaning definition purpose role function origin source capital author writer
+#: In "the meaning of X" these say what is asked, whereas "the battle of X" is one subject.
+RELATIONS = word_set("""name names meaning definition purpose role function origin source capital author writer
     singer director founder owner creator inventor father mother cast population size length
     location difference example examples type types kind kinds part parts number amount list form
     setting theme cause causes effect effects result importance significance value age date year
     time idea job goal goals objective title roles structure width height area position leader
-    members member rulers end start beginning history nature basis use uses total percentage""".split()
-)
+    members member rulers end start beginning history nature basis use uses total percentage""")
 #: Alone, these stand for the answer or for the scene, and are not what a question is about.
-GENERIC = frozenset(
-    """actor actress person man woman guy girl singer artist artists band player players team teams
-    world body time name song one people character map""".split()
-)
+GENERIC = word_set("""actor actress person man woman guy girl singer artist artists band player players team teams
+    world body time name song one people character map""")
 #: These open a question or a request, and so have a capital without being a name.
-OPENERS = FUNCTION_WORDS | frozenset(
-    """name list give tell identify complete according approximately roughly originally excluding
+OPENERS = FUNCTION_WORDS | word_set("""name list give tell identify complete according approximately roughly originally excluding
     including apart besides aside other currently based born located known founded released
     directed written starring famous prior throughout today please define describe explain state
-    following first last most all one two three four five""".split()
-)
+    following first last most all one two three four five""")
 #: Words that may stand in lower case inside a name.
-CONNECTORS = frozenset("of the and for de la le du da del der van von di al el y a an".split())
+CONNECTORS = word_set("of the and for de la le du da del der van von di al el y a an")
 #: Words of a question that only point at its answer.
-VAGUE = frozenset("name called named known kind type take takes took place get come comes".split())
+VAGUE = word_set("name called named known kind type take takes took place get come comes")
 #: Words with which a response hands over its answer.
-FILLERS = frozenset(
-    """answer called named known located situated found based born commonly generally typically
-    usually often currently officially approximately actually indeed correct name""".split()
-)
+FILLERS = word_set("""answer called named known located situated found based born commonly generally typically
+    usually often currently officially approximately actually indeed correct name""")

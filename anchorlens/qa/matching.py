@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 from itertools import product
-from os.path import commonprefix
 
 from anchorlens.qa.phrases import BROAD, KINDS, QUALIFIERS, TITLES, Phrase
 from anchorlens.qa.terms import MONTHS, Term
@@ -17,6 +16,8 @@ def find(said: Phrase, gold: Phrase, partly: bool) -> Iterator[Sequence[int]]:
         return
     if any(t.key in MONTHS for t in gold.content) and any(map(_is_year, gold.content)):
         yield from _date(said, gold)
+    elif sum(map(_is_year, gold.content)) == 2 and partly:
+        yield from _period(said, gold)
     elif _numbers(gold.content):
         yield from _quantity(said, gold)
     else:
@@ -26,15 +27,21 @@ def find(said: Phrase, gold: Phrase, partly: bool) -> Iterator[Sequence[int]]:
 
 def _verbatim(said: Phrase, gold: Phrase) -> Iterator[range]:
     """The same terms in a row, however they are spaced: "gall bladder" is "gallbladder"."""
-    target = "".join(t.key for t in gold.terms)
-    for start, first in enumerate(said.terms):
-        spelled, end = first.key, start + 1
-        while spelled != target and target.startswith(spelled) and end < len(said.terms):
-            spelled, end = spelled + said.terms[end].key, end + 1
-        found = said.terms[start:end]
-        if spelled == target and _numbers(found) == _numbers(gold.terms):
-            if not _qualified(said, start) and not _is_accident(said, start, end, gold):
+    for spelling in (0, 1):
+        target, pieces = "".join(gold.spellings[spelling]), said.spellings[spelling]
+        for start, end in _runs(pieces, target):
+            same = _numbers(said.terms[start:end]) == _numbers(gold.terms)
+            if same and not _qualified(said, start) and not _is_accident(said, start, end):
                 yield range(start, end)
+
+
+def _runs(pieces: list[str], target: str) -> Iterator[tuple[int, int]]:
+    for start in [i for i, piece in enumerate(pieces) if target.startswith(piece)]:
+        spelled, end = pieces[start], start + 1
+        while spelled != target and target.startswith(spelled) and end < len(pieces):
+            spelled, end = spelled + pieces[end], end + 1
+        if spelled == target:
+            yield start, end
 
 
 def _numbers(terms: Sequence[Term]) -> list[str]:
@@ -46,17 +53,17 @@ def _qualified(said: Phrase, i: int) -> bool:
     return is_name and said.terms[i - 1].key in QUALIFIERS
 
 
-def _is_accident(said: Phrase, start: int, end: int, gold: Phrase) -> bool:
+def _is_accident(said: Phrase, start: int, end: int) -> bool:
     """Whether a code or title such as "IN", "US" or "It" has met an ordinary small word."""
     found = said.terms[start:end]
     if len(found) == len(said.terms) or not all(t.word.is_function for t in found):
         return False
-    opens = not said.joined(start) and not re.search(r"[\"“']$", said.text[: found[0].start])
-    return len(found) < 3 and (opens or not found[-1].word.is_capital)
+    opens = re.search(r"(?:^|[.!?:\n])\s*$", said.text[: found[0].start][-20:]) is not None
+    return len(found) < 3 and (not found[-1].word.is_capital or (opens and len(found) == 1))
 
 
 def _is_year(term: Term) -> bool:
-    return term.value is not None and term.value > 31 and term.word.key.isdigit()
+    return term.value is not None and 100 < term.value < 2200 and term.word.text.isdigit()
 
 
 def _date(said: Phrase, gold: Phrase) -> Iterator[list[int]]:
@@ -70,6 +77,14 @@ def _date(said: Phrase, gold: Phrase) -> Iterator[list[int]]:
             days = [t for t in near if months and has_day and t.value and t.value <= 31]
             if all(t.key in known for t in months + days):
                 yield [i]
+
+
+def _period(said: Phrase, gold: Phrase) -> Iterator[list[int]]:
+    """Either year of a season such as 1979-80, in a response that names no other year."""
+    first, last = sorted(t.value or 0 for t in gold.content if _is_year(t))
+    years = [i for i, term in enumerate(said.terms) if _is_year(term)]
+    if last - first <= 1 and years and all(said.terms[i].key in gold.places for i in years):
+        yield years
 
 
 def _quantity(said: Phrase, gold: Phrase) -> Iterator[list[int]]:
@@ -98,6 +113,8 @@ def _rounds(one: Term, other: Term) -> bool:
 def _name(said: Phrase, gold: Phrase, partly: bool) -> Iterator[range]:
     """A shorter or longer form of a name: its last word, beside nothing that contradicts it."""
     parts = [t for t in gold.content if t.key not in TITLES]
+    if len(gold.terms) == 1 and partly:
+        yield from (range(i, i + 1) for i in _misspelled(said, gold))
     if not parts or len(gold.content) < 2 or not parts[-1].word.is_capital or "," in gold.text:
         return
     *given, last = parts
@@ -114,6 +131,15 @@ def _name(said: Phrase, gold: Phrase, partly: bool) -> Iterator[range]:
             yield range(start, end + 1)
         elif not others and term.key == last.key and partly and _stands_alone(said, end, gold):
             yield range(end, end + 1)
+
+
+def _misspelled(said: Phrase, gold: Phrase) -> Iterator[int]:
+    """Where one long word has a letter more or less inside it, as "Colman" and "Coleman" do."""
+    key = gold.terms[0].key
+    for i, term in enumerate(said.terms):
+        is_variant = term.key != key and term.key[-1] == key[-1] and _alike(term.key, key, 0.9)
+        if is_variant and not _qualified(said, i):
+            yield i
 
 
 def _stands_alone(said: Phrase, i: int, gold: Phrase) -> bool:
@@ -141,10 +167,10 @@ def _same_person(said: list[str], gold: list[str]) -> bool:
     return bool(gold) and (_same_given(said[0], gold[0]) or said[0] == "".join(g[0] for g in gold))
 
 
-def _alike(one: str, other: str) -> bool:
+def _alike(one: str, other: str, least: float = 0.8) -> bool:
     if one == other or one[0] != other[0] or min(len(one), len(other)) < 5:
         return one == other
-    return SequenceMatcher(None, one, other).ratio() >= 0.8
+    return SequenceMatcher(None, one, other).ratio() >= least
 
 
 def _same_given(one: str, other: str) -> bool:
@@ -208,4 +234,5 @@ def _same_root(one: Term, other: Term) -> bool:
     """As "mitochondria" and "mitochondrion" have. Names that close are often different places."""
     if one.key[:8] != other.key[:8] or (one.word.is_capital and other.word.is_capital):
         return False
-    return max(len(one.key), len(other.key)) - len(commonprefix([one.key, other.key])) <= 2
+    root = max(len(one.key), len(other.key)) - 2
+    return one.key[:root] == other.key[:root]

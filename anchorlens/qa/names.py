@@ -19,7 +19,7 @@ def is_cased(words: list[Word]) -> bool:
 
 def names(question: str, words: list[Word]) -> list[Word]:
     """The words of the quoted titles and capitalised names of a question."""
-    if not words or not words[0].is_capital and not any(word.is_capital for word in words):
+    if not any(word.is_capital for word in words):
         return []
     quoted = [found.span(found.lastindex or 0) for found in _QUOTED.finditer(question)]
     cased = is_cased(words)

@@ -3,16 +3,16 @@
 from itertools import groupby
 
 from anchorlens.qa.lexicon import GENERIC, RELATIONS, VERBS
-from anchorlens.qa.words import ARTICLES, ASKING, BE, DO, PREPOSITIONS, Word
+from anchorlens.qa.words import ARTICLES, ASKING, BE, DO, PREPOSITIONS, Word, word_set
 
 _AUXILIARIES = BE | DO
 _LINKS = PREPOSITIONS | ARTICLES
 _BREAKS = (PREPOSITIONS - {"of"}) | {"when", "where", "if", "or"}
-_ADVERBS = frozenset("first last originally ever currently now not most today".split())
-_LEADING = _AUXILIARIES | frozenset("i you we they he she it there and a an all".split())
+_ADVERBS = word_set("first last originally ever currently now not most today")
+_LEADING = _AUXILIARIES | word_set("i you we they he she it there and a an all")
 _TRAILING = _AUXILIARIES | ARTICLES | _ADVERBS | {"of", "and", "it", "that"}
 # What follows these is a title or a quotation, in which any word may stand.
-_QUOTING = frozenset("sang sings sing sung said".split())
+_QUOTING = word_set("sang sings sing sung said")
 
 
 def noun_phrases(words: list[Word]) -> list[Word]:

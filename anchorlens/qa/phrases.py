@@ -14,7 +14,7 @@ def _stems(words: str) -> frozenset[str]:
 KINDS = _stems(
     "mount lake river sea ocean island isle mountain city town county state province republic "
     "kingdom empire university college company corporation inc ltd club fc team party church "
-    "language desert award district region"
+    "language desert award district region station stadium airport hotel"
 )
 TITLES = KINDS | _stems(
     "sir dame lord lady mr mrs ms doctor professor president king queen prince princess emperor "
@@ -56,6 +56,14 @@ class Phrase:
         for i, term in enumerate(self.terms):
             places.setdefault(term.key, []).append(i)
         return places
+
+    @cached_property
+    def spellings(self) -> tuple[list[str], list[str]]:
+        """Each term without its ending, and with it."""
+        whole = [
+            t.word.key if t.word.key.isalpha() and t.value is None else t.key for t in self.terms
+        ]
+        return [term.key for term in self.terms], whole
 
     def joined(self, i: int) -> bool:
         """Whether terms `i - 1` and `i` are neighbours with no punctuation to part them."""

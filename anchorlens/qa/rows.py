@@ -18,10 +18,10 @@ _SCHEMA: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "id": (_TEXT, cells.as_text),
     "question": (_TEXT, cells.as_text),
     "aliases": (List(_TEXT), cells.as_aliases),
-    "excluded": (_TEXT, lambda cell: cells.as_text(cell).strip() or None),
-    "subject": (_TEXT, lambda cell: cells.as_text(cell).strip()),
-    "relation": (_TEXT, lambda cell: cells.as_text(cell).strip() or None),
-    "subject_id": (_TEXT, lambda cell: cells.as_text(cell).strip() or None),
+    "excluded": (_TEXT, lambda cell: cells.as_name(cell) or None),
+    "subject": (_TEXT, cells.as_name),
+    "relation": (_TEXT, lambda cell: cells.as_name(cell) or None),
+    "subject_id": (_TEXT, lambda cell: cells.as_name(cell) or None),
     "popularity": (Value("float64"), cells.as_number),
     "response": (_TEXT, cells.as_text),
     "correct": (Value("bool"), cells.as_label),
@@ -40,23 +40,34 @@ def to_dataset(
 ) -> Dataset:
     """Parse the rows that `pick` chooses, given how many there are."""
     raw = {name: table[name][:] for names in columns.values() for name in names}
-    filled = [i for i, row in enumerate(zip(*raw.values(), strict=True)) if not _is_blank(row)]
+    questions = raw[columns["question"][0]]
+    filled = [
+        i
+        for i, question in enumerate(questions)
+        if not _is_empty(question) or not all(_is_empty(column[i]) for column in table.values())
+    ]
     if not filled:
         raise AnchorlensError("It has no rows.")
-    given = raw[columns["id"][0]] if "id" in columns else None
-    ids = _unique([cells.as_text(given[i]).strip() if given else "" for i in filled])
-    rows = [_parse(raw, columns, filled[n]) | {"id": ids[n]} for n in pick(len(filled))]
-    for row in rows:
-        problems = [_settle_spans(row, text) for text in _SPANS_OF if text in row]
-        row["excluded"] = (
-            row["excluded"] or _problem(row, graded) or next(filter(None, problems), None)
-        )
+    for name in columns.get("popularity", []):
+        cells.check_points(raw[name])
+    given = raw[columns["id"][0]] if "id" in columns else [None] * len(questions)
+    ids = _unique([cells.as_name(given[i]) for i in filled])
+    rows = [
+        _checked(_parse(raw, columns, filled[n]), graded) | {"id": ids[n]}
+        for n in pick(len(filled))
+    ]
     features = Features({role: kind for role, (kind, _) in _SCHEMA.items() if role in rows[0]})
     return Dataset.from_dict({role: [row[role] for row in rows] for role in features}, features)
 
 
-def _is_blank(row: tuple[Any, ...]) -> bool:
-    return all(cells.is_missing(c) or (isinstance(c, str) and not c.strip()) for c in row)
+def _is_empty(cell: Any) -> bool:
+    return cells.is_missing(cell) or (isinstance(cell, str) and not cell.strip())
+
+
+def _checked(row: Row, graded: bool) -> Row:
+    misplaced = [_settle_spans(row, text) for text in _SPANS_OF if text in row]
+    reasons = [row["excluded"], _problem(row, graded), *misplaced]
+    return row | {"excluded": next(filter(None, reasons), None)}
 
 
 def _unique(given: list[str]) -> list[str]:
@@ -87,9 +98,9 @@ def _parse(raw: Table, columns: dict[str, list[str]], index: int) -> Row:
 
 
 def _settle_spans(row: Row, column: str) -> str | None:
-    """Strip a text and move its spans with it. Returns what is wrong with them, if anything."""
+    """Tidy a text and move its spans with it. Returns what is wrong with them, if anything."""
     typed = row[column]
-    row[column], problem = typed.strip(), None
+    row[column], problem = cells.as_name(typed), None
     for role in _SPANS_OF[column]:
         if row.get(role):
             spans = _within(typed, row[role])
@@ -99,12 +110,14 @@ def _settle_spans(row: Row, column: str) -> str | None:
 
 
 def _within(typed: str, given: list[Span] | str) -> list[Span]:
-    text, lead = typed.strip(), len(typed) - len(typed.lstrip())
+    text = cells.as_name(typed)
     if isinstance(given, str):
-        return find_phrase(text, given)[:1]
+        return find_phrase(text, cells.as_name(given))[:1]
     if not all(0 <= start < end <= len(typed) and typed[start:end].strip() for start, end in given):
         return []
-    return [(max(start - lead, 0), min(end - lead, len(text))) for start, end in given]
+    ends = [len(cells.as_name(typed[:end])) for _, end in given]
+    sizes = [len(cells.as_name(typed[start:end])) for start, end in given]
+    return [(end - size, end) for end, size in zip(ends, sizes, strict=True)]
 
 
 def _problem(row: Row, graded: bool) -> str | None:

@@ -114,7 +114,8 @@ def _download(spec: str) -> datasets.Dataset | datasets.DatasetDict:
     is_id = len(path.parts) == 2 and name[0].isalnum() and path.suffix.lower() not in SUFFIXES
     if not is_id and not path.is_dir():
         raise AnchorlensError(
-            f"There is no such file. Give a path, a hub id (owner/name) or one of {', '.join(SOURCES)}."
+            "There is no such file. "
+            f"Give a path, a hub id (owner/name) or one of {', '.join(SOURCES)}."
         )
     try:
         return datasets.load_dataset(name, config or None, split=split or None)
@@ -122,6 +123,6 @@ def _download(spec: str) -> datasets.Dataset | datasets.DatasetDict:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300]
         raise AnchorlensError(
-            f"It is not a file, and {name} could not be loaded from the Hugging Face hub ({cause}). "
+            f"It is not a file, and the Hugging Face hub did not give {name} ({cause}). "
             "Check the name and the connection, or give a local copy."
         ) from error

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from anchorlens.qa.lexicon import VAGUE
 from anchorlens.qa.names import is_cased, names
@@ -47,7 +47,7 @@ def _between(words: list[Word], subject: set[Word]) -> set[Word]:
     runs = [list(run) for _, run in groupby(words, subject.__contains__)]
     return {
         word
-        for before, run in zip(runs, runs[1:-1], strict=False)
+        for before, run in pairwise(runs[:-1])
         if before[-1].is_capital and len(run) <= 2 and run[0].key not in ("or", "by")
         for word in run
     }

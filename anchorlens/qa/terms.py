@@ -56,6 +56,12 @@ def to_terms(text: str) -> tuple[Term, ...]:
         is_letter = word.text == "A" and (i > 0 or len(words) == 1)
         if word.key in ARTICLES and not is_letter and len(words) > 1:
             continue
+        if (
+            word.key == "and"
+            and 0 < i < len(words) - 1
+            and _is_one_number(words[i - 1], words[i + 1])
+        ):
+            continue
         for term in _read(text, word):
             if terms and (value := _compound(text, terms[-1], term)) is not None:
                 last = terms.pop()
@@ -71,6 +77,11 @@ def stem(key: str) -> str:
     if key in MONTHS or len(key) <= 3:
         return key
     return snowballstemmer.stemmer("english").stemWord(key)
+
+
+def _is_one_number(before: Word, after: Word) -> bool:
+    """Whether an "and" between two words is that of "two hundred and six"."""
+    return before.key in _SCALES and after.key in _VALUES
 
 
 def _read(text: str, word: Word) -> list[Term]:
@@ -97,7 +108,7 @@ def _compound(text: str, last: Term, term: Term) -> float | None:
     """The value of "twenty-one" or "3 million", if the two terms are one number."""
     if last.value is None or term.value is None or not term.word.key.isalpha():
         return None
-    if text[last.end : term.start] not in (" ", "-"):
+    if text[last.end : term.start] not in (" ", "-", " and "):
         return None
     if term.word.key in _SCALES:
         below = last.value % term.value
@@ -108,10 +119,18 @@ def _compound(text: str, last: Term, term: Term) -> float | None:
 
 
 def spell_dates(text: str) -> str:
-    """Write 1969-07-20 as 20 July 1969, and 1939-45 as 1939-1945."""
-    text = re.sub(
-        r"\b(\d{4})-(0[1-9]|1[0-2])-([0-3]\d)\b",
-        lambda m: f"{m[3]} {MONTHS[int(m[2]) - 1]} {m[1]}",
-        text,
-    )
+    """Write 1969-07-20 and 7/20/1969 as 20 july 1969, and 1939-45 as 1939-1945."""
+    text = re.sub(r"\b(\d{4}|\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d?)\b", _spell_date, text)
     return re.sub(r"\b(1\d|20)(\d\d)[-–/](\d\d)\b(?![-–/])", r"\1\2-\1\3", text)
+
+
+def _spell_date(found: re.Match[str]) -> str:
+    first, second, third = int(found[1]), int(found[3]), int(found[4])
+    if first > 999:
+        year, month, day = first, second, third
+    elif first == second or max(first, second) > 12:
+        year, month, day = third, min(first, second), max(first, second)
+    else:
+        return found[0]  # 01/02/2024 could be either, so it matches only as written.
+    is_date = year > 999 and 1 <= month <= 12 and 1 <= day <= 31
+    return f"{day} {MONTHS[month - 1]} {year}" if is_date else found[0]

@@ -11,26 +11,31 @@ import regex
 from anchorlens.tokenizing import Span
 
 
-ARTICLES = frozenset(["a", "an", "the"])
-ASKING = frozenset("who whom whose what which when where why how whats whos".split())
-BE = frozenset("is are was were be been being am isnt arent wasnt werent".split())
-DO = frozenset(
+def word_set(words: str) -> frozenset[str]:
+    """The words of a list that is written with spaces between them."""
+    return frozenset(words.split())
+
+
+ARTICLES = word_set("a an the")
+ASKING = word_set("who whom whose what which when where why how whats whos")
+BE = word_set("is are was were be been being am isnt arent wasnt werent")
+DO = word_set(
     "do does did dont doesnt didnt can cannot cant could will wont would shall should must might "
-    "has have had hasnt havent hadnt".split()
+    "has have had hasnt havent hadnt"
 )
-PREPOSITIONS = frozenset(
+PREPOSITIONS = word_set(
     "of in on at to for from by with as about into onto over under after before during between "
     "through against among around within without near since until upon across along behind than "
-    "per via off out up down".split()
+    "per via off out up down"
 )
-CONJUNCTIONS = frozenset("and or but nor if that while because although whether so".split())
-PRONOUNS = frozenset(
+CONJUNCTIONS = word_set("and or but nor if that while because although whether so")
+PRONOUNS = word_set(
     "i me my you your he him his she her it its we us our they them their this these those "
-    "there here".split()
+    "there here"
 )
 FUNCTION_WORDS = frozenset().union(
     ARTICLES, ASKING, BE, DO, PREPOSITIONS, CONJUNCTIONS, PRONOUNS,
-    "not no also both any some ever many much such then very just".split(),
+    word_set("not no also both any some ever many much such then very just"),
 )  # fmt: skip
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"

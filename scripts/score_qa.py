@@ -1,0 +1,143 @@
+"""Measure grading and spans against public human labels, and time them.
+
+    ANCHORLENS_DATA=folder python scripts/score_qa.py [grades] [questions] [answers] [time]
+
+The folder holds `answer_judgments.jsonl` (EVOUNA) and `question_mentions.jsonl` (Mintaka, QED).
+The rules were written against the "development" half of the questions; the other half is held out.
+"""
+
+import json
+import os
+import re
+import sys
+import time
+import zlib
+from collections.abc import Callable
+from itertools import cycle, islice
+from pathlib import Path
+
+import pandas as pd
+
+from anchorlens import qa
+from anchorlens.tokenizing import Span
+
+TIMED_ROWS = 10_000
+
+
+def labelled(name: str) -> pd.DataFrame:
+    lines = (Path(os.environ["ANCHORLENS_DATA"]) / name).read_text(encoding="utf-8").split("\n")
+    table = pd.DataFrame([json.loads(line) for line in lines if line])
+    held = [zlib.crc32(question.encode()) % 2 for question in table["question"]]
+    return table.assign(half=["held out" if odd else "development" for odd in held])
+
+
+def by_half(
+    table: pd.DataFrame, measure: Callable[[pd.DataFrame], dict[str, float]]
+) -> pd.DataFrame:
+    """A measure for each source and half, and for both together."""
+    table = pd.concat([table, table.assign(half="both")])
+    table = pd.concat([table, table.assign(source="all")])
+    return pd.DataFrame({key: measure(part) for key, part in table.groupby(["source", "half"])}).T
+
+
+def grades() -> pd.DataFrame:
+    """Agreement with the human judgments, and the share of wrong responses accepted."""
+    table = labelled("answer_judgments.jsonl")
+    table["graded"] = list(map(qa.grade, table["response"], table["aliases"], table["question"]))
+    table["bare"] = list(map(qa.grade, table["response"], table["aliases"]))
+    return by_half(
+        table,
+        lambda rows: {
+            "agrees": (rows["graded"] == rows["correct"]).mean(),
+            "accepts wrong": rows["graded"][~rows["correct"]].mean(),
+            "agrees, no question": (rows["bare"] == rows["correct"]).mean(),
+            "accepts wrong, no question": rows["bare"][~rows["correct"]].mean(),
+        },
+    )
+
+
+def questions() -> pd.DataFrame:
+    """Counting words: the subject's F1, and how much the exact question covers and takes."""
+    table = labelled("question_mentions.jsonl")
+    words = [
+        {"source": row.source, "half": row.half}
+        | {
+            name: overlaps(word.span(), spans)
+            for name, spans in (found | {"marked": row.spans}).items()
+        }
+        for row, found in zip(table.itertuples(), qa.question_spans(table["question"]), strict=True)
+        for word in re.finditer(r"\w+", row.question)
+    ]
+    return by_half(
+        pd.DataFrame(words),
+        lambda w: {
+            "subject F1": 2
+            * (w["subject"] & w["marked"]).sum()
+            / (w["subject"].sum() + w["marked"].sum()),
+            "covers": w["exact_question"][w["marked"]].mean(),
+            "takes": w["exact_question"].mean(),
+        },
+    )
+
+
+def answers() -> pd.DataFrame:
+    """The share of right responses whose span overlaps an alias and is at most 3 words longer."""
+    table = labelled("answer_judgments.jsonl")
+    table["places"] = list(map(alias_places, table["response"], table["aliases"]))
+    length = table["response"].str.split().map(len)
+    table = table[table["correct"] & length.between(6, 40) & table["places"].map(bool)]
+    spans = qa.answer_spans(list(table["question"]), list(table["response"]))
+    hits = list(map(is_hit, table["response"], spans, table["places"]))
+    return by_half(
+        table.assign(hit=hits), lambda rows: {"found": rows["hit"].mean(), "rows": len(rows)}
+    )
+
+
+def alias_places(response: str, aliases: list[str]) -> list[Span]:
+    patterns = [
+        rf"(?i)(?<!\w){re.escape(alias.strip())}(?!\w)" for alias in aliases if alias.strip()
+    ]
+    return [found.span() for pattern in patterns for found in re.finditer(pattern, response)]
+
+
+def is_hit(response: str, span: Span | None, places: list[Span]) -> bool:
+    if span is None:
+        return False
+    size = len(response[slice(*span)].split())
+    return overlaps(span, [p for p in places if size <= len(response[slice(*p)].split()) + 3])
+
+
+def overlaps(span: Span, others: list[Span]) -> bool:
+    return any(start < span[1] and span[0] < end for start, end in others)
+
+
+def timings() -> pd.Series:
+    """Seconds for 10,000 rows. One system's responses are short; the others' run to paragraphs."""
+    table = labelled("answer_judgments.jsonl")
+    mixed = table.sample(TIMED_ROWS, random_state=0)
+    short = table.loc[list(islice(cycle(table.index[table["system"] == "fid"]), TIMED_ROWS))]
+    # Repeated rows would be answered once, so each copy gets a question of its own.
+    numbered = [f"{question} {n}" for n, question in enumerate(short["question"])]
+    jobs = {
+        "grade": lambda: list(
+            map(qa.grade, mixed["response"], mixed["aliases"], mixed["question"])
+        ),
+        "question_spans": lambda: qa.question_spans(mixed["question"]),
+        "answer_spans, short": lambda: qa.answer_spans(numbered, list(short["response"])),
+        "answer_spans, mixed": lambda: qa.answer_spans(
+            list(mixed["question"]), list(mixed["response"])
+        ),
+    }
+    return pd.Series({name: seconds(job) for name, job in jobs.items()}, name="seconds")
+
+
+def seconds(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    parts = {"time": timings, "grades": grades, "questions": questions, "answers": answers}
+    for name in sys.argv[1:] or parts:
+        print(f"\n{parts[name].__doc__}\n{parts[name]().round(4).to_string()}", flush=True)

@@ -1,0 +1,34 @@
+"""The quality that the docs report, against the labels in the ANCHORLENS_DATA folder."""
+
+import os
+
+import pytest
+
+from anchorlens import qa
+from anchorlens.qa.annotation import mark_questions, to_rows, usable
+from scripts import score_qa
+
+pytestmark = pytest.mark.skipif("ANCHORLENS_DATA" not in os.environ, reason="needs ANCHORLENS_DATA")
+
+
+def test_grades_agree_with_people():
+    scores = score_qa.grades().xs("both", level=1)
+    for suffix in ("", ", no question"):
+        assert scores.loc["nq", f"agrees{suffix}"] >= 0.905
+        assert scores.loc["tq", f"agrees{suffix}"] >= 0.945
+        assert scores[f"accepts wrong{suffix}"].max() <= 0.08
+
+
+def test_question_spans_agree_with_people():
+    scores = score_qa.questions().xs("both", level=1)
+    assert (scores.loc["mintaka", ["subject F1", "covers"]] >= [0.93, 0.98]).all()
+    assert (scores.loc["qed", ["subject F1", "covers"]] >= [0.78, 0.90]).all()
+    assert scores["takes"].max() <= 0.70
+
+
+@pytest.mark.parametrize("name", ["popqa.tsv", "triviaqa.jsonl", "hotpotqa.json", "nq_open.jsonl"])
+def test_nearly_every_real_question_gets_anchors(name):
+    rows = to_rows(qa.load(os.path.join(os.environ["ANCHORLENS_DATA"], name), limit=1000))
+    mark_questions(rows)
+    assert len(usable(rows)) >= 995
+    assert all(row["subject_spans"] and row["exact_question_spans"] for row in usable(rows))

@@ -137,9 +137,10 @@ def _frame(panels: Sequence[Panel], columns: int, height: int, entries: int) -> 
             "xanchor": "center",
             "y": 0,
             "yanchor": "bottom",
+            "xref": "container",
             "yref": "container",
             "itemwidth": 36,
-            "tracegroupgap": 0,
+            "tracegroupgap": 4,
         },
     }
 

@@ -16,12 +16,12 @@ _VERDICTS = {
     "judged correct": Stroke("judged correct", symbol="triangle-up"),
     "judged wrong": Stroke("judged wrong", _DOTS, "triangle-down-open"),
 }
-_DETECTORS = {
+FITTED = {
     "default": Stroke("default"),
     "probe": Stroke("probe", _DASH_DOT, "square", INK),
     "plain_probe": Stroke("plain_probe", _DOTS, "diamond", INK),
 }
-_RANKERS = {**_DETECTORS, "probability_min": Stroke("probability_min", _LONG, "x", GREY)}
+RANKERS = {**FITTED, "probability_min": Stroke("probability_min", _LONG, "x", GREY)}
 
 _DELTA = Scale("ΔP (points)", guide=0)
 _AUROC = Scale("AUROC on test", ".3f", guide=0.5)
@@ -56,7 +56,8 @@ PATHWAY_CHARTS: dict[str, Chart] = {
     ),
     "random_knockout": Lines(
         "ΔP under the random control",
-        "The same groups, with other tokens of the question knocked out instead.",
+        "The same groups, with other tokens of the question knocked out instead. The vertical "
+        "scale is its own: compare the numbers, not the slopes.",
         {"random_knockout": ""},
         _DELTA,
     ),
@@ -247,7 +248,7 @@ DETECTOR_CHARTS: dict[str, Chart] = {
         "Right answers accepted against wrong ones accepted, as the threshold falls.",
         {"roc": ""},
         Scale("Right answers accepted", ".1%", settings=_UNIT),
-        _RANKERS,
+        RANKERS,
         x=Scale("Wrong answers accepted", ".1%", settings=_UNIT),
         diagonal=True,
         marker=0,
@@ -257,7 +258,7 @@ DETECTOR_CHARTS: dict[str, Chart] = {
         "On the diagonal, answers given a probability p are right a share p of the time.",
         {"calibration": ""},
         Scale("Share right", ".2f", settings=_UNIT),
-        _DETECTORS,
+        FITTED,
         x=Scale("Predicted P(correct)", ".2f", settings=_UNIT),
         diagonal=True,
         marker=6,
@@ -267,7 +268,7 @@ DETECTOR_CHARTS: dict[str, Chart] = {
         "The error rate if only the most trusted answers are given. Lower is better.",
         {"risk_coverage": ""},
         Scale("Error rate", ".1%", settings={"rangemode": "tozero", "tickformat": ".0%"}),
-        _RANKERS,
+        RANKERS,
         x=Scale("Questions answered", ".0%", settings={**_UNIT, "tickformat": ".0%"}),
         marker=0,
     ),

@@ -8,7 +8,7 @@ import pandas as pd
 
 from anchorlens.plots import marks
 from anchorlens.plots.canvas import CELLS, Panel, Spec, axis, compose, named_ticks
-from anchorlens.plots.chart import Chart, Facets, View
+from anchorlens.plots.chart import Chart, View, facet
 from anchorlens.plots.lines import origin
 from anchorlens.plots.style import SEQUENTIAL, plain
 
@@ -20,21 +20,21 @@ class Comparison(Chart):
     source: ClassVar[str] = "detectors"
     columns: ClassVar[tuple[str, ...]] = ("dataset", "method", "auroc", "low", "high", "n")
 
-    def select(self, table: pd.DataFrame) -> pd.DataFrame:
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.dropna(subset="auroc")
 
     def draw(self, rows: pd.DataFrame, view: View) -> Spec:
         methods = list(rows.groupby("method")["auroc"].mean().sort_values(kind="stable").index)
-        facets = Facets.of(rows.rename(columns={"auroc": "value"}), {})
+        facets = facet(rows.rename(columns={"auroc": "value"}), {})
         chance = {"x0": 0.5, "x1": 0.5}
         return compose(
-            [Panel(title, [*_dots(part, methods, view)], chance) for title, part in facets],
+            [Panel(title, [*_dots(part, methods, view)], chance) for title, part in facets.cells],
             rows,
             title=self.title,
             x=axis("AUROC on test", showgrid=True),
             y={**named_ticks(methods), "range": [-0.6, len(methods) - 0.4], "showgrid": True},
             columns=facets.columns,
-            height=max(120, len(methods) * (14 + 6 * rows["dataset"].nunique())),
+            height=max(250, len(methods) * (14 + 6 * rows["dataset"].nunique())),
         )
 
 
@@ -45,16 +45,16 @@ class Transfer(Chart):
     source: ClassVar[str] = "transfer"
     columns: ClassVar[tuple[str, ...]] = ("fitted_on", "tested_on", "auroc", "low", "high", "n")
 
-    def select(self, table: pd.DataFrame) -> pd.DataFrame:
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table if table["tested_on"].nunique() > 1 else table.iloc[:0]
 
     def draw(self, rows: pd.DataFrame, view: View) -> Spec:
         names = pd.Index(pd.concat([rows["fitted_on"], rows["tested_on"]]).unique())
-        facets = Facets.of(rows.rename(columns={"auroc": "value"}), {})
+        facets = facet(rows.rename(columns={"auroc": "value"}), {})
         ticks = {**named_ticks(list(names)), **CELLS}
         scale = {"colorscale": SEQUENTIAL, "cmin": 0.5, "cmax": 1}
         return compose(
-            [Panel(title, [_matrix(part, names)]) for title, part in facets],
+            [Panel(title, [_matrix(part, names)]) for title, part in facets.cells],
             rows,
             title=self.title,
             x=axis("Tested on", **ticks),
@@ -66,13 +66,19 @@ class Transfer(Chart):
 
 
 def _dots(panel: pd.DataFrame, methods: list[str], view: View) -> Iterator[Spec]:
-    groups = panel.groupby("dataset", sort=False)
-    for i, (dataset, rows) in enumerate(groups):
+    groups = dict(iter(panel.groupby("dataset", sort=False)))
+    for i, dataset in enumerate(name for name in view.colours if name in groups):
+        rows = groups[dataset]
         aside = 0.7 * (0.5 - (i + 0.5) / len(groups))
         places = pd.Index(methods).get_indexer(rows["method"]) + aside
         name = plain(dataset)
         hover = marks.hover(rows, f"{name} · %{{text}}", "x", ".3f")
-        words = {"name": name, "legendgroup": name, "text": [plain(m) for m in rows["method"]]}
+        words: Spec = {
+            "name": name,
+            "legendgroup": name,
+            "text": [plain(m) for m in rows["method"]],
+        }
+        words["legendrank"] = list(view.colours).index(dataset)
         yield marks.whiskers(places, rows, view.colours[dataset]) | hover | words | origin(rows)
 
 

@@ -33,15 +33,16 @@ def figure(
         AnchorlensError: If the table does not hold what the figure needs.
     """
     chart = find_chart(name)
-    if missing := [column for column in chart.columns if column not in table]:
+    missing = [column for column in chart.columns if column not in table]
+    if missing and len(table):
         raise AnchorlensError(
             f"The figure {name!r} is drawn from a study's {chart.source} table; this table has no "
             f"{', '.join(missing)}."
         )
-    rows = chart.select(table)
+    rows = chart.rows(table)
     if rows.empty:
         raise AnchorlensError(f"Nothing was measured for the figure {name!r} in this study.")
-    if "position" in rows:
+    if by_position(rows):
         rows = _only(rows, "position", position or DEFAULT_POSITION, name)
     if dataset is not None and "dataset" in rows:
         rows = _only(rows, "dataset", dataset, name)
@@ -53,6 +54,11 @@ def find_chart(name: str) -> Chart:
     if name not in CHARTS:
         raise AnchorlensError(f"There is no figure {name!r}. Choose from {', '.join(CHARTS)}.")
     return CHARTS[name]
+
+
+def by_position(rows: pd.DataFrame) -> bool:
+    """Whether the rows depend on the probe position, which a detector's do not."""
+    return "position" in rows and bool(rows["position"].notna().any())
 
 
 def _only(rows: pd.DataFrame, column: str, value: str, name: str) -> pd.DataFrame:

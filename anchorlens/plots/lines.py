@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 
 from anchorlens.plots import marks
 from anchorlens.plots.canvas import CELLS, Panel, Spec, axis, compose, whole_ticks
-from anchorlens.plots.chart import Chart, Facets, View
+from anchorlens.plots.chart import Chart, Facets, View, facet
 from anchorlens.plots.style import PATHWAYS, Stroke, plain
 
 _NAMES = ("model", "dataset", "position", "measure", "series")
@@ -53,16 +54,17 @@ class Lines(Chart):
     series: Mapping[str, Stroke] = field(default_factory=lambda: PATHWAYS)
     x: Scale | None = None
     diagonal: bool = False
-    marker: float = 4
+    marker: float = 3.5
 
-    def select(self, table: pd.DataFrame) -> pd.DataFrame:
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         rows = table[table["measure"].isin(list(self.measures))]
         return rows[rows["series"].isin(list(self.series))]
 
     def draw(self, rows: pd.DataFrame, view: View) -> Spec:
-        facets = self._facets(rows, view)
+        facets, several = self._facets(rows, view), rows["dataset"].nunique() > 1
         panels = [
-            Panel(title, [*self._traces(part, view)], self._guide()) for title, part in facets
+            Panel(title, [*self._traces(part, view, several)], self._guide())
+            for title, part in facets.cells
         ]
         x = self.x.axis() if self.x else layer_axis(rows, view)
         return compose(panels, rows, title=self.title, x=x, y=self.y.axis(), columns=facets.columns)
@@ -73,28 +75,33 @@ class Lines(Chart):
 
     def _facets(self, rows: pd.DataFrame, view: View) -> Facets:
         datasets = {"dataset": {name: name for name in view.colours}} if self._by_dataset else {}
-        return Facets.of(rows, {"measure": self.measures, **datasets})
+        return facet(rows, {"measure": self.measures, **datasets})
 
     def _guide(self) -> Spec | None:
         if self.diagonal:
             return {"x0": 0, "y0": 0, "x1": 1, "y1": 1}
         return None if self.y.guide is None else {"y0": self.y.guide, "y1": self.y.guide}
 
-    def _traces(self, panel: pd.DataFrame, view: View) -> Iterator[Spec]:
+    def _traces(self, panel: pd.DataFrame, view: View, columns: bool) -> Iterator[Spec]:
+        """With `columns`, the legend has a column for each data set."""
         for (dataset, series), rows in panel.groupby(["dataset", "series"], sort=False):
             stroke = self.series[series]
             full = " · ".join(plain(part) for part in (dataset, stroke.label) if part)
             name = plain(stroke.label) if stroke.ink else full
-            rank = len(view.colours) if stroke.ink else list(view.colours).index(dataset)
-            rank = rank * len(self.series) + list(self.series).index(series)
-            *rest, main = self._marks(rows, stroke, stroke.ink or view.colours[dataset], view)
-            yield from (trace | {"legendgroup": name} for trace in rest)
-            legend = {"name": name, "legendgroup": name, "legendrank": rank}
-            yield main | legend | self._hover(rows, full) | origin(rows)
+            group = {"legendgroup": plain(dataset) if columns and not stroke.ink else name}
+            place = len(view.colours) if stroke.ink else list(view.colours).index(dataset)
+            rank = place * len(self.series) + list(self.series).index(series)
+            *bands, main = self._marks(rows, stroke, stroke.ink or view.colours[dataset], view)
+            yield from (band | group | {"legendrank": rank} for band in bands)
+            labels = {"name": name, "legendrank": rank} | self._hover(rows, full)
+            yield main | group | labels | origin(rows)
 
     def _marks(self, rows: pd.DataFrame, stroke: Stroke, colour: str, view: View) -> list[Spec]:
         x = rows["x"] if self.x else layer_values(rows, view)
         line = marks.line(x, rows["value"], colour, stroke, self.marker)
+        if self.x is None:
+            chosen = rows["layer"].to_numpy() == view.chosen_layer(rows)
+            line["marker"]["size"] = np.where(chosen, 9, self.marker).tolist()
         return [marks.band(x, rows, colour), line] if rows["low"].notna().any() else [line]
 
     def _hover(self, rows: pd.DataFrame, name: str) -> Spec:
@@ -124,13 +131,13 @@ class Histogram(Lines):
 class Heads(Chart):
     """The measure `heads` as a heat map of layers by heads, for each model and data set."""
 
-    def select(self, table: pd.DataFrame) -> pd.DataFrame:
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table[table["measure"] == "heads"]
 
     def draw(self, rows: pd.DataFrame, view: View) -> Spec:
-        facets = Facets.of(rows, {"dataset": {name: name for name in view.colours}})
+        facets = facet(rows, {"dataset": {name: name for name in view.colours}})
         return compose(
-            [Panel(title, [self._cells(part, view)]) for title, part in facets],
+            [Panel(title, [self._cells(part, view)]) for title, part in facets.cells],
             rows,
             title=self.title,
             x=layer_axis(rows, view) | CELLS,
@@ -162,4 +169,5 @@ def layer_values(rows: pd.DataFrame, view: View) -> pd.Series:
 
 def origin(rows: pd.DataFrame) -> Spec:
     """Names the rows of a trace, so that a click on it can be traced back to its examples."""
-    return {"meta": {name: rows[name].iat[0] for name in _NAMES if name in rows}}
+    names = {name: rows[name].iat[0] for name in _NAMES if name in rows}
+    return {"meta": {name: value for name, value in names.items() if isinstance(value, str)}}

@@ -30,7 +30,7 @@ def line(x: ArrayLike, y: ArrayLike, colour: str, stroke: Stroke, marker: float 
         "y": values(y),
         "connectgaps": False,
         "line": {"color": colour, "dash": stroke.dash, "width": 1.4 if stroke.ink else 1.9},
-        "marker": {"symbol": stroke.symbol, "size": marker},
+        "marker": {"symbol": stroke.symbol, "size": marker, "opacity": 1, "line": {"width": 0}},
     }
 
 
@@ -45,8 +45,8 @@ def band(x: ArrayLike, rows: pd.DataFrame, colour: str) -> Spec:
         "x": values(np.concatenate([[*x[run], *x[run[::-1]], np.nan] for run in runs])[:-1]),
         "y": values(np.concatenate([[*high[run], *low[run[::-1]], np.nan] for run in runs])[:-1]),
         "fill": "toself",
-        "fillcolor": translucent(colour, 0.13),
-        "line": {"color": translucent(colour, 0.13), "width": 0.6},
+        "fillcolor": translucent(colour, 0.11),
+        "line": {"color": translucent(colour, 0.1), "width": 0.6},
         "hoverinfo": "skip",
     }
 

@@ -74,7 +74,8 @@ def dataset_colours(names: Iterable[str]) -> dict[str, str]:
         usual = _USUAL_COLOURS.get(name.lower().split("_")[0], "")
         colours[name] = "" if usual in colours.values() else usual
     free = cycle([colour for colour in PALETTE if colour not in colours.values()])
-    return {name: colour or next(free) for name, colour in colours.items()}
+    colours = {name: colour or next(free) for name, colour in colours.items()}
+    return dict(sorted(colours.items(), key=lambda item: PALETTE.index(item[1])))
 
 
 def translucent(colour: str, opacity: float) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
 
 from anchorlens.batch import Batch
 from anchorlens.encoding import Example, encode
@@ -21,6 +23,8 @@ _ADDED = (
     "exact_question_spans", "answer_span", "correct", "abstained", "excluded", "token_logits",
     "token_log_probs", "response_log_probs",
 )  # fmt: skip
+# Where a row keeps its `Response` on the way; it does not reach the table.
+_WRITTEN = "(written)"
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def encode_answers(model: Model, table: pd.DataFrame, prompt: Prompt) -> Batch:
     return _encode(model, usable(to_rows(table)), prompt)
 
 
-def to_example(row: Row) -> Example:
+def _to_example(row: Row) -> Example:
     """A row whose question has been marked, with its response if it has one."""
     return Example(
         row["question"],
@@ -89,6 +93,7 @@ def _add_responses(model: Model, rows: Sequence[Row], prompt: Prompt) -> None:
         # A label or span that came without a response describes some other response.
         row.update(correct=None, answer_span=None, excluded=response.problem)
         row.update(response=response.text, response_tokens=response.tokens)
+        row[_WRITTEN] = response
 
 
 def adopt_response(row: Row, tokenizer: Any) -> None:
@@ -105,7 +110,9 @@ def adopt_response(row: Row, tokenizer: Any) -> None:
 
 
 def _encode(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
-    return encode(model, [to_example(row) for row in rows], template=prompt.template)
+    if not rows:  # A batch takes its anchors from its rows, so an empty one is cut from another.
+        return encode(model, [Example("?")], template=prompt.template)[:0]
+    return encode(model, [_to_example(row) for row in rows], template=prompt.template)
 
 
 def _encode_fitting(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
@@ -119,11 +126,24 @@ def _encode_fitting(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
 def _add_scores(model: Model, rows: Sequence[Row], batch: Batch) -> None:
     if not rows:
         return
-    scores = read(model, batch, TokenScores("answer"))
-    masks = zip(batch.mask("exact_answer"), batch.mask("answer"), strict=True)
-    for row, values, (exact, whole) in zip(rows, scores, masks, strict=True):
-        row["token_logits"], row["token_log_probs"] = values[exact].T.tolist()
-        row["response_log_probs"] = values[whole, 1].tolist()
+    whole, exact = batch.mask("answer"), batch.mask("exact_answer")
+    given = _read_scores(model, batch, [i for i, row in enumerate(rows) if _WRITTEN not in row])
+    for i, (row, length) in enumerate(zip(rows, batch.lengths.tolist(), strict=True)):
+        # Generation has scored its own tokens already, and the answer is the last of those kept.
+        scores = given[i] if i in given else row[_WRITTEN].scores[: length - row[_WRITTEN].start]
+        scores = scores[-int(whole[i].sum()) :]
+        row["token_logits"], row["token_log_probs"] = scores[exact[i][whole[i]]].T.tolist()
+        row["response_log_probs"] = scores[:, 1].tolist()
+
+
+def _read_scores(
+    model: Model, batch: Batch, rows: list[int]
+) -> dict[int, Float[Tensor, "token 2"]]:
+    if not rows:
+        return {}
+    some = batch[rows]
+    scores = read(model, some, TokenScores("answer"))
+    return {row: s[mask] for row, s, mask in zip(rows, scores, some.mask("answer"), strict=True)}
 
 
 def _to_table(records: Sequence[Row], source: Any) -> pd.DataFrame:

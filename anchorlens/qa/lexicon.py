@@ -39,24 +39,32 @@ VERBS = frozenset(
     [*_IRREGULAR.split(), *(form for verb in _REGULAR.split() for form in _inflections(verb))]
 )
 #: In "the meaning of X" these say what is asked, whereas "the battle of X" is one subject.
-RELATIONS = word_set("""name names meaning definition purpose role function origin source capital author writer
-    singer director founder owner creator inventor father mother cast population size length
-    location difference example examples type types kind kinds part parts number amount list form
-    setting theme cause causes effect effects result importance significance value age date year
-    time idea job goal goals objective title roles structure width height area position leader
-    members member rulers end start beginning history nature basis use uses total percentage""")
+RELATIONS = word_set("""
+name names meaning definition purpose role function origin source capital author writer singer
+director founder owner creator inventor father mother cast population size length location
+difference example examples type types kind kinds part parts number amount list form setting theme
+cause causes effect effects result importance significance value age date year time idea job goal
+goals objective title roles structure width height area position leader members member rulers end
+start beginning history nature basis use uses total percentage
+""")
 #: Alone, these stand for the answer or for the scene, and are not what a question is about.
-GENERIC = word_set("""actor actress person man woman guy girl singer artist artists band player players team teams
-    world body time name song one people character map""")
+GENERIC = word_set("""
+actor actress person man woman guy girl singer artist artists band player players team teams world
+body time name song one people character map
+""")
 #: These open a question or a request, and so have a capital without being a name.
-OPENERS = FUNCTION_WORDS | word_set("""name list give tell identify complete according approximately roughly originally excluding
-    including apart besides aside other currently based born located known founded released
-    directed written starring famous prior throughout today please define describe explain state
-    following first last most all one two three four five""")
+OPENERS = FUNCTION_WORDS | word_set("""
+name list give tell identify complete according approximately roughly originally excluding
+including apart besides aside other currently based born located known founded released directed
+written starring famous prior throughout today please define describe explain state following first
+last most all one two three four five
+""")
 #: Words that may stand in lower case inside a name.
 CONNECTORS = word_set("of the and for de la le du da del der van von di al el y a an")
 #: Words of a question that only point at its answer.
 VAGUE = word_set("name called named known kind type take takes took place get come comes")
 #: Words with which a response hands over its answer.
-FILLERS = word_set("""answer called named known located situated found based born commonly generally typically
-    usually often currently officially approximately actually indeed correct name""")
+FILLERS = word_set("""
+answer called named known located situated found based born commonly generally typically usually
+often currently officially approximately actually indeed correct name
+""")

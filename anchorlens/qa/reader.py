@@ -34,7 +34,7 @@ def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[R
     pairs = tokenizer(list(questions), list(responses), truncation=True, max_length=_MAX_TOKENS)
     readings: dict[int, Reading] = {}
     batches = list(_batches([len(ids) for ids in pairs["input_ids"]]))
-    with torch.no_grad(), fast_products():
+    with torch.no_grad(), fast_products(model.device):
         for rows in tqdm(batches, "Finding answers", leave=False, delay=5, disable=None):
             ids = [pairs["input_ids"][row] for row in rows]
             output = model(

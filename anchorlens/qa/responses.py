@@ -3,39 +3,59 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import generate
 from anchorlens.models import Model, describe
 from anchorlens.qa.prompts import Prompt, first_line, opens_thought
-from anchorlens.tokenizing import decode
 
 TOO_LONG = "longer than the context"
 ENDLESS = "thought never ended"
+# A question must leave at least this much of the context, or its answer would be cut short.
+_LEAST_ROOM = 16
 
 
 @dataclass(frozen=True)
 class Response:
-    """What a model said, with all the tokens that it wrote, or why it said nothing."""
+    """What a model said, or why it said nothing.
+
+    Attributes:
+        text: The response, without any thought.
+        tokens: All that the model wrote.
+        scores: The logit and log-probability of each of those tokens.
+        start: The position of the first of them, which is the length of the prompt.
+        problem: A reason to exclude the row.
+    """
 
     text: str = ""
     tokens: list[int] | None = None
+    scores: Float[Tensor, "token 2"] | None = None
+    start: int = 0
     problem: str | None = None
 
 
 def respond(model: Model, questions: Sequence[str], prompt: Prompt) -> list[Response]:
     """The greedy response to each question: its first line, after any thought."""
-    responses = [Response(problem=TOO_LONG)] * len(questions)
     if not questions:
-        return responses
-    n_ctx, opened = describe(model).n_ctx, opens_thought(prompt, model.tokenizer)
-    budget = min(prompt.max_new_tokens, n_ctx // 2)
+        return []
+    responses = [Response(problem=TOO_LONG)] * len(questions)
     batch = encode(model, [Example(question) for question in questions], template=prompt.template)
-    if not (fitting := (batch.lengths + budget <= n_ctx).nonzero().flatten().tolist()):
+    room = describe(model).n_ctx - batch.lengths
+    if not (rows := (room >= min(prompt.max_new_tokens, _LEAST_ROOM)).nonzero().flatten().tolist()):
         return responses
+    opened, starts = opens_thought(prompt, model.tokenizer), batch.lengths.tolist()
     written = generate(
-        model, batch[fitting], max_new_tokens=budget, stop=lambda text: first_line(text, opened)[1]
+        model,
+        batch[rows],
+        max_new_tokens=prompt.max_new_tokens,
+        stop=lambda text: first_line(text, opened)[1],
     )
-    for row, tokens in zip(fitting, written.tokens, strict=True):
-        text, _ = first_line(decode(model.tokenizer, tokens), opened)
-        responses[row] = Response(text or "", list(tokens), ENDLESS if text is None else None)
+    for n, row in enumerate(rows):
+        text, _ = first_line(written.text[n], opened)
+        scores = torch.stack([written.logits[n], written.log_probs[n]], dim=1)
+        problem = ENDLESS if text is None else None
+        responses[row] = Response(text or "", written.tokens[n], scores, starts[row], problem)
     return responses

@@ -76,7 +76,10 @@ class Word(NamedTuple):
 
 def split_words(text: str) -> list[Word]:
     """The words of a text. In scripts written without spaces, each character is one."""
-    return [Word(m[0], m.start(), m.end(), fold(m[0])) for m in _WORD.finditer(text)]
+    words = [Word(m[0], m.start(), m.end(), fold(m[0])) for m in _WORD.finditer(text)]
+    if len(words) > 2 and text.isupper():  # Here "OF" and "IS" are no abbreviations.
+        return [word._replace(text=word.text.capitalize()) for word in words]
+    return words
 
 
 def has_words(text: str) -> bool:

@@ -29,7 +29,9 @@ def script(monkeypatch, model):
 
     def write(*texts):
         tokens = [model.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        monkeypatch.setattr(responses, "generate", lambda *_, **__: SimpleNamespace(tokens=tokens))
+        scores = [torch.zeros(len(row)) for row in tokens]
+        written = SimpleNamespace(tokens=tokens, text=texts, logits=scores, log_probs=scores)
+        monkeypatch.setattr(responses, "generate", lambda *_, **__: written)
 
     return write
 
@@ -72,11 +74,13 @@ def test_generated_tokens_are_kept_and_survive_storage(model, tmp_path):
     )
 
 
-def test_token_scores_add_up_to_the_log_probabilities(model):
-    answers = qa.answer(model, pd.DataFrame([FRANCE | {"response": "It is Paris."}]), PROMPT)
+def test_token_scores_are_those_of_a_pass_over_the_batch(model):
+    rows = qa.load("atlas", limit=6).to_pandas().assign(response=[None] * 5 + ["It is Paris."])
+    answers = qa.answer(model, rows, PROMPT)
+    kept = answers.table[answers.table["excluded"].isna()]
     for column, anchor in (("token_log_probs", "exact_answer"), ("response_log_probs", "answer")):
-        expected = al.read(model, answers.batch, al.LogProb(anchor)).item()
-        assert sum(answers.table[column][0]) == pytest.approx(expected, abs=1e-4)
+        expected = al.read(model, answers.batch, al.LogProb(anchor)).tolist()
+        assert kept[column].map(sum).tolist() == pytest.approx(expected, abs=1e-3)
 
 
 def test_own_responses_labels_and_spans_win(model):

@@ -21,15 +21,16 @@ POSITIONS = {
     for token, anchor in TOKENS.items()
 }
 DEFAULT_POSITION = "mlp_out/answer"
-QUESTION_ONLY = Activations("mlp_out", Anchor("answer").before.last)
 
 
 def read_untouched(
     model: Any, batch: Batch, positions: Iterable[str] = POSITIONS
 ) -> dict[str, Float[Tensor, "example layer d_model"]]:
-    """Activations at each position, and as `question_only` before the response, in one pass."""
+    """Activations at each position, and as `question_only` at the prompt's end, in one pass."""
     readouts = {name: position(name) for name in positions}
-    return read(model, batch, {**readouts, "question_only": QUESTION_ONLY})
+    # A thought lies between the prompt and the answer, and would give the answer away.
+    prompt = Anchor("prompt") if "prompt" in batch.anchors else Anchor("answer").before
+    return read(model, batch, {**readouts, "question_only": Activations("mlp_out", prompt.last)})
 
 
 def read_knockout(

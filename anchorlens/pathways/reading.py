@@ -1,6 +1,7 @@
 """Points of a summary, and whether their bands settle a claim."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -52,8 +53,12 @@ class Reading:
     layer: int
 
     def __call__(self, measure: str, series: str = ALL) -> Band:
-        found = where(self.lines, measure=measure, series=series)
-        return Band(*found[list(Band._fields)].iloc[0]) if len(found) else Band()
+        return self._bands.get((measure, series), Band())
+
+    @cached_property
+    def _bands(self) -> dict[tuple[str, str], Band]:
+        lines = self.lines[["measure", "series", *Band._fields]].to_numpy(object)
+        return {(measure, series): Band(*band) for measure, series, *band in lines}
 
     def pair(self, measure: str) -> tuple[Band, Band]:
         """A measure for Q-Anchored rows, and for A-Anchored ones."""

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from anchorlens import stats
 from anchorlens.pathways.measures import A_ANCHORED, ALL, Q_ANCHORED, flipped, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.tables import Tables, best_layer, to_array, where
+from anchorlens.pathways.tables import TABLES, Tables, best_layer, merge_tables, to_array, where
 
 Grid = Float[np.ndarray, "example layer"]
 Groups = Mapping[str, Bool[np.ndarray, "example #layer"]]
@@ -129,6 +129,16 @@ class Rows:
                 values, self.q_anchored, self.subjects, self.seed, strata=strata
             )
             yield lines_of(f"matched_{measure}", series, gap)
+
+
+def each_rows(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> Iterator[tuple[str, Rows]]:
+    """Each analysed data set's name with its test rows, once for each position."""
+    test = where(tables["examples"], split="test")
+    filled = [name for name in TABLES if len(tables.get(name, ()))]
+    for dataset, examples in test[test["excluded"].isna()].groupby("dataset", sort=False):
+        own = merge_tables([{name: where(tables[name], dataset=dataset) for name in filled}])
+        for position in own["layers"]["position"].unique():
+            yield str(dataset), Rows(examples, own, position, seed)
 
 
 def has_values(values: np.ndarray) -> bool:

@@ -5,13 +5,12 @@ from itertools import chain
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from anchorlens import stats
 from anchorlens.pathways.measures import ALL, delta_p, flipped, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.rows import Grid, Lines, Rows, has_values, lines_of
-from anchorlens.pathways.tables import TABLES, merge_tables, where
+from anchorlens.pathways.rows import Grid, Lines, Rows, each_rows, has_values, lines_of
 
 COLUMNS = ["dataset", "position", "measure", "series", "layer", "x", "value", "low", "high", "n"]
 DELTA_BINS = np.arange(-100, 51, 10)
@@ -30,16 +29,11 @@ def summarize(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> pd.DataFrame
         (a bin or a head), with `value`, `low`, `high` and the number of rows `n`. A group with no
         members at a layer has NaN and `n` 0. A measure that was not run has no lines.
     """
-    test = where(tables["examples"], split="test")
-    filled = [name for name in TABLES if len(tables.get(name, ()))]
     parts = []
-    for dataset, examples in test[test["excluded"].isna()].groupby("dataset", sort=False):
-        own = merge_tables([{name: where(tables[name], dataset=dataset) for name in filled}])
-        for position in own["layers"]["position"].unique():
-            rows = Rows(examples, own, position, seed)
-            sections = SECTIONS if position == DEFAULT_POSITION else SECTIONS[:2]
-            lines = pd.concat(chain.from_iterable(section(rows) for section in sections))
-            parts.append(lines.assign(dataset=dataset, position=position))
+    for dataset, rows in each_rows(tables, seed):
+        sections = SECTIONS if rows.position == DEFAULT_POSITION else SECTIONS[:2]
+        lines = pd.concat(chain.from_iterable(section(rows) for section in sections))
+        parts.append(lines.assign(dataset=dataset, position=rows.position))
     return pd.concat(parts, ignore_index=True)[COLUMNS] if parts else pd.DataFrame(columns=COLUMNS)
 
 
@@ -53,7 +47,8 @@ def _knockout(rows: Rows) -> Lines:
     yield from rows.means("random_knockout", delta_p(*control), rows.pathways())
     yield from _contrast(rows, "knockout_over_random", _flips(*rows.knockout) - _flips(*control))
     nearest = np.abs(change[:, [rows.layer]] - DELTA_BINS).argmin(1)
-    yield from _density(rows, "knockout_distribution", np.eye(len(DELTA_BINS))[nearest], DELTA_BINS)
+    in_bin = nearest[:, None] == np.arange(len(DELTA_BINS))
+    yield from _density(rows, "knockout_distribution", in_bin, DELTA_BINS)
 
 
 def _groups(rows: Rows) -> Lines:
@@ -131,7 +126,7 @@ def _stability(rows: Rows) -> Lines:
     kept = (rows.q_anchored == np.roll(rows.q_anchored, 1, axis=1)).astype(float)
     kept[:, 0] = np.nan
     yield from rows.percents("stability_layers", kept, rows.pathways())
-    yield from rows.percents("stability_seeds", rows.check("same_pathway"), rows.pathways())
+    yield from rows.means("stability_seeds", 100 * rows.check("same_pathway"), rows.pathways())
 
 
 SECTIONS = (
@@ -155,12 +150,13 @@ def _log_popularity(rows: Rows) -> Grid:
 
 
 def _density(
-    rows: Rows, measure: str, mass: Float[np.ndarray, "example bin"], bins: np.ndarray
+    rows: Rows, measure: str, mass: Shaped[np.ndarray, "example bin"], bins: np.ndarray
 ) -> Lines:
     """Percent of all rows in each bin at the chosen layer, so the pathways add up to the whole."""
     groups = rows.pathways(rows.q_anchored[:, [rows.layer]])
+    estimate = stats.bootstrap_share if mass.dtype == bool else stats.bootstrap_mean
     for series, inside in groups.items():
-        for lines in rows.percents(measure, mass * inside, {series: groups[ALL]}):
+        for lines in rows.means(measure, mass * inside, {series: groups[ALL]}, estimate, 100):
             members = int((inside[:, 0] & ~np.isnan(mass[:, 0])).sum())
             empty = {} if members else dict.fromkeys(("value", "low", "high"), np.nan)
             yield lines.assign(layer=rows.layer, x=bins.astype(float), n=members, **empty)

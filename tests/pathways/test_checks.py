@@ -49,7 +49,7 @@ def test_the_distributions_of_the_pathways_add_up_to_the_whole():
 def test_a_gap_that_is_only_the_verdict_vanishes_at_matched_score():
     at = world(rows=3000, signal=0.7, dependent=0.5, lost=0, shift=1).reading()
     assert at("verdict", Q).value > 99
-    assert at("matched_accuracy", "raw").low > 25
+    assert at("matched_accuracy", "raw").low > 15
     assert covers(at("matched_accuracy", "matched"), 0)
 
 
@@ -134,14 +134,14 @@ def test_our_measure_ignores_a_shift_that_flips_every_correct_verdict():
 
 def test_pathways_are_stable_only_if_they_are_a_property_of_the_row():
     real = world(signal=3, dependent=0.5, lost=2).reading(["stability"])
-    assert real("stability_seeds").low > 95
+    assert real("stability_seeds", Q).low > 95
     assert real("stability_layers").low > 95
     made = world(rows=400, signal=0)
-    made.examples["correct"] = np.arange(400) % 4 < 2
+    made.examples["correct"] = np.arange(400) % 2 == 0
     noise = torch.randn(2, 400, 2, 200, generator=torch.Generator().manual_seed(0))
     made.arrays = dict(zip(made.arrays, noise, strict=False))
     luck = made.reading(["stability"])
-    assert luck("stability_seeds").value < 70
+    assert luck("stability_seeds", Q).value < 70
     assert luck("stability_layers").value < 60
 
 

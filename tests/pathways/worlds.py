@@ -8,7 +8,6 @@ import torch
 
 from anchorlens import pathways
 from anchorlens.pathways.reading import Reading
-from anchorlens.pathways.tables import where
 
 LAYERS, WIDTH = 2, 8
 EVIDENCE, SPARE, MARK = np.eye(WIDTH)[:3]
@@ -26,7 +25,8 @@ class World:
         return pathways.summarize({"examples": self.examples, **self.analyse(checks).tables})
 
     def reading(self, checks=()):
-        return Reading(where(self.summary(checks), layer=1), 1)
+        """The curves at the last layer, and the densities at whichever layer was chosen."""
+        return Reading(self.summary(checks).query("layer == 1 or x.notna()"), 1)
 
     def statuses(self, checks=()):
         found = pathways.findings(self.summary(checks))

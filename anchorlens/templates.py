@@ -6,6 +6,8 @@ from typing import Any
 from anchorlens.errors import AnchorlensError
 
 SLOT = "{question}"
+# Rendering a marker in the place of a user's text keeps that text out of every formatter.
+_MARKER = "\ue000text\ue000"
 
 
 @dataclass(frozen=True)
@@ -30,36 +32,42 @@ class Template:
 
     def around(self, tokenizer: Any) -> tuple[str, str]:
         """The prompt's text before the question, and after it."""
-        # Rendering a marker in the question's place keeps the question out of every formatter.
-        marker = "\ue000question\ue000"
-        render = self._chat(tokenizer, marker) if self.chat else self._plain(marker)
-        before, _, after = render.partition(marker)
+        prompt = self._chat(tokenizer) if self.chat else self._plain()
+        before, _, after = prompt.partition(_MARKER)
         return before, after
 
     def _ask(self, question: str) -> str:
         return self.text.replace(SLOT, question)
 
-    def _plain(self, question: str) -> str:
+    def _plain(self) -> str:
         shots = [f"{self._ask(asked)} {answer}" for asked, answer in self.shots]
-        return "\n\n".join([*filter(None, [self.system]), *shots, self._ask(question)])
+        return "\n\n".join([*filter(None, [self.system]), *shots, self._ask(_MARKER)])
 
-    def _chat(self, tokenizer: Any, question: str) -> str:
-        if not tokenizer.chat_template:
-            raise AnchorlensError(
-                "This model's tokenizer has no chat template. "
-                r"Use a plain one, such as 'Q: {question}\nA:'."
-            )
+    def _chat(self, tokenizer: Any) -> str:
         turns = [("system", self.system)] if self.system else []
         for asked, answer in self.shots:
             turns += [("user", self._ask(asked)), ("assistant", answer)]
-        turns.append(("user", self._ask(question)))
-        return tokenizer.apply_chat_template(
-            [{"role": role, "content": content} for role, content in turns],
-            tokenize=False,
-            add_generation_prompt=True,
-            # Llama 3 writes today's date into its prompt, which would change results overnight.
-            date_string="26 Jul 2024",
+        return _apply_chat_template(tokenizer, [*turns, ("user", self._ask(_MARKER))])
+
+
+def chat_frame(tokenizer: Any, roles: list[str]) -> list[str]:
+    """The chat template's own text before, between and after turns with these roles."""
+    return _apply_chat_template(tokenizer, [(role, _MARKER) for role in roles]).split(_MARKER)
+
+
+def _apply_chat_template(tokenizer: Any, turns: list[tuple[str, str]]) -> str:
+    if not tokenizer.chat_template:
+        raise AnchorlensError(
+            "This model's tokenizer has no chat template. "
+            r"Use a plain one, such as 'Q: {question}\nA:'."
         )
+    return tokenizer.apply_chat_template(
+        [{"role": role, "content": content} for role, content in turns],
+        tokenize=False,
+        add_generation_prompt=turns[-1][0] != "assistant",
+        # Llama 3 writes today's date into its prompt, which would change results overnight.
+        date_string="26 Jul 2024",
+    )
 
 
 def as_template(template: Template | str | None, tokenizer: Any) -> Template:

@@ -1,0 +1,107 @@
+"""Anchors say which tokens, by name, without knowing any batch."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from jaxtyping import Bool
+from torch import Tensor
+
+from anchorlens import ops
+from anchorlens.errors import AnchorlensError
+
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "first": ops.first,
+    "last": ops.last,
+    "before": ops.before,
+    "after": ops.after,
+    "~": operator.invert,
+    "|": operator.or_,
+    "&": operator.and_,
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Anchor:
+    """A named set of tokens in each row, or an expression over such sets.
+
+    `Anchor("all")` is every token of a row. Combine anchors with `|`, `&` and `~`. A string serves
+    wherever an anchor does, and may end in properties: `"subject.last"`.
+    """
+
+    name: str
+    operands: tuple["Anchor", ...] = ()
+
+    @property
+    def first(self) -> "Anchor":
+        """Its first token."""
+        return Anchor("first", (self,))
+
+    @property
+    def last(self) -> "Anchor":
+        """Its last token."""
+        return Anchor("last", (self,))
+
+    @property
+    def before(self) -> "Anchor":
+        """All tokens before its first. The one just before is `.before.last`."""
+        return Anchor("before", (self,))
+
+    @property
+    def after(self) -> "Anchor":
+        """All tokens after its last. The one just after is `.after.first`."""
+        return Anchor("after", (self,))
+
+    def __invert__(self) -> "Anchor":
+        return Anchor("~", (self,))
+
+    def __or__(self, other: "AnchorLike") -> "Anchor":
+        return Anchor("|", (self, as_anchor(other)))
+
+    def __and__(self, other: "AnchorLike") -> "Anchor":
+        return Anchor("&", (self, as_anchor(other)))
+
+    __ror__ = __or__
+    __rand__ = __and__
+
+    def __str__(self) -> str:
+        match self.operands:
+            case (left, right):
+                return f"({left} {self.name} {right})"
+            case (inner,):
+                return f"(~{inner})" if self.name == "~" else f"{inner}.{self.name}"
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"Anchor({str(self)!r})"
+
+    def resolve(
+        self, masks: dict[str, Bool[Tensor, "batch pos"]], real: Bool[Tensor, "batch pos"]
+    ) -> Bool[Tensor, "batch pos"]:
+        """Evaluate the expression on named masks. It never selects outside `real`."""
+        if self.operands:
+            operands = (operand.resolve(masks, real) for operand in self.operands)
+            return _OPERATIONS[self.name](*operands) & real
+        if self.name in masks:
+            return masks[self.name]
+        stem, _, suffix = self.name.rpartition(".")
+        if stem and suffix in ("first", "last", "before", "after"):
+            return Anchor(suffix, (Anchor(stem),)).resolve(masks, real)
+        raise AnchorlensError(f"Unknown anchor {self.name!r}. This batch has: {', '.join(masks)}.")
+
+
+AnchorLike: TypeAlias = Anchor | str
+
+#: The final token of each row.
+FINAL = Anchor("all").last
+
+
+def as_anchor(anchor: AnchorLike) -> Anchor:
+    """Accept an anchor or its name."""
+    if not isinstance(anchor, Anchor | str):
+        raise AnchorlensError(
+            f"An anchor is a name or an Anchor, not a {type(anchor).__name__}. "
+            "Give a mask a name with batch.with_anchors(name=mask)."
+        )
+    return Anchor(anchor) if isinstance(anchor, str) else anchor

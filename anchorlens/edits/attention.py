@@ -1,0 +1,116 @@
+"""Edits to the attention edges between two anchors."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from einops import rearrange
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from anchorlens import ops
+from anchorlens.anchors import AnchorLike, as_anchor
+from anchorlens.batch import require
+from anchorlens.edits.base import Change, Context, Edit, Heads
+from anchorlens.edits.layout import Layout
+from anchorlens.errors import AnchorlensError
+
+
+@dataclass(frozen=True)
+class Knockout(Edit):
+    """Stop tokens from attending to an anchor. A token always keeps its edge to itself.
+
+    Args:
+        keys: The tokens to hide.
+        queries: The tokens to hide them from; by default every token outside `keys`.
+        heads: By default all.
+        renormalize: Mask before the softmax, so that nothing leaks through its denominator. If
+            false, set the edges to zero after it.
+    """
+
+    keys: AnchorLike
+    queries: AnchorLike | None = None
+    _: KW_ONLY
+    heads: Heads = None
+    renormalize: bool = True
+
+    @property
+    def label(self) -> str:
+        return f"Knockout of {self.keys}"
+
+    def changes(self, context: Context) -> list[Change]:
+        def cut(x: Tensor, edges: Tensor, _: Layout) -> Tensor:
+            return ops.knock_out(x, edges) if self.renormalize else ops.rescale(x, edges, 0.0)
+
+        site = "scores" if self.renormalize else "pattern"
+        return [edge_change(context, site, self.keys, self.queries, self.heads, cut)]
+
+
+@dataclass(frozen=True, eq=False)
+class Rescale(Edit):
+    """Multiply attention from `queries` to earlier `keys`, after the softmax.
+
+    Args:
+        keys: The tokens attended to.
+        queries: The tokens that attend; `None` for every token outside `keys`.
+        factor: A number, or a `[batch]`, `[batch, layer]` or `[1, layer]` tensor. Differentiable.
+        heads: By default all.
+    """
+
+    keys: AnchorLike
+    queries: AnchorLike | None
+    factor: float | Float[Tensor, "..."]
+    _: KW_ONLY
+    heads: Heads = None
+
+    @property
+    def label(self) -> str:
+        return f"Rescaling of {self.keys}"
+
+    def changes(self, context: Context) -> list[Change]:
+        factor = torch.as_tensor(self.factor)
+        shape = (len(context.batch), context.model.n_layers)
+        if factor.ndim > 2 or any(
+            n not in (1, m) for n, m in zip(factor.shape, shape, strict=False)
+        ):
+            raise AnchorlensError(
+                f"factor has shape {list(factor.shape)}; it must be a number, "
+                f"[batch] or [batch, layer], here {list(shape)}."
+            )
+
+        def scale(pattern: Tensor, edges: Tensor, at: Layout) -> Tensor:
+            table = (factor if factor.ndim == 2 else factor.reshape(-1, 1)).expand(shape)
+            return ops.rescale(pattern, edges, table[at.row, at.layer][:, None, :, None])
+
+        return [edge_change(context, "pattern", self.keys, self.queries, self.heads, scale)]
+
+
+def edge_change(
+    context: Context,
+    site: str,
+    keys: AnchorLike,
+    queries: AnchorLike | None,
+    heads: Heads,
+    act: Callable[[Tensor, Bool[Tensor, "group #head query key"], Layout], Tensor],
+) -> Change:
+    """The change that calls `act(scores or pattern, edges, layout)` on edges between anchors."""
+    context.model.check_site(site)
+    queries = ~as_anchor(keys) if queries is None else queries
+    key_mask, query_mask = context.mask(keys), context.mask(queries)
+    touched = query_mask & ops.after(ops.first(key_mask))
+    touched[:, -1] |= query_mask[:, -1] & key_mask[:, -1]
+    require(
+        (touched if context.generating else touched[:, :-1]).any(-1),
+        f"No token of {str(queries)!r} comes after a token of {str(keys)!r}",
+        "Tokens attend only backwards, so there is no edge to edit.",
+    )
+    chosen = context.heads(site, heads)
+    assert chosen is not None
+
+    def apply(x: Tensor, at: Layout) -> Tensor:
+        edges = at.edges(query_mask, key_mask)
+        if heads is not None or at.head is not None:
+            edges = edges & rearrange(at.heads(chosen), "group query head -> group head query 1")
+        return act(x, edges, at)
+
+    return Change(site, touched, lambda _: apply, chosen)

@@ -1,0 +1,64 @@
+"""Splits work into pieces that fit, by tokens, and into smaller ones when memory runs out."""
+
+import gc
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import ceil
+from typing import TypeVar
+
+import torch
+from jaxtyping import Int, Real
+from torch import Tensor
+
+from anchorlens.engine import settings
+from anchorlens.errors import AnchorlensError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Rows in the order to run them, what each costs, and what a piece may cost per batch token."""
+
+    order: Int[Tensor, " row"]
+    cost: Real[Tensor, " row"]
+    budget: float
+
+    def run(
+        self, work: Callable[[Int[Tensor, " row"], int], T], device: torch.device
+    ) -> Iterator[tuple[Int[Tensor, " row"], T]]:
+        """Call `work(rows, batch_tokens)` on each piece, and give its rows and its result."""
+        left, batch_tokens = self.order, settings.current.get().tokens(device)
+        while len(left):
+            rows = left[: self._next_size(left, batch_tokens)]
+            try:
+                result = work(rows, batch_tokens)
+            except (RuntimeError, MemoryError) as error:
+                if not _out_of_memory(error):
+                    raise
+                if batch_tokens == 1:
+                    raise AnchorlensError(
+                        "Out of memory on a single row. Load the model in bfloat16, or spread it "
+                        "with device_map."
+                    ) from error
+            else:
+                yield rows, result
+                left = left[len(rows) :]
+                continue
+            # Outside the handler, whose traceback would keep the failed tensors alive.
+            gc.collect()
+            torch.cuda.empty_cache()
+            batch_tokens //= 2
+
+    def _next_size(self, left: Int[Tensor, " row"], batch_tokens: int) -> int:
+        """Equal shares, so that the last piece is not a few rows with the overhead of many."""
+        if not self.budget:
+            return 1
+        cost = self.cost[left].double()
+        share = cost.sum() / max(1, ceil(cost.sum() / (self.budget * batch_tokens)))
+        return max(1, int((cost.cumsum(0) - cost / 2 <= share).sum()))
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)

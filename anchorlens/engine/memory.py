@@ -1,0 +1,65 @@
+"""The untouched keys and values that generation leaves behind, for later reads to use."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from anchorlens.engine.settings import setting
+from anchorlens.engine.tiles import Store
+from anchorlens.engine.tree import Tree
+from anchorlens.models import Model
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Which nodes of a tree are remembered, and in which slots."""
+
+    known: Bool[Tensor, " node"]
+    slots: Int[Tensor, " known"]
+    stores: list[Store]
+
+    def fill(self, store: Store, layer: int) -> None:
+        """Copy one layer's remembered keys and values to the tree's own slots."""
+        store.write(self.known.nonzero()[:, 0], *self.stores[layer].read(self.slots))
+
+
+@dataclass
+class Memory:
+    """A model's keys and values for every layer, with the prefix tree that indexes them."""
+
+    model: Model
+    nodes: dict[tuple[int, int], int] = field(default_factory=dict)
+    stores: list[Store] = field(default_factory=list)
+
+    def forget(self) -> None:
+        """Let go of everything, to make room."""
+        self.nodes, self.stores = {}, []
+
+    def recall(self, tree: Tree) -> Recall | None:
+        """What is remembered of a tree, if anything."""
+        slots = tree.find_in(self.nodes)
+        return Recall(slots >= 0, slots[slots >= 0], self.stores) if (slots >= 0).any() else None
+
+
+_memory: ContextVar[Memory | None] = ContextVar("memory", default=None)
+
+
+@contextmanager
+def reuse(model: Model) -> Iterator[None]:
+    """Inside this block, `read` and `sweep` take the untouched run from the last `generate`.
+
+    It keeps the keys and values of one internal batch, a few hundred short rows, until the block
+    ends. Rows beyond that are simply run again. Do not change the weights inside the block.
+    """
+    with setting(_memory, Memory(model)):
+        yield
+
+
+def memory_of(model: Model) -> Memory | None:
+    """The memory of the enclosing `reuse` block, if it is for this model."""
+    memory = _memory.get()
+    return memory if memory and memory.model is model else None

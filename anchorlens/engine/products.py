@@ -1,0 +1,80 @@
+"""Faster fp32 matrix products on a CPU, at full precision.
+
+PyTorch gives fp32 products to MKL, which uses half the vector width on processors that are not
+Intel's. It also ships oneDNN, which uses all of it on any x86 processor.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Below this many weights, a product takes less time than oneDNN needs to set it up.
+_MIN_WEIGHTS = 2**16
+
+
+def fast_products(device: torch.device | str = "cpu") -> AbstractContextManager[Any]:
+    """Inside this context, fp32 linear layers on a CPU run through oneDNN where that can help."""
+    wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return _OneDnn() if torch.device(device).type == "cpu" and wide and usable else nullcontext()
+
+
+class _OneDnn(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if kwargs:
+            return func(*args, **kwargs)
+        if func is torch.nn.functional.linear and _suits(*args):
+            return _linear(*args)
+        if func is torch.addmm and args[0].ndim == 1 and _suits(args[1], args[2], args[0]):
+            return _linear(args[1], args[2].T, args[0])
+        # HookedTransformer copies `W.T` on every call, but products read it as fast where it lies.
+        if func is Tensor.contiguous and args[0].ndim == 2 and _is_weight(args[0]._base):
+            return args[0]
+        return func(*args)
+
+
+def _is_weight(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    return (
+        x.dtype == weight.dtype == torch.float32
+        and x.is_cpu
+        and weight.is_cpu
+        and weight.ndim == 2
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+        and x.ndim > 1
+        and x.numel() > 0
+        and weight.numel() >= _MIN_WEIGHTS
+        and not (trained and torch.is_grad_enabled())
+    )
+
+
+def _linear(
+    x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None
+) -> Float[Tensor, "*batch d_out"]:
+    if x.requires_grad and torch.is_grad_enabled():
+        return _FrozenLinear.apply(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A product whose gradient reaches its input only."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return _linear(grads[0].contiguous(), ctx.saved_tensors[0].T), None, None

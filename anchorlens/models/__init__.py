@@ -1,0 +1,41 @@
+"""The only code that knows TransformerLens's versions, model classes and hook names."""
+
+from anchorlens.models.adapter import Adapter, Attention, BlockRunner, Hook, Model
+from anchorlens.models.bridge import BridgeAdapter
+from anchorlens.models.hooked import HookedAdapter
+from anchorlens.models.info import (
+    ModelInfo,
+    adapt,
+    bos_tokens,
+    describe,
+    fingerprint,
+    tokenizer_of,
+)
+from anchorlens.models.loading import (
+    default_device,
+    default_dtype,
+    load_config,
+    load_model,
+    load_tokenizer,
+)
+
+__all__ = [
+    "Adapter",
+    "Attention",
+    "BlockRunner",
+    "BridgeAdapter",
+    "Hook",
+    "HookedAdapter",
+    "Model",
+    "ModelInfo",
+    "adapt",
+    "bos_tokens",
+    "default_device",
+    "default_dtype",
+    "describe",
+    "fingerprint",
+    "load_config",
+    "load_model",
+    "load_tokenizer",
+    "tokenizer_of",
+]

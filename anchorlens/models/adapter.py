@@ -1,0 +1,219 @@
+"""One view of a model, whichever TransformerLens class it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from anchorlens.errors import AnchorlensError
+
+#: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
+Model: TypeAlias = Any
+#: An entry of `fwd_hooks`.
+Hook: TypeAlias = tuple[str, Callable[..., Tensor | None]]
+
+# In the order in which a block reaches them.
+HOOK_NAMES = {
+    "resid_pre": "hook_resid_pre",
+    "k": "attn.hook_k",
+    "v": "attn.hook_v",
+    "scores": "attn.hook_attn_scores",
+    "pattern": "attn.hook_pattern",
+    "z": "attn.hook_z",
+    "attn_out": "hook_attn_out",
+    "resid_mid": "hook_resid_mid",
+    "mlp_out": "hook_mlp_out",
+    "resid_post": "hook_resid_post",
+}
+EDGE_SITES = ("scores", "pattern")
+TOKEN_SITES = tuple(site for site in HOOK_NAMES if site not in EDGE_SITES)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Which keys each token of one block call attends to, and the positions of both.
+
+    `memo` keeps what an adapter derives from these, since every layer asks for the same.
+    """
+
+    position: Int[Tensor, "tile query"]
+    key_position: Int[Tensor, "tile key"]
+    visible: Bool[Tensor, "tile query key"]
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+#: Takes the `[tile, query, head, d_head]` keys and values of a call, and gives `[tile, key, ...]`.
+Exchange: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+#: Runs one of the model's own blocks: `(layer, hidden, attention, exchange) -> hidden`.
+BlockRunner: TypeAlias = Callable[[int, Tensor, Attention, Exchange], Tensor]
+
+
+class Adapter(ABC):
+    """Wraps a model for the length of one call, and leaves it as it was found."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.cfg = model, model.cfg
+        self.n_layers: int = self.cfg.n_layers
+
+    @abstractmethod
+    def embed(
+        self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]
+    ) -> Float[Tensor, "token d_model"]:
+        """The input of the first block, for tokens at any positions."""
+
+    @abstractmethod
+    def block_runner(self, length: int) -> BlockRunner:
+        """Runs single blocks on tokens whose positions are below `length`."""
+
+    @property
+    @abstractmethod
+    def stable_length(self) -> int:
+        """The longest row in which a token's activations do not depend on the row's length."""
+
+    @property
+    @abstractmethod
+    def embedding(self) -> Tensor:
+        """The token embeddings, which show the dtype of the activations."""
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where inputs go."""
+        device = self.embedding.device
+        return torch.device(self.cfg.device or "cpu") if device.type == "meta" else device
+
+    def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+        """The logits for outputs of the last block."""
+        logits = self.model.unembed(self.model.ln_final(hidden[None]))[0]
+        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
+        return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def forward(
+        self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
+    ) -> Float[Tensor, "batch pos vocab"]:
+        """The model's ordinary forward pass."""
+        return self.model(tokens.to(self.device), attention_mask=real.long().to(self.device))
+
+    def end_tokens(self) -> set[int]:
+        """The tokens with which the model ends its text or its turn."""
+        return {getattr(self.model.tokenizer, "eos_token_id", None)} - {None}  # type: ignore[return-value]
+
+    def token_site(self, site: str) -> str:
+        """Check that a site holds one activation for each token."""
+        if site not in TOKEN_SITES:
+            raise AnchorlensError(f"Unknown site {site!r}. The sites are {', '.join(TOKEN_SITES)}.")
+        self.check_site(site)
+        return site
+
+    def check_site(self, site: str) -> None:
+        """Check that the model has a site, and that an edit there would take effect."""
+        if f"blocks.0.{HOOK_NAMES[site]}" not in self._points:
+            why = ": its attention and MLP run in parallel" if site == "resid_mid" else ""
+            raise AnchorlensError(f"This model has no site {site!r}{why}.")
+
+    def n_heads(self, site: str) -> int | None:
+        """How many heads a site has, if it has heads."""
+        if site in ("k", "v") and not getattr(self.cfg, "ungroup_grouped_query_attention", False):
+            return getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
+        return self.cfg.n_heads if site in ("k", "v", "z", *EDGE_SITES) else None
+
+    def width(self, site: str) -> int:
+        """How many numbers a token has at a site."""
+        heads = self.n_heads(site)
+        return heads * self.cfg.d_head if heads else self.cfg.d_model
+
+    def hooks(self, site: str, layer: int, change: Callable[[Tensor], Tensor | None]) -> list[Hook]:
+        """Hooks that pass a site's activation through `change`, which returns `None` to look."""
+        return [(f"blocks.{layer}.{HOOK_NAMES[site]}", lambda activation, hook: change(activation))]
+
+    @contextmanager
+    def attached(self, hooks: Iterable[Hook]) -> Iterator[None]:
+        """Add hooks, and afterwards remove just those."""
+        with ExitStack() as stack:
+            for name, hook in hooks:
+                if name not in self._points:
+                    raise AnchorlensError(f"This model has no hook point {name}.")
+                point = self._points[name]
+                point.add_hook(hook)
+                stack.callback(_detach, point, point.fwd_hooks[-1])
+            yield
+
+    def has_foreign_hooks(self) -> bool:
+        """Whether anyone but the libraries that run the model has hooks on it."""
+        return any(
+            "fwd_hooks" in vars(module) or not _is_library(hook)
+            for module in self._modules
+            if module._forward_hooks or module._forward_pre_hooks
+            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        )
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Switch dropout off for a while."""
+        with _cleared([module for module in self._modules if module.training], "training"):
+            yield
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Keep gradients away from the weights for a while."""
+        weights = {w for m in self._modules for w in m._parameters.values() if w is not None}
+        with _cleared([weight for weight in weights if weight.requires_grad], "requires_grad"):
+            yield
+
+    @cached_property
+    def _points(self) -> dict[str, Any]:
+        return self.model.hook_dict
+
+    @cached_property
+    def _modules(self) -> set[nn.Module]:
+        # `modules()` builds a name for each of thousands of modules, which shows on a single row.
+        found, level = set(), set(self._roots())
+        while level:
+            found |= level
+            level = {m for parent in level for m in parent._modules.values() if m is not None}
+            level -= found
+        return found
+
+    def _roots(self) -> list[nn.Module]:
+        return [self.model]
+
+
+@contextmanager
+def _cleared(owners: list[Any], flag: str) -> Iterator[None]:
+    try:
+        for owner in owners:
+            object.__setattr__(owner, flag, False)
+        yield
+    finally:
+        for owner in owners:
+            object.__setattr__(owner, flag, True)
+
+
+@contextmanager
+def overridden(module: nn.Module, **methods: Callable[..., Any]) -> Iterator[None]:
+    """Shadow methods of one module for a while."""
+    # Through `vars`, because the bridge passes attribute writes on to the module that it wraps.
+    own = vars(module)
+    previous = {name: own[name] for name in methods if name in own}
+    try:
+        own.update(methods)
+        yield
+    finally:
+        for name in methods:
+            own.pop(name, None)
+        own.update(previous)
+
+
+def _detach(point: Any, handle: Any) -> None:
+    handle.hook.remove()
+    point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
+
+
+def _is_library(hook: Callable[..., Any]) -> bool:
+    package = (getattr(hook, "__module__", None) or "").partition(".")[0]
+    return package in ("transformer_lens", "transformers", "accelerate")

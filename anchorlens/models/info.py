@@ -1,0 +1,91 @@
+"""Facts about a model that is already loaded."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.models.adapter import Adapter, Model
+from anchorlens.models.bridge import BridgeAdapter
+from anchorlens.models.hooked import HookedAdapter
+
+
+def adapt(model: Model) -> Adapter:
+    """The adapter for a model's class."""
+    classes = {cls.__name__ for cls in type(model).__mro__}
+    if "TransformerBridge" in classes:
+        return BridgeAdapter(model)
+    if "HookedTransformer" in classes:
+        return HookedAdapter(model)
+    raise AnchorlensError(
+        f"Expected a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
+        "anchorlens.load_model(name) gives one."
+    )
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model's name and shape."""
+
+    name: str
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    d_model: int
+    d_vocab: int
+    n_ctx: int
+    dtype: str
+    kind: Literal["bridge", "hooked"]
+
+
+def describe(model: Model) -> ModelInfo:
+    """The name and shape of a model of either class."""
+    adapter, cfg = adapt(model), model.cfg
+    return ModelInfo(
+        name=cfg.model_name,
+        n_layers=cfg.n_layers,
+        n_heads=cfg.n_heads,
+        n_kv_heads=adapter.n_heads("k") or cfg.n_heads,
+        d_model=cfg.d_model,
+        d_vocab=cfg.d_vocab,
+        n_ctx=cfg.n_ctx,
+        dtype=str(adapter.embedding.dtype).removeprefix("torch."),
+        kind="bridge" if isinstance(adapter, BridgeAdapter) else "hooked",
+    )
+
+
+def fingerprint(model: Model) -> str:
+    """A short hash that differs between models, and between ways of processing their weights.
+
+    It reads a few hundred values of every weight, so it is quick, and the same on any device.
+    """
+    from accelerate.utils import align_module_device
+
+    digests = set()
+    for module in model.modules():
+        if module._parameters:
+            with align_module_device(module):
+                digests |= {_digest(weight) for weight in module.parameters(recurse=False)}
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def _digest(weight: torch.Tensor) -> bytes:
+    places = torch.arange(256, device=weight.device) * max(weight.numel() - 1, 0) // 255
+    sample = weight.detach()[torch.unravel_index(places, weight.shape)] if weight.ndim else weight
+    return hashlib.sha256(sample.detach().cpu().float().numpy().tobytes()).digest()
+
+
+def tokenizer_of(model: Model) -> Any:
+    """The model's Hugging Face tokenizer."""
+    if getattr(model, "tokenizer", None) is None:
+        raise AnchorlensError("This model has no tokenizer. Make a Batch from your own tokens.")
+    return model.tokenizer
+
+
+def bos_tokens(model: Model, text: str) -> list[int]:
+    """The token that TransformerLens would put before a plain text, unless the text has it."""
+    tokenizer = tokenizer_of(model)
+    wanted = model.cfg.default_prepend_bos and tokenizer.bos_token
+    return [tokenizer.bos_token_id] if wanted and not text.startswith(tokenizer.bos_token) else []

@@ -1,0 +1,19 @@
+"""Readouts say what is measured."""
+
+from anchorlens.readouts.activations import Activations, Probes
+from anchorlens.readouts.base import LOGITS, Reading, Readout
+from anchorlens.readouts.logits import KL, LogitDiff, LogProb, Metric, TokenScores, as_readout
+
+__all__ = [
+    "KL",
+    "LOGITS",
+    "Activations",
+    "LogProb",
+    "LogitDiff",
+    "Metric",
+    "Probes",
+    "Reading",
+    "Readout",
+    "TokenScores",
+    "as_readout",
+]

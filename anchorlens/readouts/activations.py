@@ -1,0 +1,119 @@
+"""Readouts of what the model holds at each layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from anchorlens import ops
+from anchorlens.anchors import Anchor, AnchorLike
+from anchorlens.batch import Batch
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import Adapter
+from anchorlens.readouts.base import Reading, Readout
+from anchorlens.schedules import check_layers
+
+
+@dataclass(frozen=True)
+class Activations(Readout):
+    """The mean activation over an anchor's tokens: `[example, layer, d_model]`.
+
+    At `z`, `k` and `v` the heads lie side by side. `layers` limits the layers that are read.
+    """
+
+    site: str
+    anchor: AnchorLike
+    layers: Sequence[int] | None = None
+
+    @property
+    def per_layer(self) -> bool:
+        return True
+
+    def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
+        return model.token_site(self.site), check_layers(self.layers, model.n_layers)
+
+    def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
+        return batch.mask(self.anchor)
+
+    def measure(self, reading: Reading) -> Float[Tensor, "row d_model"]:
+        return reading.mean(reading.values).flatten(1)
+
+
+@dataclass(frozen=True, eq=False)
+class Probes(Readout):
+    """A linear probe for each layer l: `sigmoid(weight[l]·x + bias[l])`.
+
+    x is the mean activation at `site` over `anchor`. As a readout it gives `[example, layer]`, and
+    step k of a sweep reads layer k. It can also be called on stored activations.
+    """
+
+    weight: Float[Tensor, "layer d_model"]
+    bias: Float[Tensor, " layer"]
+    site: str = "mlp_out"
+    anchor: AnchorLike = Anchor("exact_answer").last
+
+    def __post_init__(self) -> None:
+        if self.weight.ndim != 2 or self.bias.shape != self.weight.shape[:1]:
+            raise AnchorlensError(
+                "Probes take weight [layer, d_model] and bias [layer], "
+                f"not {list(self.weight.shape)} and {list(self.bias.shape)}."
+            )
+
+    def __call__(self, x: Float[Tensor, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
+        return self.logits(x).sigmoid()
+
+    def logits(self, x: Float[Tensor, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
+        """The log-odds for stored activations."""
+        return ops.probe_logits(torch.as_tensor(x), self.weight, self.bias)
+
+    def at(self, layer: int) -> Readout:
+        """The probe of one layer as a readout, which every step of a sweep then reads."""
+        return _ProbeAt(self, *check_layers(layer, len(self.weight)))
+
+    def __repr__(self) -> str:
+        return f"Probes({len(self.weight)} layers, {self.site} at {self.anchor})"
+
+    @property
+    def label(self) -> str:
+        return "probe probability"
+
+    @property
+    def per_layer(self) -> bool:
+        return True
+
+    def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
+        expected = [model.n_layers, model.width(model.token_site(self.site))]
+        if list(self.weight.shape) != expected:
+            raise AnchorlensError(
+                f"These probes have shape {list(self.weight.shape)}, "
+                f"but this model's {self.site} needs {expected}."
+            )
+        return self.site, tuple(range(model.n_layers))
+
+    def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
+        return batch.mask(self.anchor)
+
+    def measure(self, reading: Reading) -> Float[Tensor, " row"]:
+        x, layer = reading.mean(reading.values).flatten(1), [reading.layer]
+        return ops.probe_logits(x[:, None], self.weight[layer], self.bias[layer])[:, 0].sigmoid()
+
+
+@dataclass(frozen=True)
+class _ProbeAt(Readout):
+    probes: Probes
+    layer: int
+
+    @property
+    def label(self) -> str:
+        return f"probability from the probe at layer {self.layer}"
+
+    def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
+        return self.probes.source(model)[0], (self.layer,)
+
+    def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
+        return self.probes.tokens(batch)
+
+    def measure(self, reading: Reading) -> Float[Tensor, " row"]:
+        return self.probes.measure(reading)

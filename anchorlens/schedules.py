@@ -1,0 +1,64 @@
+"""Schedules say at which layers each step of a sweep applies its edit."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from operator import index
+
+from anchorlens.errors import AnchorlensError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One step for each layer, or for each head of each layer.
+
+    Args:
+        name: Names the schedule in figures.
+        edited: Given a step's layer and the number of layers, the layers that it edits.
+        by_head: Whether each head has a step of its own.
+    """
+
+    name: str
+    edited: Callable[[int, int], Iterable[int]]
+    by_head: bool = False
+
+    def layers(self, n_layers: int) -> list[tuple[int, ...]]:
+        """The layers that each step edits."""
+        return [check_layers(self.edited(k, n_layers), n_layers) for k in range(n_layers)]
+
+
+def each_layer() -> Schedule:
+    """Step k edits layer k."""
+    return Schedule("each layer", lambda k, _: [k])
+
+
+def window(width: int) -> Schedule:
+    """Step k edits `width` layers centred on k, clipped. An even window has one more below k."""
+    if not isinstance(width, int) or width < 1:
+        raise AnchorlensError(f"A window's width is a number of layers, at least 1, not {width!r}.")
+    below = width // 2
+    return Schedule(
+        f"window of {width} layers",
+        lambda k, n: range(max(0, k - below), min(n, k - below + width)),
+    )
+
+
+def cumulative() -> Schedule:
+    """Step k edits layers 0 to k."""
+    return Schedule("cumulative", lambda k, _: range(k + 1))
+
+
+def each_head() -> Schedule:
+    """Each step edits one head of one layer. At `k` and `v` these are the key-value heads."""
+    return Schedule("each head", lambda k, _: [k], by_head=True)
+
+
+def check_layers(layers: int | Iterable[int] | None, n_layers: int) -> tuple[int, ...]:
+    """Distinct layers in order; all of them for `None`. Negative ones count from the end."""
+    if layers is None:
+        return tuple(range(n_layers))
+    given = [index(layer) for layer in (layers if isinstance(layers, Iterable) else [layers])]
+    if not given:
+        raise AnchorlensError("No layers were given, so nothing would happen.")
+    if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
+        raise AnchorlensError(f"No layer {outside[0]}: this model has layers 0 to {n_layers - 1}.")
+    return tuple(sorted({layer % n_layers for layer in given}))

@@ -31,9 +31,10 @@ class View:
     chosen: Mapping[tuple[str, ...], int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, table: pd.DataFrame, depth: bool = False) -> "View":
+    def of(cls, table: pd.DataFrame, depth: bool, colours: Mapping[str, str] | None) -> "View":
         """The view of a whole table, so that a data set keeps its colour when shown alone."""
-        colours = dataset_colours(table["dataset"].unique() if "dataset" in table else ())
+        usual = dataset_colours(table["dataset"].unique() if "dataset" in table else ())
+        colours = {**usual, **(colours or {})}
         if "measure" not in table:
             return cls(colours, depth)
         rows = table[table["measure"] == "chosen_layer"]

@@ -33,8 +33,7 @@ def plot_curve(curve: "EffectCurve", *, lines: bool = False) -> go.Figure:
         lines: Draw a sweep over anchors as one line for each anchor instead.
     """
     table = curve.summary()
-    marked = not curve.estimate or "estimate" in curve.title.lower()
-    title = curve.title if marked else f"{curve.title} (estimate)"
+    title = f"{curve.title} (estimate)" if curve.estimate else curve.title
     if "head" in curve.axes:
         return to_figure(_by_head(table, title, curve.label))
     if "anchor" in curve.axes and not lines:

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import pandas as pd
 
 from anchorlens.plots import marks
 from anchorlens.plots.canvas import CELLS, Panel, Spec, axis, compose, named_ticks
 from anchorlens.plots.chart import Chart, View, facet
 from anchorlens.plots.lines import origin
-from anchorlens.plots.style import SEQUENTIAL, plain
+from anchorlens.plots.style import GRID, SEQUENTIAL, plain
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,15 @@ class Comparison(Chart):
         methods = list(rows.groupby("method")["auroc"].mean().sort_values(kind="stable").index)
         facets = facet(rows.rename(columns={"auroc": "value"}), {})
         chance = {"x0": 0.5, "x1": 0.5}
+        between = {"tickvals": [i + 0.5 for i in range(len(methods))], "gridcolor": GRID}
+        rules = {"showgrid": False, "minor": {**between, "showgrid": True, "ticks": ""}}
+        ends = np.nanmin([0.5, *rows["low"], *rows["auroc"]]) - 0.02, 1.005
         return compose(
             [Panel(title, [*_dots(part, methods, view)], chance) for title, part in facets.cells],
             rows,
             title=self.title,
-            x=axis("AUROC on test", showgrid=True),
-            y={**named_ticks(methods), "range": [-0.6, len(methods) - 0.4], "showgrid": True},
+            x=axis("AUROC on test", showgrid=True, range=ends),
+            y={**named_ticks(methods), "range": [-0.6, len(methods) - 0.4], **rules},
             columns=facets.columns,
             height=max(250, len(methods) * (14 + 6 * rows["dataset"].nunique())),
         )

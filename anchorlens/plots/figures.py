@@ -1,5 +1,7 @@
 """A named figure of a study, from its table."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -18,6 +20,7 @@ def figure(
     dataset: str | None = None,
     position: str | None = None,
     depth: bool = False,
+    colours: Mapping[str, str] | None = None,
 ) -> go.Figure:
     """Draw one of `CHARTS`, with a panel for each value of the table's `model` column.
 
@@ -28,6 +31,7 @@ def figure(
         dataset: Draw this data set alone.
         position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
         depth: Put relative depth on the x axis instead of the layer.
+        colours: Hex colours for data sets, in place of the usual ones.
 
     Raises:
         AnchorlensError: If the table does not hold what the figure needs.
@@ -46,7 +50,7 @@ def figure(
         rows = _only(rows, "position", position or DEFAULT_POSITION, name)
     if dataset is not None and "dataset" in rows:
         rows = _only(rows, "dataset", dataset, name)
-    return to_figure(chart.draw(rows, View.of(table, depth)))
+    return to_figure(chart.draw(rows, View.of(table, depth, colours)))
 
 
 def find_chart(name: str) -> Chart:

@@ -117,6 +117,7 @@ class Histogram(Lines):
     def draw(self, rows: pd.DataFrame, view: View) -> Spec:
         spec = super().draw(rows, view)
         spec["layout"] |= {"barmode": "stack", "bargap": 0.15}
+        spec["layout"]["legend"]["traceorder"] = "grouped"  # stacking would reverse it
         return spec
 
     @property

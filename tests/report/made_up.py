@@ -11,6 +11,7 @@ from anchorlens.pathways.tables import by_layer, skip
 from anchorlens.study.results import Study
 
 MARKUP = '=🦊 Is </script><b>{x}</b> <img src=x onerror="alert(1)"> &amp; $5 %{y} in Łódź?'
+ODD_MODEL, ODD_DATASET = "<i>my</i> $model$", "<b>1984</b> & %{x}"
 POSITIONS = ("mlp_out/answer", "attn_out/final")
 METHODS = {"default": 1.8, "probe": 1.4, "plain_probe": 1.1, "probability_min": 0.7, "p_true": 0.1}
 CHECKS = ("refitted", "question_only", "answer_length", "shuffled", "self_awareness", "score_alone")
@@ -25,6 +26,7 @@ def made_up_study(
     layers=4,
     positions=POSITIONS,
     seed=0,
+    summary=None,
 ):
     """No verdict flips at layer 0, so Q-Anchored has a gap there. Row 1 holds `MARKUP`."""
     rng = np.random.default_rng(seed)
@@ -34,7 +36,8 @@ def made_up_study(
         part for test in tests for part in _probed(test, layers, positions, rng)
     )
     tables["examples"] = pd.concat(examples, ignore_index=True)
-    tables["summary"] = pathways.summarize(tables).assign(model=model, n_layers=layers)
+    summary = pathways.summarize(tables) if summary is None else summary
+    tables["summary"] = summary.assign(model=model, n_layers=layers)
     tables |= _detected(tests, rng)
     info = {
         "settings": {"model": model, "data": list(datasets), "seed": seed, "limit": None},

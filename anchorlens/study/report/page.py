@@ -4,7 +4,6 @@ import base64
 import gzip
 import json
 from collections.abc import Iterable
-from dataclasses import replace
 from importlib.resources import files
 from os import PathLike
 from pathlib import Path
@@ -15,7 +14,7 @@ from plotly.offline import get_plotlyjs
 
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS
 from anchorlens.plots.chart import View
-from anchorlens.plots.style import TEMPLATE, dataset_colours
+from anchorlens.plots.style import TEMPLATE
 from anchorlens.study.files import atomic
 from anchorlens.study.report import facts
 from anchorlens.study.report.cards import draw_cards
@@ -52,8 +51,7 @@ def write_report(
     """
     runs = Runs.of(studies)
     context = _opening(runs, _positions(runs))
-    view = View.of(runs.table("summary"), depth)
-    sections = draw_cards(runs, replace(view, colours=context["colours"]))
+    sections = draw_cards(runs, View.of(runs.table("summary"), depth, runs.colours))
     variants = {card.name: card.variants for cards in sections.values() for card in cards}
     figures, plotly = _squeeze(_json({"template": TEMPLATE, "cards": variants})), get_plotlyjs()
     room = max(MOST_BYTES - len(plotly) - len(figures) - _MARKUP_BYTES, FEWEST_EXAMPLE_BYTES)
@@ -83,12 +81,11 @@ def notebook_html(study: "Study") -> str:
 
 
 def _opening(runs: Runs, positions: list[str]) -> dict[str, Any]:
-    overview = [line for run in runs.runs for line in facts.overview(run)]
     return {
         "runs": runs.runs,
         "models": list(dict.fromkeys(run.model for run in runs.runs)),
-        "colours": dataset_colours(line["dataset"] for line in overview),
-        "overview": overview,
+        "colours": runs.colours,
+        "overview": [line for run in runs.runs for line in facts.overview(run)],
         "positions": positions,
         "default_position": DEFAULT_POSITION,
         "findings": [f for at in positions for run in runs.runs for f in facts.judge(run, at)],

@@ -12,6 +12,7 @@ import plotly.graph_objects as go
 from anchorlens import plots
 from anchorlens.errors import AnchorlensError
 from anchorlens.plots.figures import find_chart
+from anchorlens.plots.style import dataset_colours
 from anchorlens.study.report.scores import SCORE_CURVES, score_curves
 
 if TYPE_CHECKING:
@@ -46,6 +47,11 @@ class Runs:
             raise AnchorlensError("A report needs at least one study.")
         return cls([Run(study, _label(study, unique)) for study in unique])
 
+    @property
+    def colours(self) -> dict[str, str]:
+        """The colour of each data set, whichever of the tables hold it."""
+        return dataset_colours(name for run in self.runs for name in run.study.info["datasets"])
+
     def table(self, name: str, scores: bool = True) -> pd.DataFrame:
         """A table of all the runs, with a `model` column. `scores` adds to the summary."""
         parts = [(run.study.tables[name], run) for run in self.runs]
@@ -71,8 +77,11 @@ def figure(
         position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
         depth: Put relative depth on the x axis instead of the layer.
     """
-    table = Runs.of(studies).table(find_chart(name).source, scores=name in SCORE_CURVES)
-    return plots.figure(name, table, dataset=dataset, position=position, depth=depth)
+    runs = Runs.of(studies)
+    table = runs.table(find_chart(name).source, scores=name in SCORE_CURVES)
+    return plots.figure(
+        name, table, dataset=dataset, position=position, depth=depth, colours=runs.colours
+    )
 
 
 def figure_names(studies: "Study | Iterable[Study]") -> list[str]:

@@ -1,3 +1,4 @@
+from . import models as models
 from . import ops as ops
 from .anchors import Anchor as Anchor
 from .attribution import attribute as attribute

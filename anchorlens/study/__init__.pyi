@@ -1,0 +1,13 @@
+from .budget import Budget as Budget
+from .results import Study as Study
+from .results import load_study as load_study
+from .results import report_studies as report_studies
+from .run import analyse_study as analyse_study
+from .run import dry_run as dry_run
+from .run import preview_study as preview_study
+from .run import run_study as run_study
+from .scoring import check_destination as check_destination
+from .scoring import format_scores as format_scores
+from .scoring import score_questions as score_questions
+from .scoring import write_scores as write_scores
+from .settings import Settings as Settings

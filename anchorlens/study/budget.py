@@ -1,0 +1,155 @@
+"""What a study will need, worked out from the model's config before any weights load."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import psutil
+import torch
+from accelerate.utils import convert_file_size_to_int
+from transformers import AutoModelForCausalLM
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import default_device, default_dtype, load_config
+from anchorlens.study.claim import RUNS, run_stem
+from anchorlens.study.passes import positions, sample_sizes
+from anchorlens.study.settings import Settings
+from anchorlens.study.shards import SHARD_CHARACTERS, text_lengths
+
+CHARACTERS_PER_TOKEN = 4
+# The template's tokens after the question, and a short answer.
+TOKENS_AFTER_QUESTION = 12
+# Python, torch, the span finder and the probe solver's chunk.
+RUNTIME_BYTES = 1.5e9
+# Passes over a row's own tokens, for the experiments that take every row or every test row.
+PASSES = {"idk": 0.5, "random_knockout": 0.5, "answer_only": 0.2, "detectors": 0.5, "p_true": 1}
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Estimates for one process of a study, and what this machine has. Sizes are in bytes."""
+
+    model: str
+    parameters: int
+    dtype: str
+    place: str
+    rows: int
+    weights: float
+    working_memory: float
+    memory_at_hand: float
+    disk: float
+    disk_at_hand: float
+    tokens: float
+
+    @property
+    def flops(self) -> float:
+        """Floating-point operations in the model's matrix products."""
+        return 2 * self.parameters * self.tokens
+
+    def __str__(self) -> str:
+        return (
+            f"Model   {self.model}: {self.parameters / 1e9:.2f}B parameters in {self.dtype}\n"
+            f"Memory  {_size(self.weights)} of weights and about {_size(self.working_memory)} to "
+            f"work in, of {_size(self.memory_at_hand)} on {self.place}\n"
+            f"Disk    about {_size(self.disk)} more, of {_size(self.disk_at_hand)} free\n"
+            f"Work    {self.rows:,} rows, about {self.tokens:,.0f} tokens through the model, "
+            f"{self.flops / 1e12:,.0f} TFLOP"
+        )
+
+    def check(self) -> None:
+        """Refuse a run that cannot fit. Working memory is not counted, since batches shrink."""
+        if self.weights > self.memory_at_hand:
+            raise AnchorlensError(
+                f"{self}\nThe weights do not fit in memory. Use --dtype bfloat16, spread them "
+                "with --device-map auto (and --offload-folder), or choose a smaller model."
+            )
+        if self.disk > self.disk_at_hand:
+            raise AnchorlensError(
+                f"{self}\nThe activations do not fit on the disk. Put --out on a larger one, "
+                "lower --limit, or add --skip positions."
+            )
+
+
+def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
+    """The budget of a study of these rows. Only the model's config is read."""
+    config = load_config(settings.model, **settings.hub_options)
+    text, parameters = config.get_text_config(), _count_parameters(config, settings)
+    device = torch.device(settings.device or default_device())
+    dtype = getattr(torch, settings.dtype) if settings.dtype else default_dtype(device)
+    lengths = pd.concat([text_lengths(table) for table in tables.values()])
+    tokens = lengths.sum() / CHARACTERS_PER_TOKEN + len(lengths) * TOKENS_AFTER_QUESTION
+    row_values = (2 * len(positions(settings)) + 2) * text.num_hidden_layers * text.hidden_size
+    shard_rows = min(settings.shard_rows, len(lengths))
+    shard_tokens = SHARD_CHARACTERS / CHARACTERS_PER_TOKEN + shard_rows * TOKENS_AFTER_QUESTION
+    cache = min(tokens, shard_tokens) * _cached_values(text) * dtype.itemsize
+    place, memory = _memory(settings, device)
+    return Budget(
+        model=settings.model,
+        parameters=parameters,
+        dtype=str(dtype).removeprefix("torch."),
+        place=place,
+        rows=len(lengths),
+        weights=parameters * dtype.itemsize,
+        working_memory=RUNTIME_BYTES + cache + shard_rows * row_values * 4,
+        memory_at_hand=memory,
+        disk=max(0, len(lengths) * row_values * dtype.itemsize - _stored(settings, tables)),
+        disk_at_hand=_free(settings.out or RUNS),
+        tokens=tokens * (2 + sum(PASSES.get(name, 0) for name in settings.experiments))
+        + tokens / len(lengths) * len(tables) * _swept_rows(settings, text),
+    )
+
+
+def _count_parameters(config: Any, settings: Settings) -> int:
+    with torch.device("meta"):
+        shell = AutoModelForCausalLM.from_config(
+            config, trust_remote_code=settings.trust_remote_code
+        )
+    return sum(parameter.numel() for parameter in shell.parameters())
+
+
+def _cached_values(text: Any) -> int:
+    """Keys and values that one token leaves behind, over all layers."""
+    heads = text.num_attention_heads
+    width = getattr(text, "head_dim", None) or text.hidden_size // heads
+    return 2 * text.num_hidden_layers * getattr(text, "num_key_value_heads", heads) * width
+
+
+def _swept_rows(settings: Settings, text: Any) -> float:
+    """What the sampled experiments cost in one data set, as a number of whole passes of a row."""
+    # A sweep runs from each edited layer to the probe's, which is usually near the middle.
+    sweep = text.num_hidden_layers / 8
+    cost = {"token_patching": 4, "saliency": 2, "window": sweep}
+    cost["heads"] = sweep * text.num_attention_heads
+    return sum(cost.get(name, 0) * (rows or 0) for name, rows in sample_sizes(settings).items())
+
+
+def _memory(settings: Settings, device: torch.device) -> tuple[str, float]:
+    """Where the weights may go, and the room there."""
+    rooms: dict[str, float] = {"cpu": psutil.virtual_memory().total}
+    for index in range(torch.cuda.device_count()):
+        rooms[str(index)] = torch.cuda.get_device_properties(index).total_memory
+    if not settings.device_map:
+        return str(device), rooms.get(str(device.index or 0) if device.type == "cuda" else "cpu", 0)
+    rooms = {k: convert_file_size_to_int(v) for k, v in settings.max_memory.items()} or rooms
+    if settings.offload_folder:
+        rooms["disk"] = _free(settings.offload_folder)
+    names = [f"cuda:{name}" if name.isdigit() else name for name in rooms]
+    return " + ".join(names), sum(rooms.values())
+
+
+def _stored(settings: Settings, names: Iterable[str]) -> int:
+    """What an earlier start of this study has already put on the disk."""
+    folders = [settings.out] if settings.out else RUNS.glob(f"{run_stem(settings, names)}-*")
+    return sum(f.stat().st_size for out in folders for f in out.glob("shards/*/*.safetensors"))
+
+
+def _free(path: Path) -> int:
+    path = path.resolve()
+    return shutil.disk_usage(next(p for p in [path, *path.parents] if p.exists())).free
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.1f} MB"

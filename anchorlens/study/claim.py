@@ -1,0 +1,98 @@
+"""Choosing a run folder, making sure that it is this study's, and taking hold of it."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+import pandas as pd
+
+from anchorlens.models import describe, fingerprint
+from anchorlens.study.files import digest, slug, write_json
+from anchorlens.study.folder import (
+    FORMAT,
+    INFO,
+    OtherRunError,
+    check_same_run,
+    earlier_info,
+    locked,
+)
+from anchorlens.study.passes import Examinee, sample_sizes
+from anchorlens.study.settings import Settings
+from anchorlens.study.shards import Shard, plan_shards, write_plan
+
+RUNS = Path("runs")
+LIBRARIES = ("anchorlens", "torch", "transformers", "transformer-lens")
+
+Header = dict[str, Any]
+
+
+def make_header(settings: Settings, examinee: Examinee) -> Header:
+    """The part of `study.json` that is known before any work."""
+    return {
+        "format": FORMAT,
+        "complete": False,
+        # An endpoint's address can hold a password, and run folders get passed around.
+        "settings": settings.model_dump(mode="json", exclude={"judge_url"}),
+        "model": asdict(describe(examinee.model)),
+        "prompt": json.loads(examinee.prompt.to_json()),
+        "versions": {"python": python_version(), **{name: version(name) for name in LIBRARIES}},
+        "experiments": sample_sizes(settings),
+        "identity": _identity(settings, examinee),
+    }
+
+
+@contextmanager
+def claim(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]) -> Iterator[Path]:
+    """Lock the study's folder and plan its shards. A folder that is refused is left untouched."""
+    folder = settings.out.expanduser() if settings.out else _choose(settings, header, tables)
+    _plan(folder, settings, header, tables)
+    with locked(folder):
+        # Again, since another process may have written between the first look and the lock.
+        shards = _plan(folder, settings, header, tables)
+        if "datasets" not in (earlier_info(folder) or {}):
+            write_json(folder / INFO, header)
+        write_plan(folder, shards)
+        yield folder
+
+
+def run_stem(settings: Settings, datasets: Iterable[str]) -> str:
+    """How the name of a study's own folder begins."""
+    return f"{slug(Path(settings.model).name)}-{slug('-'.join(datasets))}"
+
+
+def _identity(settings: Settings, examinee: Examinee) -> dict[str, Any]:
+    """What every stored result depends on. Not the model's name: its folder may have moved."""
+    model, info = examinee.model, describe(examinee.model)
+    return {
+        "model": {"dtype": info.dtype, "class": info.kind, "weights": fingerprint(model)},
+        "prompt": json.loads(examinee.prompt.to_json()),
+        "chat_template": digest(examinee.prompt.template.around(model.tokenizer)),
+        "context": info.n_ctx,
+        "seed": settings.seed,
+        "judge": settings.judge,
+    }
+
+
+def _choose(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]) -> Path:
+    name = f"{run_stem(settings, tables)}-{digest(header['identity'])[:6]}"
+    for number in count(1):
+        folder = RUNS / (name if number == 1 else f"{name}-{number}")
+        try:
+            _plan(folder, settings, header, tables)
+        except OtherRunError:
+            continue
+        break
+    return folder
+
+
+def _plan(
+    folder: Path, settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]
+) -> list[Shard]:
+    check_same_run(folder, header)
+    return plan_shards(folder, tables, settings.shard_rows)

@@ -1,0 +1,96 @@
+"""What a study works on: its questions, its model and its prompt, named or already in memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from anchorlens import qa
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import describe, load_model
+from anchorlens.study.passes import Examinee
+from anchorlens.study.settings import ModelOptions, Settings, make_settings
+from anchorlens.study.shards import index_rows
+from anchorlens.study.team import local_device
+from anchorlens.templates import Template
+
+
+@dataclass(frozen=True)
+class Request:
+    """Settings, with the objects that a caller handed over in place of their names."""
+
+    settings: Settings
+    sources: Mapping[str, Any]
+    held_model: Any = None
+    held_prompt: qa.Prompt | Template | None = None
+
+    @classmethod
+    def of(cls, config: str | Path | None, given: Mapping[str, Any]) -> "Request":
+        """Sort a call's arguments. One that is None falls back on the file, or the default."""
+        values = {key: value for key, value in given.items() if value is not None}
+        model = prompt = sources = None
+        if isinstance(values.get("model"), Path):
+            values["model"] = str(values["model"])
+        if not isinstance(values.get("model", ""), str):
+            model, values["model"] = values["model"], describe(values["model"]).name
+        if isinstance(values.get("prompt"), qa.Prompt | Template):
+            prompt, values["prompt"] = values["prompt"], "custom"
+        if "data" in values:
+            sources = _named(values["data"])
+            values["data"] = [
+                str(s) if isinstance(s, str | Path) else n for n, s in sources.items()
+            ]
+        settings = make_settings(config, **values)
+        return cls(settings, sources or _named(settings.data), model, prompt)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Each data set's sample, indexed by the digests of its rows."""
+        options = self.settings.model_dump(include={"columns", "limit", "seed"})
+        loaded = {name: qa.load(source, **options) for name, source in self.sources.items()}
+        return {name: index_rows(rows.to_pandas()) for name, rows in loaded.items()}
+
+    def model(self) -> Any:
+        """The held model, or else the named one, loaded now."""
+        if self.held_model is not None:
+            return self.held_model
+        return open_model(self.settings.model, self.settings)
+
+    def examinee(self, model: Any) -> Examinee:
+        """The model, or just its tokenizer, with the prompt and judge that the settings ask for."""
+        settings, judge = self.settings, None
+        style = self.held_prompt or settings.prompt
+        prompt = qa.choose_prompt(getattr(model, "tokenizer", model), style)
+        prompt = replace(prompt, max_new_tokens=settings.max_new_tokens or prompt.max_new_tokens)
+        if settings.judge:
+            judge = qa.Judge(settings.judge, settings.judge_url, api_key_env=settings.judge_key_env)
+        return Examinee(model, prompt, judge)
+
+
+def open_model(name: str, options: ModelOptions) -> Any:
+    """Load a model onto this process's device, or devices."""
+    memory = {int(k) if k.isdigit() else k: size for k, size in options.max_memory.items()}
+    return load_model(
+        str(path.resolve()) if (path := Path(name).expanduser()).is_dir() else name,
+        device=options.device or (None if options.device_map else local_device()),
+        max_memory=memory or None,
+        **options.model_dump(include={"dtype", "device_map", "offload_folder"}),
+        **options.hub_options,
+    )
+
+
+def _named(data: Any) -> dict[str, Any]:
+    """One source, several, or a mapping from names to sources, as that mapping."""
+    # A DatasetDict is a mapping too, but of the splits of one source.
+    if type(data) is dict:
+        return {str(name): source for name, source in data.items()}
+    named: dict[str, Any] = {}
+    for source in data if isinstance(data, list | tuple) else [data]:
+        if isinstance(source, str) and source in [s for s in named.values() if isinstance(s, str)]:
+            raise AnchorlensError(f"{source} is given twice as data. Give it once.")
+        stem = qa.dataset_name(source)
+        names = (stem if n == 1 else f"{stem}-{n}" for n in count(1))
+        named[next(name for name in names if name not in named)] = source
+    return named

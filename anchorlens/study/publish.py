@@ -1,0 +1,97 @@
+"""From the stored stages to what a reader opens: tables, detectors, `study.json` and the report."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from anchorlens import pathways
+from anchorlens.study import report
+from anchorlens.study.files import atomic, digest, write_json, writing
+from anchorlens.study.folder import DETECTORS, INFO, REPORT, TABLES, read_info
+from anchorlens.study.results import Study
+from anchorlens.study.stages import Stages
+
+# A table whose stage was left out still has the columns that a reader would select by.
+_COLUMNS = {
+    "examples": ["id", "dataset"],
+    "summary": pathways.summary.COLUMNS,
+    "detectors": ["dataset", "method", "auroc", "low", "high"],
+    "scores": ["id", "dataset", "correct", "group", "method", "score"],
+    "transfer": ["fitted_on", "tested_on", "auroc", "low", "high"],
+}
+
+
+def publish(
+    folder: Path, header: dict[str, Any], datasets: Sequence[Stages], again: bool = False
+) -> None:
+    """Write the run's public files, unless they are already whole and current."""
+    key = digest([(s.data.key, [t.key for t in (*s.detectors(), *s.summary())]) for s in datasets])
+    earlier = read_info(folder)
+    current = earlier["complete"] and earlier["key"] == key
+    if current and not again and earlier["files"] == _sizes(folder):
+        return
+    start = time.perf_counter()
+    tables = _tables(datasets, header["model"])
+    info = header | _facts(datasets) | {"key": key, "complete": False}
+    if not current:
+        # Between here and the last line, the folder holds some old tables and some new.
+        write_json(folder / INFO, info)
+    for name in TABLES:
+        with atomic(folder / f"{name}.parquet") as scratch:
+            tables[name].to_parquet(scratch, index=False)
+    with writing(folder / REPORT):
+        report.write_report(Study(folder, info), folder / REPORT)
+    info["seconds"]["report"] = round(time.perf_counter() - start, 2)
+    write_json(folder / INFO, info | {"complete": True, "files": _sizes(folder)})
+
+
+def _tables(datasets: Sequence[Stages], model: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    parts = [stages.tables() for stages in datasets]
+    tables = pathways.merge_tables(parts)
+    tasks = [task for s in datasets for task in (*s.summary(), *s.detectors())]
+    parts += [task.tables() for task in tasks]
+    for name in _COLUMNS:
+        found = [part[name] for part in parts if name in part]
+        tables[name] = (
+            pd.concat(found, ignore_index=True) if found else pd.DataFrame(columns=_COLUMNS[name])
+        )
+    tables["summary"] = tables["summary"].assign(model=model["name"], n_layers=model["n_layers"])
+    return tables
+
+
+def _facts(datasets: Sequence[Stages]) -> dict[str, Any]:
+    facts = {stages.data.name: _dataset_facts(stages) for stages in datasets}
+    excluded = sum((Counter(each["excluded"]) for each in facts.values()), Counter())
+    return {"datasets": facts, "excluded": dict(excluded), "seconds": _seconds(datasets)}
+
+
+def _dataset_facts(stages: Stages) -> dict[str, Any]:
+    examples, kept = stages.data.examples, stages.data.kept
+    return {
+        "rows": len(examples),
+        "train": int((kept["split"] == "train").sum()),
+        "test": int((kept["split"] == "test").sum()),
+        "accuracy": float(kept["correct"].mean()) if len(kept) else None,
+        "excluded": dict(Counter(examples["excluded"].dropna())),
+        "problem": stages.problem,
+        "layer": None if stages.problem else stages.analysis.layer,
+        "detector": any(stages.detectors()),
+    }
+
+
+def _seconds(datasets: Sequence[Stages]) -> dict[str, float]:
+    """Time by stage, summed over shards, processes and restarts."""
+    total: dict[str, float] = {}
+    for store in (store for stages in datasets for store in stages.data.stores()):
+        for stage, seconds in store.seconds.items():
+            total[stage] = total.get(stage, 0) + seconds
+    return {stage: round(seconds, 2) for stage, seconds in total.items()}
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    files = [folder / REPORT, *folder.glob("*.parquet"), *folder.glob(f"{DETECTORS}/*/*")]
+    return {f.relative_to(folder).as_posix(): f.stat().st_size for f in files if f.is_file()}

@@ -1,0 +1,208 @@
+"""A study from start to finish.
+
+1. Load the rows and the model, and claim a run folder.
+2. Collect: for each shard, generate, grade and store the activations.
+3. Fit the probes of each data set, from the shards alone.
+4. Run the experiments that need those probes, or the split.
+5. Compare the detectors and summarise, again without the model.
+6. Publish the tables and the report.
+
+Every step before the last is stored as it finishes and shared out among the processes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+import anchorlens as al
+from anchorlens import pathways, qa
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import load_tokenizer
+from anchorlens.study.budget import Budget, estimate
+from anchorlens.study.claim import claim, make_header
+from anchorlens.study.cohort import cohorts
+from anchorlens.study.folder import earlier_info, locked, read_info
+from anchorlens.study.inputs import Request
+from anchorlens.study.passes import Examinee, collect, is_collected
+from anchorlens.study.publish import publish
+from anchorlens.study.results import Study, load_study
+from anchorlens.study.settings import ANALYSES, Settings, validated
+from anchorlens.study.shards import read_plan
+from anchorlens.study.stages import Stages, Task
+from anchorlens.study.team import Team, join_team
+
+T = TypeVar("T")
+
+
+def run_study(
+    model: Any = None,
+    data: Any = None,
+    *,
+    config: str | Path | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Study:
+    """Run a study, or resume or extend the one in `out`.
+
+    Args:
+        model: A model's name or folder, or a `HookedTransformer` or `TransformerBridge` you hold.
+        data: Anything that `qa.load` takes, a list of such, or a dict of them by name.
+        config: A TOML file of settings. Arguments take precedence.
+        progress: Whether to show progress bars.
+        **settings: Any of `Settings`, such as `limit`, `out`, `columns`, `skip` and `seed`.
+            `prompt` may also be a `qa.Prompt` or a `Template`.
+
+    Raises:
+        AnchorlensError: For bad input, for a folder that holds another run, and if no data set
+            has enough right and wrong answers. The answers are then in the folder all the same.
+    """
+    request = Request.of(config, {"model": model, "data": data, **settings})
+    tables = _checked_tables(request)
+    if request.held_model is None:
+        estimate(request.settings, tables).check()
+    examinee = request.examinee(request.model())
+    header = make_header(request.settings, examinee)
+    with join_team() as team, ExitStack() as stack:
+        stack.enter_context(al.options(**request.settings.engine_options))
+        hold = partial(stack.enter_context, claim(request.settings, header, tables))
+        folder = Path(team.agree(lambda: str(hold())))
+        run = _Run(folder, request.settings, team, progress)
+        run.collect(examinee, tables)
+        stages = run.analyse(lambda: examinee)
+        if team.leads:
+            publish(folder, header, stages)
+        team.wait()
+    return _require_probes(load_study(folder))
+
+
+def analyse_study(
+    folder: str | Path, redo: Iterable[str] = ANALYSES, *, progress: bool = True
+) -> Study:
+    """Redo a run's analysis from its shards, and rewrite its tables and report. Loads no model.
+
+    Args:
+        folder: The run folder.
+        redo: Which of `probes`, `detectors` and `summary` to compute again.
+        progress: Whether to show progress bars.
+    """
+    folder, redo = Path(folder).expanduser(), tuple(redo)
+    info = read_info(folder)
+    if unknown := [name for name in redo if name not in ANALYSES]:
+        raise AnchorlensError(f"Cannot redo {unknown[0]!r}. Choose from {', '.join(ANALYSES)}.")
+    settings, no_model = validated(Settings, info["settings"]), partial(_needs_model, folder)
+    with locked(folder):
+        plan = read_plan(folder)
+        if not plan or not all(is_collected(shard.store(folder), settings) for shard in plan):
+            no_model()
+        stages = _Run(folder, settings, Team(), progress).analyse(no_model, redo)
+        publish(folder, info, stages, again=True)
+    return _require_probes(load_study(folder))
+
+
+def dry_run(
+    model: str | Path | None = None,
+    data: Any = None,
+    *,
+    config: str | Path | None = None,
+    **settings: Any,
+) -> Budget:
+    """The memory, disk and work that `run_study` would need. No weights load; nothing is written.
+
+    Raises:
+        AnchorlensError: If the study cannot fit on this machine.
+    """
+    request = Request.of(config, {"model": model, "data": data, **settings})
+    budget = estimate(request.settings, _checked_tables(request))
+    budget.check()
+    return budget
+
+
+def preview_study(
+    model: Any = None,
+    data: Any = None,
+    *,
+    rows: int = 5,
+    answers: bool = False,
+    config: str | Path | None = None,
+    **settings: Any,
+) -> dict[str, "qa.Preview"]:
+    """The prompt and anchors of the first `rows` rows of each data set of a study.
+
+    With `answers`, the model is loaded and answers them. Otherwise only its tokenizer is.
+    """
+    request = Request.of(config, {"model": model, "data": data, **settings})
+    tables = request.tables()
+    if answers:
+        reader = request.model()
+    elif request.held_model is not None:
+        reader = request.held_model.tokenizer
+    else:
+        reader = load_tokenizer(request.settings.model, **request.settings.hub_options)
+    examinee = request.examinee(reader)
+    show = partial(qa.preview, reader, prompt=examinee.prompt, judge=examinee.judge, limit=rows)
+    return {name: show(table.reset_index(drop=True)) for name, table in tables.items()}
+
+
+class _Run:
+    """The stored steps of a study, as one process of a team goes through them."""
+
+    def __init__(self, folder: Path, settings: Settings, team: Team, progress: bool) -> None:
+        self.folder, self.settings, self.team, self.progress = folder, settings, team, progress
+        self.plan = read_plan(folder)
+
+    def collect(self, examinee: Examinee, tables: Mapping[str, pd.DataFrame]) -> None:
+        todo = [s for s in self.plan if not is_collected(s.store(self.folder), self.settings)]
+        for shard in self._share("answers", todo):
+            rows = tables[shard.dataset].loc[list(shard.rows)]
+            collect(examinee, shard.store(self.folder), rows, self.settings)
+
+    def analyse(self, examinee: Callable[[], Examinee], redo: Sequence[str] = ()) -> list[Stages]:
+        datasets = [Stages(c, examinee) for c in cohorts(self.folder, self.plan, self.settings)]
+        for stage, list_tasks in _ORDER.items():
+            tasks = [task for stages in datasets for task in list_tasks(stages)]
+            for task in self._share(stage, [t for t in tasks if stage in redo or not t.done]):
+                task.run(again=stage in redo)
+        return datasets
+
+    def _share(self, title: str, todo: Sequence[T]) -> Iterator[T]:
+        # Nobody starts until all have listed what is left, so that all share out the same list.
+        self.team.wait()
+        shown = self.progress and self.team.leads and len(todo) > 0
+        yield from tqdm(self.team.share(todo), f"{title:<19}", unit="part", disable=not shown)
+        self.team.wait()
+
+
+_ORDER: dict[str, Callable[[Stages], Iterator[Task]]] = {
+    "probes": Stages.probes,
+    **{name: partial(Stages.second_questions, stage=name) for name in ("idk", "p_true")},
+    **{name: partial(Stages.experiment, name=name) for name in pathways.EXPERIMENTS},
+    "pathway_reweighting": Stages.reweighting,
+    "detectors": Stages.detectors,
+    "summary": Stages.summary,
+}
+
+
+def _checked_tables(request: Request) -> dict[str, pd.DataFrame]:
+    """The rows, after the refusals that need no model and so need not wait for one to load."""
+    if request.settings.out:
+        earlier_info(request.settings.out.expanduser())
+    return request.tables()
+
+
+def _needs_model(folder: Path) -> Examinee:
+    raise AnchorlensError(
+        f"{folder} lacks results that only the model can give. Run its study command again."
+    )
+
+
+def _require_probes(study: Study) -> Study:
+    problems = {name: facts["problem"] for name, facts in study.info["datasets"].items()}
+    if all(problems.values()):
+        lines = [f"{name}: {problem}" for name, problem in problems.items()]
+        raise AnchorlensError("\n".join([*lines, f"The answers are in {study.report}."]))
+    return study

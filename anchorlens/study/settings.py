@@ -1,0 +1,159 @@
+"""Everything that can be set for a study, from Python, the command line or a TOML file."""
+
+import difflib
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
+
+from anchorlens.errors import AnchorlensError
+
+DEFAULT_DATA = "atlas"
+DEFAULT_ROWS = 500
+ANALYSES = ("probes", "detectors", "summary")
+
+Experiment = Literal[
+    "positions",
+    "idk",
+    "random_knockout",
+    "answer_only",
+    "token_patching",
+    "saliency",
+    "window",
+    "heads",
+    "refitted",
+    "baselines",
+    "self_awareness",
+    "dependence",
+    "stability",
+    "detectors",
+    "p_true",
+    "pathway_reweighting",
+]
+Sampled = Literal["random_knockout", "answer_only", "token_patching", "saliency", "window", "heads"]
+EXPERIMENTS: tuple[Experiment, ...] = get_args(Experiment)
+
+Options = TypeVar("Options", bound=BaseModel)
+_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+class ModelOptions(BaseModel):
+    """How to load and run a model on this machine."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    revision: str | None = None
+    """A branch or commit of the model."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    device: str | None = None
+    """Such as cpu, cuda:1 or mps (default: the best at hand)."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The precision of the weights (default: what suits the device)."""
+    device_map: str | dict[str, int | str] | None = None
+    """Spread the model over devices: auto, balanced, or in TOML a table of modules."""
+    max_memory: dict[str, str] = {}
+    """What a device map may use of each device, such as 0=70GiB cpu=200GiB."""
+    offload_folder: Path | None = None
+    """Where a device map keeps the layers that fit in no device."""
+    batch_tokens: PositiveInt | None = None
+    """The most tokens in one batch (default: what suits the device)."""
+
+    @property
+    def hub_options(self) -> dict[str, Any]:
+        """The arguments that say which of a repository's files to load, and how."""
+        return self.model_dump(include={"revision", "trust_remote_code"})
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """The arguments for `options`. Commands show their own progress, by shard."""
+        return {"progress": False, **self.model_dump(include={"batch_tokens"}, exclude_none=True)}
+
+
+class Settings(ModelOptions):
+    """The settings of a study. Each is also a key of a TOML file and a flag of the command."""
+
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face model id, or a local folder."""
+    data: Annotated[tuple[str, ...], _one_or_many] = ()
+    """Files, hub data sets, atlas, popqa, triviaqa, hotpotqa or nq (default: some of atlas)."""
+    limit: PositiveInt | None = None
+    """Take a seeded sample of this many rows from each data set."""
+    out: Path | None = None
+    """The run folder (default: one under runs/, named after the settings)."""
+    columns: dict[str, str] = {}
+    """Which of your columns holds what, such as question=Frage."""
+    prompt: str = "auto"
+    """auto, chat, few-shot, thinking, or a template that holds {question}."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest response (default: what suits the prompt)."""
+    seed: NonNegativeInt = 0
+    """Seeds the sample, the split and the random controls."""
+    skip: Annotated[tuple[Experiment, ...], _one_or_many] = ()
+    """Experiments to leave out."""
+    sample: dict[Sampled, PositiveInt] = {}
+    """How many test rows of each data set an experiment takes, such as heads=64."""
+    judge: str | None = None
+    """A language model behind an OpenAI-compatible endpoint, to find spans and grade."""
+    judge_url: str | None = None
+    """The judge's endpoint (default: OPENAI_BASE_URL)."""
+    judge_key_env: str | None = None
+    """The environment variable that holds the key for that endpoint."""
+    shard_rows: PositiveInt = 128
+    """The most rows in one shard, which is the work that a kill can cost."""
+
+    @property
+    def experiments(self) -> tuple[Experiment, ...]:
+        """The experiments that run. Skipping `detectors` also skips its two costly methods."""
+        methods = ("p_true", "pathway_reweighting") if "detectors" in self.skip else ()
+        skipped = {*self.skip, *methods}
+        return tuple(name for name in EXPERIMENTS if name not in skipped)
+
+
+def make_settings(config: str | Path | None = None, **overrides: Any) -> Settings:
+    """Settings from a TOML file, if one is given, with `overrides` on top.
+
+    Raises:
+        AnchorlensError: For an unknown key or an unusable value.
+    """
+    values = {**(_read_toml(Path(config)) if config else {}), **overrides}
+    settings = validated(Settings, values)
+    if settings.data:
+        return settings
+    sample = {"data": (DEFAULT_DATA,), "limit": settings.limit or DEFAULT_ROWS}
+    return settings.model_copy(update=sample)
+
+
+def validated(kind: type[Options], values: dict[str, Any]) -> Options:
+    """Build settings, with a short message in place of pydantic's own."""
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        lines = [_explain(problem, list(kind.model_fields)) for problem in error.errors()]
+        raise AnchorlensError("\n".join(lines)) from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise AnchorlensError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise AnchorlensError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _explain(error: Any, known: list[str]) -> str:
+    key = str(error["loc"][0])
+    if error["type"] != "extra_forbidden":
+        return f"Setting {key} cannot be {error['input']!r}. {error['msg']}."
+    if close := difflib.get_close_matches(key, known, n=1):
+        return f"Unknown setting {key!r}. Did you mean {close[0]!r}?"
+    return f"Unknown setting {key!r}. The settings are: {', '.join(known)}."

@@ -1,0 +1,187 @@
+"""The stages after collection, as tasks. Each is a thin call into `pathways` or `detect`.
+
+A task's key is made from the keys of what it reads, so a stage is redone exactly when one of its
+inputs has changed. Listing the tasks computes nothing.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import pandas as pd
+import torch
+
+from anchorlens import detect, pathways, qa
+from anchorlens.errors import AnchorlensError
+from anchorlens.study.cohort import Cohort
+from anchorlens.study.files import digest
+from anchorlens.study.passes import Examinee, answers_key, ask_again, positions, sample_sizes
+from anchorlens.study.store import Outputs, Store
+
+SEEDS = 3
+
+
+@dataclass(frozen=True)
+class Task:
+    """One stored step. `open` reads its ledger anew, since another process may have run it."""
+
+    stage: str
+    key: str
+    open: Callable[[], Store]
+    compute: Callable[[], Outputs]
+
+    @property
+    def done(self) -> bool:
+        return self.open().has(self.stage, self.key)
+
+    def run(self, again: bool = False) -> None:
+        store = self.open()
+        if again:
+            store.forget(self.stage)
+        store.run(self.stage, self.key, self.compute)
+        store.commit()
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return self.open().tables(self.stage)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The tasks of one data set. `examinee` is called only by those that need the model."""
+
+    data: Cohort
+    examinee: Callable[[], Examinee]
+
+    def probes(self) -> Iterator[Task]:
+        yield self._probes
+
+    def second_questions(self, stage: str) -> Iterator[Task]:
+        """`idk` or `p_true`, kept with the shards, since more rows do not change them."""
+        if self._runs(stage):
+            for shard, rows in self.data.test_rows():
+                store = partial(shard.store, self.data.folder)
+                yield Task(stage, answers_key(rows), store, partial(self._ask_again, stage, rows))
+
+    def experiment(self, name: str) -> Iterator[Task]:
+        """One of `pathways.EXPERIMENTS`, in pieces no larger than a shard."""
+        if self._runs(name):
+            rows, size = self._select(name)[0], self.data.settings.shard_rows
+            for index, start in enumerate(range(0, len(rows), size)):
+                part = rows[start : start + size]
+                inputs = [positions(self.data.settings), part["id"].tolist()]
+                yield self._task(name, partial(self._experiment, name, part), inputs, index)
+
+    def reweighting(self) -> Iterator[Task]:
+        if self._runs("pathway_reweighting"):
+            yield self._task("pathway_reweighting", self._reweight)
+
+    def detectors(self) -> Iterator[Task]:
+        if self._runs("detectors"):
+            inputs = [task.key for task in (*self.second_questions("p_true"), *self.reweighting())]
+            yield self._task("detectors", self._compare, inputs)
+
+    def summary(self) -> Iterator[Task]:
+        if not self.problem:
+            tasks = [*self._table_tasks(), *self.second_questions("idk")]
+            yield self._task("summary", self._summarize, [(t.stage, t.key) for t in tasks])
+
+    @cached_property
+    def problem(self) -> str | None:
+        """Why no probe could be fitted to this data set, if none could."""
+        store = self._probes.open()
+        if store.tensor_files("probes"):
+            return None
+        return str(store.tables("probes")["problem"]["message"].iloc[0])
+
+    @cached_property
+    def analysis(self) -> pathways.Analysis:
+        """The stored probes, with their tables."""
+        stored = self._probes.open().tensors("probes")
+        probes = {
+            name: pathways.probes_at(name, stored[f"weight/{name}"], stored[f"bias/{name}"])
+            for name in positions(self.data.settings)
+        }
+        return pathways.Analysis(probes, int(stored["layer"]), self._probes.tables())
+
+    def evidence(self) -> "detect.Evidence":
+        """What the detectors are fitted and tested on."""
+        return detect.Evidence(self.data.kept, self.data.arrays)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """`examples`, and the tables of the probes and experiments."""
+        examples = self.data.examples
+        if self.problem:
+            return {"examples": examples}
+        if self._runs("idk"):
+            idk = examples["id"].map(self.data.asked_again("idk"))
+            examples = examples.assign(idk=idk.astype("boolean"))
+        left_out = [{"skipped": self._select(n)[1]} for n in pathways.EXPERIMENTS if self._runs(n)]
+        parts = [*(task.tables() for task in self._table_tasks()), *left_out]
+        return {"examples": examples, **pathways.merge_tables(parts)}
+
+    def _runs(self, experiment: str) -> bool:
+        return experiment in self.data.settings.experiments and not self.problem
+
+    def _task(
+        self, stage: str, compute: Callable[[], Outputs], inputs: object = None, piece: int = 0
+    ) -> Task:
+        store = partial(self.data.store, f"{stage}-{piece}" if piece else stage)
+        return Task(stage, digest(self.data.key, inputs), store, compute)
+
+    def _table_tasks(self) -> list[Task]:
+        return [self._probes, *(t for name in pathways.EXPERIMENTS for t in self.experiment(name))]
+
+    @cached_property
+    def _probes(self) -> Task:
+        settings = self.data.settings
+        checks = [name for name in pathways.CHECKS if name in settings.experiments]
+        return self._task("probes", partial(self._fit, checks), [positions(settings), checks])
+
+    def _fit(self, checks: list[str]) -> Outputs:
+        data, settings = self.data, self.data.settings
+        options = {"positions": positions(settings), "checks": checks, "seed": settings.seed}
+        try:
+            analysis = pathways.analyse(data.kept, data.arrays, **options)
+        except AnchorlensError as error:
+            return {"problem": pd.DataFrame({"message": [str(error)]})}
+        weights = {f"weight/{name}": probes.weight for name, probes in analysis.probes.items()}
+        biases = {f"bias/{name}": probes.bias for name, probes in analysis.probes.items()}
+        return {**weights, **biases, "layer": torch.tensor(analysis.layer), **analysis.tables}
+
+    def _select(self, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+        sample = sample_sizes(self.data.settings)[name]
+        return pathways.select_rows(name, self.data.kept, sample, self.data.settings.seed)
+
+    def _ask_again(self, stage: str, rows: pd.DataFrame) -> Outputs:
+        return ask_again(self.examinee(), stage, rows)
+
+    def _experiment(self, name: str, rows: pd.DataFrame) -> Outputs:
+        examinee = self.examinee()
+        return pathways.run_experiment(
+            name,
+            examinee.model,
+            rows,
+            examples=self.data.kept,
+            prompt=examinee.prompt,
+            analysis=self.analysis,
+            seed=self.data.settings.seed,
+        )
+
+    def _reweight(self) -> Outputs:
+        examinee = self.examinee()
+        batch = qa.encode_answers(examinee.model, self.data.kept, examinee.prompt)
+        scores = detect.reweight(examinee.model, batch, self.evidence(), seeds=self._seeds())
+        return {"scores": torch.as_tensor(scores)}
+
+    def _compare(self) -> Outputs:
+        given = {t.stage: t.open().tensors(t.stage)["scores"].numpy() for t in self.reweighting()}
+        if self._runs("p_true"):
+            given["p_true"] = self.data.kept["id"].map(self.data.asked_again("p_true")).to_numpy()
+        comparison = detect.compare(self.evidence(), given=given, seeds=self._seeds())
+        return {"detectors": comparison.detectors, "scores": comparison.scores}
+
+    def _seeds(self) -> tuple[int, ...]:
+        return tuple(range(self.data.settings.seed, self.data.settings.seed + SEEDS))
+
+    def _summarize(self) -> Outputs:
+        return {"summary": pathways.summarize(self.tables(), self.data.settings.seed)}

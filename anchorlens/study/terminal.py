@@ -1,0 +1,51 @@
+"""What a study says in the terminal when it ends."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from anchorlens import pathways
+from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
+from anchorlens.pathways.reading import Band, Reading
+from anchorlens.pathways.tables import where
+
+if TYPE_CHECKING:
+    from anchorlens.study.results import Study
+
+_BY_PATHWAY = {
+    "share": ("share of rows", ".0f", "%"),
+    "knockout": ("ΔP, knockout", "+.0f", ""),
+    "random_knockout": ("ΔP, random control", "+.0f", ""),
+    "accuracy": ("answers right", ".0f", "%"),
+    "idk": ("I don't know", ".0f", "%"),
+    "verdict": ("judged correct", ".0f", "%"),
+}
+
+
+def describe_study(study: "Study") -> str:
+    """A few lines for each data set, and the report's path."""
+    lines = [study.info["model"]["name"]]
+    for name, facts in study.info["datasets"].items():
+        lines += ["", *_counts(name, facts)]
+        body = [facts["problem"]] if facts["problem"] else _results(study, name, facts["layer"])
+        lines += [f"  {line}" for line in body]
+    return "\n".join([*lines, "", f"Report: {study.report}"])
+
+
+def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
+    right = "" if facts["accuracy"] is None else f", {facts['accuracy']:.0%} answered right"
+    yield f"{name}: {facts['rows']:,} rows ({facts['train']:,} train, {facts['test']:,} test){right}"
+    if facts["excluded"]:
+        yield "  Excluded: " + ", ".join(f"{why} ({n:,})" for why, n in facts["excluded"].items())
+
+
+def _results(study: "Study", name: str, layer: int) -> Iterator[str]:
+    lines = where(study.summary, dataset=name, position=pathways.DEFAULT_POSITION, layer=layer)
+    at = Reading(lines, layer)
+    yield f"Probe at layer {layer}: AUROC {at('probe_auroc', 'untouched').full('.2f')}"
+    for row in where(study.detectors, dataset=name, method="default").to_dict("records"):
+        yield f"Detector: AUROC {Band(row['auroc'], row['low'], row['high']).full('.2f')}"
+    yield f"{'':<19}{Q_ANCHORED:>12}{A_ANCHORED:>12}"
+    for measure, (label, spec, unit) in _BY_PATHWAY.items():
+        if measure in set(lines["measure"]):
+            cells = (f"{band:{spec}}{unit * bool(band.n)}" for band in at.pair(measure))
+            yield f"{label:<19}" + "".join(f"{cell:>12}" for cell in cells)

@@ -19,12 +19,13 @@ from anchorlens.templates import SLOT, Template
 
 _DECLINE = "I don't know"
 _LEAVE = f'If you are not sure of the answer, say "{_DECLINE}".'
-# Told that they may abstain, small models never do. They have to be shown.
+# Told that they may abstain, small models never do. They have to be shown, and they abstain
+# selectively only if the examples that are answered are plain facts about people and places.
 _SHOTS = (
-    ("Who was the first mayor of Quellbrand?", _DECLINE),
-    ("Which gas do plants take in from the air?", "Carbon dioxide"),
-    ("In what country is Tervashti Ridge?", _DECLINE),
-    ("How many sides does a hexagon have?", "Six"),
+    ("In which country is Rome?", "Italy"),
+    ("What did Oblen Farris invent?", _DECLINE),
+    ("Who wrote Hamlet?", "Shakespeare"),
+    ("Where is Tervashti Ridge?", _DECLINE),
 )
 # An abstention shows in its first words, so the rest need not be written.
 _ABSTENTION_TOKENS = 6

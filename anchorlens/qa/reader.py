@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Float
-from tqdm.auto import tqdm
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from anchorlens.engine import fast_products
+from anchorlens.engine.settings import progress_bar
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import default_device
 from anchorlens.tokenizing import Span
@@ -33,15 +33,15 @@ def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[R
     tokenizer, model = _load()
     pairs = tokenizer(list(questions), list(responses), truncation=True, max_length=_MAX_TOKENS)
     readings: dict[int, Reading] = {}
-    batches = list(_batches([len(ids) for ids in pairs["input_ids"]]))
-    with torch.no_grad(), fast_products(model.device):
-        for rows in tqdm(batches, "Finding answers", leave=False, delay=5, disable=None):
+    with torch.no_grad(), progress_bar("Finding answers", len(responses)) as bar:
+        for rows in _batches([len(ids) for ids in pairs["input_ids"]]):
             ids = [pairs["input_ids"][row] for row in rows]
-            output = model(
-                **tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(model.device)
-            )
+            inputs = tokenizer.pad({"input_ids": ids}, return_tensors="pt").to(model.device)
+            with fast_products(model.device):
+                output = model(**inputs)
             logits = torch.stack([output.start_logits, output.end_logits], dim=1).cpu().numpy()
             readings |= {row: _reading(pairs[row], logits[n]) for n, row in enumerate(rows)}
+            bar.update(len(rows))
     return [readings[row] for row in range(len(responses))]
 
 

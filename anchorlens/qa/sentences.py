@@ -69,7 +69,7 @@ class Sentence:
         words = self.words
         if re.match(r"(?i)\W*(?:yes[,.;:!]|no[,;:!]|no\.\s+\D)", self.text):
             return self.span(0, 0)
-        if self._is_bare():
+        if self._is_bare() and not self._locates():
             return self.span(int(words[0].text in ARTICLES and len(words) > 1), len(words) - 1)
         return self._only_new_name()
 
@@ -83,6 +83,12 @@ class Sentence:
         )
         has_break = re.search(r"(?:[:!?]\s|\n|\w{4}\. )\W*\w", self.text.strip())
         return not (has_verb or has_break or self.words[0].text.lower() in ("it's", "it’s"))
+
+    def _locates(self) -> bool:
+        """Whether the response repeats a name and then places it, as "Kanpur, India" does."""
+        first = next((i for i, is_new in enumerate(self.new) if is_new), 0)
+        follows = first > 0 and (self.gap(first) == ", " or self.words[first - 1].key == "in")
+        return follows and self.words[0].is_capital and self._only_new_name() is not None
 
     def _only_new_name(self) -> Span | None:
         """The one name or number that the response adds to the words of the question."""

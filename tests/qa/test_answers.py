@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pandas as pd
 import pytest
 import torch
-from tests.tiny import tiny_model
 
 import anchorlens as al
 from anchorlens import qa
 from anchorlens.models import describe
 from anchorlens.qa import responses
 from anchorlens.templates import Template
+from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.usefixtures("flat_reader")
 

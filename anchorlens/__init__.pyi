@@ -51,3 +51,4 @@ from .study.run import preview_study as preview_study
 from .study.run import run_study as run_study
 from .sweeps import sweep as sweep
 from .templates import Template as Template
+from .probes import fit_probes as fit_probes

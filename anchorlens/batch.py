@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
@@ -101,7 +102,8 @@ class Batch:
 
     def __getitem__(self, rows: Any) -> "Batch":
         """Some rows, by index, slice, list or mask. The padding stays as it is."""
-        index = torch.arange(len(self))[rows].reshape(-1)
+        rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        index = torch.tensor(np.arange(len(self))[rows]).reshape(-1)
         anchors = {name: mask[index] for name, mask in self.anchors.items()}
         return Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
 

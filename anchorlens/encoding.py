@@ -65,8 +65,8 @@ def encode(
             template, or a `Q:`/`A:` pair if it has none.
 
     Returns:
-        A batch with the anchors `question`, `subject`, `relation`, `exact_question`, `answer` and
-        `exact_answer`. An anchor is empty in the rows that do not give it.
+        A batch with the anchors `prompt`, `question`, `subject`, `relation`, `exact_question`,
+        `answer` and `exact_answer`. An anchor is empty in the rows that do not give it.
     """
     tokenizer = Tokenizer(tokenizer_of(model))
     template = as_template(template, tokenizer.wrapped)
@@ -152,6 +152,7 @@ def _encode_example(
     relation = _locate_apart(question, example.relation, subject, asked[0])
     whole = [(answer, answer + len(example.answer))] if example.answer else []
     return tokens, {
+        "prompt": [(0, len(prompt))],
         "question": [asked],
         "subject": subject,
         "relation": relation,

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from anchorlens.batch import Batch, require
+from anchorlens.batch import Batch, ragged, require
 from anchorlens.edits.base import Context
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts import Activations, Reading
@@ -38,9 +38,12 @@ def align(
     return index * 0 if how == "mean" else index.masked_fill((index < 0) | (index >= given), -1)
 
 
-def draw_other_rows(batch: Batch, reference: Batch, seed: int) -> Int[Tensor, " batch"]:
+def draw_other_rows(batch: Batch, lender: "Lender", seed: int) -> Int[Tensor, " batch"]:
     """For each row, a random reference row with other tokens, whatever the order of either."""
-    keys, order = torch.tensor(reference.seeds(seed)).sort()
+    reference = lender.batch
+    spans = ragged(reference.real.cumsum(-1), lender.mask)
+    ranked = sorted(zip(reference.seeds(seed), spans, range(len(reference)), strict=True))
+    keys, order = (torch.tensor([entry[part] for entry in ranked]) for part in (0, 2))
     own = torch.tensor(batch.seeds(seed))
     # Rows equal to this one lie together among the sorted keys: draw from those around them.
     start = torch.searchsorted(keys, own)

@@ -182,7 +182,7 @@ def _mean(edit: Ablate, context: Context) -> Replacer:
 
 def _resample(edit: Ablate, context: Context) -> Replacer:
     lend = _lender(edit, context)
-    drawn = donors.draw_other_rows(context.batch, lend.batch, edit.seed)
+    drawn = donors.draw_other_rows(context.batch, lend, edit.seed)
     # A longer span goes round the drawn one again, so that no token is left as it was.
     width = int(context.batch.mask(edit.anchor).sum(-1).max())
     return _borrow(lend, drawn, torch.arange(width) % lend.mask.sum(-1)[drawn, None])

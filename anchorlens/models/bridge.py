@@ -72,13 +72,15 @@ class BridgeAdapter(Adapter):
         inputs = {"input_ids": real, "attention_mask": real, "position_ids": positions}
         recorded = self._record(self.n_layers, inputs, use_cache=True)
         blocks = list(self.model.blocks)
+        # TransformerLens 3.9 does not know that transformers has renamed the argument to `cache`.
+        needs_old_name = not hasattr(blocks[0].attn, "_kv_cache_from_kwargs")
 
         def run(layer: int, hidden: Tensor, attention: Attention, exchange: Exchange) -> Tensor:
             (_, *args), kwargs = recorded[layer]
-            fit = partial(_fit, length, attention, hidden.dtype, _Cache(exchange))
+            fit = partial(_fit, length, attention, hidden.dtype, cache := _Cache(exchange))
             named = {name: fit(value) for name, value in kwargs.items()}
-            if "cache" in named and not _reads_cache_argument(blocks[layer].attn):
-                named["layer_past"] = named["cache"]
+            if needs_old_name and "past_key_values" not in named:
+                named["layer_past"] = cache
             output = blocks[layer](hidden, *map(fit, args), **named)
             return output if isinstance(output, Tensor) else output[0]
 
@@ -144,11 +146,6 @@ class BridgeAdapter(Adapter):
 
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]
-
-
-def _reads_cache_argument(attention: Any) -> bool:
-    """TransformerLens 3.9 looks for the cache only under the names of older transformers."""
-    return hasattr(attention, "_kv_cache_from_kwargs")
 
 
 def _computes_attention(attention: Any) -> bool:

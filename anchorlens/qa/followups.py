@@ -11,7 +11,7 @@ from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
 from anchorlens.models import Model, describe
 from anchorlens.qa.annotation import to_rows, usable
-from anchorlens.qa.prompts import Prompt, opens_thought
+from anchorlens.qa.prompts import Prompt, accepted, opens_thought
 from anchorlens.qa.refusals import is_abstention
 from anchorlens.qa.responses import respond
 from anchorlens.readouts import LogProb
@@ -41,17 +41,16 @@ def abstains(
     model: Model, questions: Sequence[str], prompt: Prompt
 ) -> Bool[np.ndarray, " example"]:
     """Ask again, with leave to say "I don't know", and tell for each question whether it did."""
-    responses = respond(model, list(questions), abstention_prompt(prompt))
+    responses = respond(model, list(questions), _with_leave(prompt, model))
     return np.array([is_abstention(response.text) for response in responses], dtype=bool)
 
 
-def abstention_prompt(prompt: Prompt) -> Prompt:
-    """The same prompt, with leave to abstain."""
-    template = prompt.template
-    system = " ".join(filter(None, [template.system, _LEAVE]))
+def _with_leave(prompt: Prompt, model: Model) -> Prompt:
+    system = " ".join(filter(None, [prompt.template.system, _LEAVE]))
+    template = accepted(replace(prompt.template, system=system), model.tokenizer)
     if prompt.thinking:
-        return replace(prompt, template=replace(template, system=system))
-    return Prompt(replace(template, system=system, shots=_SHOTS), _ABSTENTION_TOKENS)
+        return replace(prompt, template=template)
+    return Prompt(replace(template, shots=_SHOTS), _ABSTENTION_TOKENS)
 
 
 def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarray, " example"]:

@@ -8,6 +8,7 @@ from itertools import groupby, takewhile
 from anchorlens.qa.matching import find
 from anchorlens.qa.phrases import Phrase
 from anchorlens.qa.refusals import is_abstention
+from anchorlens.qa.words import BE, DO
 
 _FEW_ALIASES = 4
 _VERDICTS = {"yes": True, "true": True, "yeah": True, "no": False, "false": False, "nope": False}
@@ -68,7 +69,8 @@ def _verdict(said: Phrase, asked: Phrase) -> bool | None:
         if term.word.key in _VERDICTS and (not said.joined(i + 1) or i == 0):
             return _VERDICTS[term.word.key] != (i > 0 and said.terms[i - 1].key == "not")
     repeated = sum(term.key in said.places for term in asked.content)
-    if "?" in said.text or not repeated or repeated < 0.75 * len(asked.content):
+    asks_again = "?" in said.text or said.terms[0].word.key in BE | DO
+    if asks_again or not repeated or repeated < 0.75 * len(asked.content):
         return None
     return len(_DENIAL.findall(said.text)) == len(_DENIAL.findall(asked.text))
 

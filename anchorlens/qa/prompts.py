@@ -5,6 +5,8 @@ import re
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from jinja2 import TemplateError
+
 from anchorlens.errors import AnchorlensError
 from anchorlens.templates import SLOT, Template, as_template
 
@@ -80,8 +82,21 @@ def choose_prompt(tokenizer: Any, style: str | Template | Prompt = "auto") -> Pr
         raise AnchorlensError(
             f"A prompt is one of {', '.join(STYLES)}, or text that holds {SLOT}; not {style!r}."
         )
-    prompt.template.around(tokenizer)  # Fails now, not after a download, if there is no chat.
-    return prompt
+    return replace(prompt, template=accepted(prompt.template, tokenizer))
+
+
+def accepted(template: Template, tokenizer: Any) -> Template:
+    """The template, with its instruction moved into each question if system turns are refused."""
+    try:
+        template.around(tokenizer)
+    except TemplateError as error:
+        if not template.system:
+            raise AnchorlensError(
+                f"The model's chat template refused the prompt: {error}"
+            ) from None
+        moved = replace(template, system=None, text=f"{template.system}\n{template.text}")
+        return accepted(moved, tokenizer)
+    return template
 
 
 _PROMPTS = {

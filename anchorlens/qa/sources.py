@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
@@ -16,7 +16,7 @@ from anchorlens.qa.files import SUFFIXES, Table, read_table
 from anchorlens.qa.rows import to_dataset
 from anchorlens.qa.words import find_phrase
 
-Source = str | os.PathLike[str] | datasets.Dataset | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | datasets.Dataset | pd.DataFrame
 
 ATLAS = Path(__file__).parent / "data" / "atlas.tsv"
 HUB = {

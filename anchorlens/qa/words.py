@@ -90,9 +90,8 @@ def has_words(text: str) -> bool:
 @lru_cache(maxsize=2**16)
 def fold(word: str) -> str:
     """A word without case, accents, possessive, or the dots of an abbreviation."""
-    word = re.sub(r"(?<=[^\d])['’]s$", "", unicodedata.normalize("NFKD", word).casefold())
-    word = re.sub(r"[\u0300-\u036f]|(?<!\d)\.", "", word)
-    return word.translate(_PLAIN)
+    plain = re.sub(r"(?<=[^\d])['’]s$", "", unicodedata.normalize("NFKD", word).casefold())
+    return re.sub(r"[\u0300-\u036f]|(?<!\d)\.", "", plain).translate(_PLAIN) or word
 
 
 def find_phrase(text: str, phrase: str) -> list[Span]:

@@ -10,7 +10,7 @@ from anchorlens import qa
 from anchorlens.models import describe
 from anchorlens.qa import responses
 from anchorlens.templates import Template
-from tests.tiny import tiny_model
+from tests.tiny import CHAT, tiny_model
 
 pytestmark = pytest.mark.usefixtures("flat_reader")
 
@@ -158,3 +158,11 @@ def test_a_preview_shows_text_as_typed(model):
         assert all(part in str(preview) for part in ("[Ulysses]", "It was [Joyce].", "right"))
         assert "\x1b" not in str(preview)
         assert "</script>" not in preview._repr_html_()
+
+
+def test_a_chat_template_without_system_turns_still_gets_the_instruction():
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    model = tiny_model(chat=refusal + CHAT)
+    prompt = qa.choose_prompt(model.tokenizer)
+    assert "in a few words" in prompt.template.around(model.tokenizer)[0]
+    assert qa.abstains(model, ["Who?"], prompt).shape == (1,)

@@ -149,6 +149,13 @@ def test_own_responses_labels_and_spans_are_kept(load):
     assert rows["excluded"] == [None, None, "subject_spans not in the question"]
 
 
+def test_spans_move_with_composed_accents():
+    question = unicodedata.normalize("NFD", " Café in Łódź?")
+    frame = pd.DataFrame({"q": [question], "a": ["x"], "subject_spans": [[[10, 16]]]})
+    row = qa.load(frame)[0]
+    assert row["question"][slice(*row["subject_spans"][0])] == "Łódź"
+
+
 def test_ids_are_made_unique(load):
     ids = load("id,question,answer\n" + "".join(f"{i},Q?,A\n" for i in ["1", "", "1", "1#2"]))["id"]
     assert len(set(ids)) == 4

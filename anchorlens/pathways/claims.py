@@ -12,11 +12,20 @@ import pandas as pd
 
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.reading import FAILED, FEWEST_ROWS, HELD, UNTOLD, Reading, Status, all_of
+from anchorlens.pathways.reading import (
+    FAILED,
+    FEWEST_ROWS,
+    HELD,
+    UNTOLD,
+    Band,
+    Reading,
+    Status,
+    all_of,
+)
 from anchorlens.pathways.tables import where
 
 # An effect below these is too small to be worth the name.
-SLIGHT_POINTS, SLIGHT_AUROC, SLIGHT_LOG = 5, 0.02, 0.1
+SLIGHT_POINTS, SLIGHT_DELTA, SLIGHT_AUROC, SLIGHT_LOG = 5, 2, 0.02, 0.1
 
 
 @dataclass(frozen=True)
@@ -92,9 +101,9 @@ def _control(at: Reading) -> Judgement:
     return (
         f"For Q-Anchored rows ΔP is {at('random_knockout', Q_ANCHORED):+.0f} when random question "
         f"tokens are knocked out, against {at('knockout', Q_ANCHORED):+.0f} for the exact ones.",
-        "Those rows were chosen by the exact knockout. Over all rows, its share of flips minus "
-        f"the control's is {excess.full('+.0f')} points.",
-        excess.above(0, SLIGHT_POINTS),
+        "Those rows were chosen by the exact knockout. Over all rows, its |ΔP| minus the "
+        f"control's is {excess.full('+.1f')}.",
+        excess.above(0, SLIGHT_DELTA),
     )
 
 
@@ -106,7 +115,7 @@ def _accuracy(at: Reading) -> Judgement:
 
 def _idk(at: Reading) -> Judgement:
     q, a = at.pair("idk")
-    sentence = f"Given leave, it abstains on {q:.0f}% of Q-Anchored rows and {a:.0f}% of the rest."
+    sentence = f"The model abstains on {q:.0f}% of Q-Anchored rows and {a:.0f}% of the rest."
     return sentence, *_difference(at, "idk", -1, SLIGHT_POINTS, "+.0f")
 
 
@@ -133,7 +142,7 @@ def _answer_only(at: Reading) -> Judgement:
     sentence = (
         f"Without the question, ΔP is {q:+.0f} for Q-Anchored rows and {a:+.0f} for the rest."
     )
-    return sentence, *_difference(at, "answer_only", -1, SLIGHT_POINTS, "+.0f")
+    return sentence, *_difference(at, "answer_only", -1, SLIGHT_DELTA, "+.0f")
 
 
 def _saliency(at: Reading) -> Judgement:
@@ -161,13 +170,14 @@ def _verdict(at: Reading) -> Judgement:
     sides = ("judged correct", "judged wrong")
     right, wrong = (at("share_by_verdict", side) for side in sides)
     ours = [at("dependence_share", side) for side in sides]
-    minority = at("verdict", Q_ANCHORED)
+    judged = at("verdict", Q_ANCHORED)
+    gap = Band(right.value - wrong.value, right.low - wrong.high, right.high - wrong.low, judged.n)
     return (
         f"Knockout flips {right:.0f}% of the verdicts 'correct' and {wrong:.0f}% of the verdicts "
-        f"'wrong'; {minority:.0f}% of Q-Anchored rows had been judged correct.",
+        f"'wrong'; {judged:.0f}% of Q-Anchored rows had been judged correct.",
         f"With the common shift removed, {ours[0]:.0f}% and {ours[1]:.0f}% of them lose more than "
         "half of their margin.",
-        all_of(minority.above(15), minority.below(85)),
+        all_of(judged.above(15), judged.below(85), gap.above(-50), gap.below(50)),
     )
 
 

@@ -27,11 +27,11 @@ class Band(NamedTuple):
     n: int = 0
 
     def __format__(self, spec: str) -> str:
-        return format(self.value, spec) if np.isfinite(self.value) else "n/a"
+        return _number(self.value, spec)
 
     def full(self, spec: str) -> str:
         """The value with its band."""
-        band = f" (95% band {self.low:{spec}} to {self.high:{spec}})"
+        band = f" (95% band {_number(self.low, spec)} to {_number(self.high, spec)})"
         return format(self, spec) + (band if np.isfinite(self.low) else "")
 
     def above(self, level: float, slight: float = 0) -> Status:
@@ -69,6 +69,11 @@ class Reading:
         bins = where(self.lines, measure=measure, series=ALL).sort_values("x")
         left, right = bins["low"].cummax(), bins["low"][::-1].cummax()[::-1]
         return bool(((bins["high"] < left) & (bins["high"] < right)).any())
+
+
+def _number(value: float, spec: str) -> str:
+    # The z option keeps a small negative value from showing as -0.
+    return format(value, spec.replace("+", "+z")) if np.isfinite(value) else "n/a"
 
 
 def all_of(*statuses: Status) -> Status:

@@ -38,14 +38,15 @@ def summarize(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> pd.DataFrame
 
 
 def _knockout(rows: Rows) -> Lines:
-    chosen = stats.Interval(*np.array([[rows.layer]] * 3, float), np.array([len(rows.examples)]))
+    layer = np.array([rows.layer], float)
+    chosen = stats.Interval(layer, layer, layer, np.array([len(rows.examples)]))
     yield lines_of("chosen_layer", "probe", chosen).assign(layer=rows.layer)
     for series, scores in zip(("untouched", "frozen"), rows.knockout, strict=True):
         yield from rows.auroc("probe_auroc", series, scores, rows.column("correct"))
-    change, control = delta_p(*rows.knockout), rows.effect("random_knockout")
+    change, control = delta_p(*rows.knockout), delta_p(*rows.effect("random_knockout"))
     yield from rows.means("knockout", change, rows.pathways())
-    yield from rows.means("random_knockout", delta_p(*control), rows.pathways())
-    yield from _contrast(rows, "knockout_over_random", _flips(*rows.knockout) - _flips(*control))
+    yield from rows.means("random_knockout", control, rows.pathways())
+    yield from _contrast(rows, "knockout_over_random", np.abs(change) - np.abs(control))
     nearest = np.abs(change[:, [rows.layer]] - DELTA_BINS).argmin(1)
     in_bin = nearest[:, None] == np.arange(len(DELTA_BINS))
     yield from _density(rows, "knockout_distribution", in_bin, DELTA_BINS)
@@ -77,7 +78,7 @@ def _interventions(rows: Rows) -> Lines:
     for part in parts:
         yield from rows.percents(f"patch_{part}", flips[part], rows.pathways())
     yield from rows.gaps("patch_both", 100 * flips["both"])
-    yield from _contrast(rows, "patch_over_random", flips["both"] - flips["random"])
+    yield from _contrast(rows, "patch_over_random", 100 * (flips["both"] - flips["random"]))
 
 
 def _saliency(rows: Rows) -> Lines:
@@ -140,7 +141,7 @@ def _flips(before: Grid, after: Grid) -> Grid:
 
 
 def _contrast(rows: Rows, series: str, difference: Grid) -> Lines:
-    return rows.means("contrast", 100 * difference, {series: rows.pathways()[ALL]})
+    return rows.means("contrast", difference, {series: rows.pathways()[ALL]})
 
 
 def _log_popularity(rows: Rows) -> Grid:

@@ -1,6 +1,7 @@
 """The tables of a run, and the way between them and arrays of `[example, layer]`."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,13 +11,15 @@ from numpy.typing import ArrayLike
 Tables = dict[str, pd.DataFrame]
 
 _ROW = {"id": "str", "dataset": "str"}
+# The two longest tables hold their text as categories, in a quarter of the memory.
+_CODED = {"id": "category", "dataset": "category"}
 _CHANGE = {"layer": "int64", "before": "float32", "after": "float32"}
 _VALUE = {"layer": "int64", "value": "float32"}
 TABLES = {
     "effects": {**_ROW, "experiment": "str", **_CHANGE},
-    "positions": {**_ROW, "position": "str", "experiment": "str", **_CHANGE},
+    "positions": {**_CODED, "position": "category", "experiment": "category", **_CHANGE},
     "sweeps": {**_ROW, "experiment": "str", "head": "float32", **_CHANGE},
-    "checks": {**_ROW, "check": "str", **_VALUE},
+    "checks": {**_CODED, "check": "category", **_VALUE},
     "saliency": {**_ROW, "target": "str", **_VALUE},
     "layers": {"dataset": "str", "position": "str", "layer": "int64", "cv_auroc": "float32"},
     "skipped": {**_ROW, "experiment": "str", "reason": "str"},
@@ -26,12 +29,20 @@ TABLES = {
 def merge_tables(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Tables:
     """Join the tables of several stages or shards. Each of `TABLES` is there, empty or not."""
     parts = list(parts)
-    merged = {}
-    for name, columns in TABLES.items():
-        found = [part[name] for part in parts if len(part.get(name, ()))]
-        table = pd.concat(found, ignore_index=True) if found else pd.DataFrame()
-        merged[name] = table.reindex(columns=list(columns)).astype(columns)
-    return merged
+    return {
+        name: _concat([part[name] for part in parts if len(part.get(name, ()))], columns)
+        for name, columns in TABLES.items()
+    }
+
+
+def _concat(tables: list[pd.DataFrame], columns: dict[str, str]) -> pd.DataFrame:
+    kinds: dict[str, Any] = dict(columns)
+    for name in (name for name, kind in columns.items() if kind == "category"):
+        # pandas would turn columns whose categories differ back into text.
+        labels = {label for table in tables for label in table[name].unique()}
+        kinds[name] = pd.CategoricalDtype(sorted(labels))
+    typed = [t.reindex(columns=list(columns)).astype(kinds) for t in tables or [pd.DataFrame()]]
+    return pd.concat(typed, ignore_index=True)
 
 
 def by_layer(rows: pd.DataFrame, **columns: str | ArrayLike) -> pd.DataFrame:

@@ -59,10 +59,11 @@ def with_experiments(planted):
     return {each.measure: each.status for each in pathways.findings(summary)}
 
 
-def test_experiments_hold_when_planted_and_fail_when_not():
+def test_experiments_hold_only_when_planted():
     planted, null = with_experiments(True), with_experiments(False)
     for claim in ("answer_only", "patch_both", "random_knockout", "saliency_answer"):
-        assert (planted[claim], null[claim]) == (HELD, FAILED), claim
+        assert planted[claim] == HELD != null[claim], claim
+    assert null["patch_both"] == null["saliency_answer"] == FAILED
 
 
 def test_data_sets_are_summarized_apart_and_an_empty_run_has_no_findings():

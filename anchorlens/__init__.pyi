@@ -1,5 +1,6 @@
 from . import models as models
 from . import ops as ops
+from . import plots as plots
 from .anchors import Anchor as Anchor
 from .attribution import attribute as attribute
 from .attribution import edge_saliency as edge_saliency
@@ -27,6 +28,7 @@ from .engine import reuse as reuse
 from .engine import route as route
 from .errors import AnchorlensError as AnchorlensError
 from .models import load_model as load_model
+from .probes import fit_probes as fit_probes
 from .readouts import KL as KL
 from .readouts import Activations as Activations
 from .readouts import LogitDiff as LogitDiff
@@ -51,4 +53,3 @@ from .study.run import preview_study as preview_study
 from .study.run import run_study as run_study
 from .sweeps import sweep as sweep
 from .templates import Template as Template
-from .probes import fit_probes as fit_probes

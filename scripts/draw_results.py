@@ -7,11 +7,11 @@ Needs `anchorlens[export]` and Chrome or Chromium. No model is loaded.
 """
 
 import json
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 
 import kaleido
 import pandas as pd
-import tyro
 
 from anchorlens import plots
 from anchorlens.plots.figures import DEFAULT_POSITION
@@ -26,36 +26,38 @@ SOURCES = ("summary", "detectors", "transfer")
 KEPT_INFO = ("model", "prompt", "versions", "experiments", "datasets", "seconds")
 
 
-def main(
-    runs: tyro.conf.Positional[tuple[Path, ...]] = (),
-    results: Path = DOCS / "results",
-    figures: Path = DOCS / "figures",
-    only: tuple[str, ...] = (),
-    tables: tuple[str, ...] = (),
-    prefix: str = "",
-    depth: bool = False,
-) -> None:
-    """Copy the tables of some runs, if any are given, and draw the figures.
+def main() -> None:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("runs", nargs="*", type=Path, help="run folders whose tables to copy first")
+    add("--results", type=Path, default=DOCS / "results", help="where the tables are kept")
+    add("--figures", type=Path, default=DOCS / "figures", help="where the PNG files go")
+    add("--only", nargs="+", choices=plots.CHARTS, metavar="FIGURE", help="draw just these")
+    add("--tables", nargs="+", default=[], help="draw from just these folders of --results")
+    add("--prefix", default="", help="put this before each file's name")
+    add("--depth", action="store_true", help="relative depth on the x axis")
+    options = parser.parse_args()
+    for run in options.runs:
+        keep(run, options.results / slug(run.resolve().name))
+    folders = [options.results / name for name in options.tables]
+    if not (folders := folders or sorted(options.results.glob("*/"), key=_size)):
+        parser.error(f"{options.results} holds no tables. Name the run folders to copy them from.")
+    draw(folders, options)
 
-    Args:
-        runs: Run folders. Each one's tables go to a folder of the same name under `results`.
-        results: Where the tables are kept.
-        figures: Where the PNG files go.
-        only: Draw these figures (default: all that have data).
-        tables: Draw from these folders of `results`, in this order (default: all, smallest first).
-        prefix: Put this before each file's name.
-        depth: Put relative depth on the x axis instead of the layer.
-    """
-    for run in runs:
-        keep(run, results / slug(run.resolve().name))
-    folders = [results / name for name in tables] or sorted(results.glob("*/"), key=_size)
+
+def draw(folders: list[Path], options: Namespace) -> None:
+    """Write each figure, with a panel for each model."""
     kept = {source: _read(folders, source) for source in SOURCES}
-    if kept["summary"].empty:
-        raise SystemExit(f"{results} holds no tables. Give the run folders to copy them from.")
     colours = dataset_colours(kept["summary"]["dataset"].unique())
-    for name in only or [n for n, c in plots.CHARTS.items() if len(c.rows(kept[c.source]))]:
-        figure = plots.figure(name, kept[plots.CHARTS[name].source], depth=depth, colours=colours)
-        print(plots.save(figure, figures / f"{prefix}{name}.png", scale=1.25))
+    measured = [name for name, chart in plots.CHARTS.items() if len(chart.rows(kept[chart.source]))]
+    kaleido.start_sync_server()  # one browser for all the figures
+    try:
+        for name in options.only or measured:
+            table = kept[plots.CHARTS[name].source]
+            figure = plots.figure(name, table, depth=options.depth, colours=colours)
+            print(plots.save(figure, options.figures / f"{options.prefix}{name}.png", scale=1.25))
+    finally:
+        kaleido.stop_sync_server()
 
 
 def keep(run: Path, folder: Path) -> None:
@@ -81,8 +83,4 @@ def _size(folder: Path) -> tuple[int, str]:
 
 
 if __name__ == "__main__":
-    kaleido.start_sync_server()  # one browser for all the figures
-    try:
-        tyro.cli(main)
-    finally:
-        kaleido.stop_sync_server()
+    main()

@@ -80,7 +80,7 @@ EXPERIMENT_CHARTS: dict[str, Chart] = {
         "Popularity of the subject",
         "The geometric mean in each pathway, on a logarithmic axis.",
         {"popularity": ""},
-        Scale("Popularity", ",.4~r", settings={"type": "log", "dtick": "D2", "tickformat": "~s"}),
+        Scale("Popularity", ",.4~r", settings={"type": "log", "tickformat": "~s"}),
     ),
     "answer_only": Lines(
         "ΔP with the answer alone",
@@ -128,7 +128,7 @@ EXPERIMENT_CHARTS: dict[str, Chart] = {
     "heads": Heads(
         "Which heads carry the question",
         "Knockout in one head at a time, read by the probe of the chosen layer. Blue heads "
-        "support its verdict.",
+        "support its verdict. Heads above that layer cannot reach it.",
     ),
 }
 

@@ -64,7 +64,7 @@ def _by_anchor(table: pd.DataFrame, title: str, label: str) -> Spec:
         title=title,
         x=axis("Layer", **whole_ticks(table["layer"]), **CELLS),
         y={**named_ticks(list(anchors)), **CELLS, "autorange": "reversed"},
-        height=max(160, 36 * len(anchors)),
+        height=max(200, 36 * len(anchors)),
         coloraxis=marks.diverging(plain(label)),
     )
 

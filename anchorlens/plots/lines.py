@@ -9,7 +9,7 @@ import pandas as pd
 from anchorlens.plots import marks
 from anchorlens.plots.canvas import CELLS, Panel, Spec, axis, compose, whole_ticks
 from anchorlens.plots.chart import Chart, Facets, View, facet
-from anchorlens.plots.style import PATHWAYS, Stroke, plain
+from anchorlens.plots.style import PATHWAYS, RULE, Stroke, plain
 
 _NAMES = ("model", "dataset", "position", "measure", "series")
 
@@ -102,7 +102,8 @@ class Lines(Chart):
         if self.x is None:
             chosen = rows["layer"].to_numpy() == view.chosen_layer(rows)
             line["marker"]["size"] = np.where(chosen, 9, self.marker).tolist()
-        return [marks.band(x, rows, colour), line] if rows["low"].notna().any() else [line]
+        band = marks.band(x, rows, RULE if stroke.ink else colour)
+        return [band, line] if band["x"] else [line]
 
     def _hover(self, rows: pd.DataFrame, name: str) -> Spec:
         place = ["layer %{customdata[3]}"] if rows["layer"].notna().any() else []

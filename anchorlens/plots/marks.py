@@ -104,7 +104,8 @@ def heatmap(x: ArrayLike, y: ArrayLike, rows: pd.DataFrame, label: Spec) -> Spec
 
 def colour_bar(title: str) -> Spec:
     """A slim scale beside the heat maps."""
-    return {"title": {"text": title, "side": "right"}, "thickness": 10, "outlinewidth": 0}
+    label = {"text": title, "side": "right", "font": {"size": 12}}
+    return {"title": label, "thickness": 10, "outlinewidth": 0}
 
 
 def diverging(title: str) -> Spec:

@@ -31,7 +31,12 @@ TEMPLATE = {
         "plot_bgcolor": "white",
         "colorway": list(PALETTE),
         "hovermode": "closest",
-        "hoverlabel": {"bgcolor": "white", "bordercolor": RULE, "font": {"color": INK}},
+        "hoverlabel": {
+            "align": "left",
+            "bgcolor": "white",
+            "bordercolor": RULE,
+            "font": {"color": INK},
+        },
         "title": {"x": 0.5, "font": {"size": 16}},
         "xaxis": {**_AXIS, "showgrid": False, "showline": True, "ticks": "outside", "ticklen": 4},
         "yaxis": {**_AXIS, "ticklabelstandoff": 4},

@@ -136,6 +136,7 @@ def test_an_unknown_format_is_refused(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on PATH")
+@pytest.mark.filterwarnings("ignore:The kopts argument")
 def test_a_figure_exports_for_a_paper(tmp_path, request):
     kaleido = pytest.importorskip("kaleido")
     kaleido.start_sync_server()  # one browser for all three

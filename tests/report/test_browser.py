@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import pandas as pd
 import pytest
 
+import anchorlens as al
 from anchorlens.study.report import write_report
 from tests.report.made_up import MARKUP, ODD_DATASET, ODD_MODEL
+from tests.study import toy
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
@@ -18,7 +20,7 @@ LAPTOP = {"viewport": {"width": 1280, "height": 850}}
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 WHERE_IS_POINT = """(plot, [wanted, point]) => {
   plot.scrollIntoView({block: "start"});
-  const has = (trace) => Object.entries(wanted).every(([key, value]) => trace.meta?.[key] === value);
+  const has = (trace) => Object.keys(wanted).every((key) => trace.meta?.[key] === wanted[key]);
   const trace = plot.data.find(has), box = plot.getBoundingClientRect();
   const [x, y] = ["x", "y"].map((side) => {
     const axis = plot._fullLayout[trace[side + "axis"].replace(side, side + "axis")];
@@ -27,15 +29,17 @@ WHERE_IS_POINT = """(plot, [wanted, point]) => {
   return [box.left + x, box.top + y];
 }"""
 # Opens the list for one point of every trace, and compares its length with the n on hover.
-COUNT_EVERY_TRACE = """() => [...document.querySelectorAll(".card:not([hidden]) .plot")].flatMap((plot) =>
-  plot.data.filter((trace) => trace.meta?.measure).map((data) => {
-    const cells = data.type === "heatmap";
-    const point = cells ? 1 : data.y.findLastIndex((y) => y), customdata = cells ? data.customdata[1][2] : data.customdata[point];
-    if (point < 0) return null;
-    plot.emit("plotly_click", {points: [{data, customdata, pointNumber: point, x: data.x[point], y: data.y[point]}]});
-    const listed = parseInt(document.querySelector("#examples [role=status]").textContent);
-    return {...data.meta, listed, n: customdata[2], value: data.y[point]};
-  })).filter(Boolean)"""
+COUNT_EVERY_TRACE = """(plots) => plots.flatMap((plot) => plot.data.flatMap((data) => {
+  if (!data.meta?.measure) return [];
+  const cells = data.type === "heatmap";
+  const pointNumber = cells ? 1 : data.y.findLastIndex((y) => y);
+  if (pointNumber < 0) return [];
+  const customdata = cells ? data.customdata[1][2] : data.customdata[pointNumber];
+  const [x, y] = [data.x[pointNumber], data.y[pointNumber]];
+  plot.emit("plotly_click", {points: [{data, customdata, pointNumber, x, y}]});
+  const listed = parseInt(document.querySelector("#examples [role=status]").textContent);
+  return [{...data.meta, listed, n: customdata[2], value: y}];
+}))"""
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +148,7 @@ def test_markup_shows_as_typed(page):
 
 def test_every_line_lists_as_many_rows_as_it_counts(page):
     choose(page, "")
-    points = pd.DataFrame(page.evaluate(COUNT_EVERY_TRACE))
+    points = pd.DataFrame(page.locator(".plot:visible").evaluate_all(COUNT_EVERY_TRACE))
     shares = points["measure"].isin(["share", "knockout_distribution"])
     expected = points["n"].mask(shares, (points["value"] * 60 / 100).round())
     # A matched gap draws on all rows, but counts only those that have a match.
@@ -184,3 +188,20 @@ def test_a_phone_stacks_the_panels_and_answers_a_tap(browser, study, deeper, tmp
         page.touchscreen.tap(*point_at(page, "knockout", 5, model="tiny", series="Q-Anchored"))
         truth = knocked_out(deeper, "popqa", "mlp_out/answer", 5).query("flipped")
         assert set(listed(page)) == set(truth.index)
+
+
+def test_the_report_of_a_real_run_lists_its_own_rows(browser, tmp_path):
+    rows = toy.with_responses(64)
+    rows["question"] += " </script><b>{x}</b>"
+    rows.to_csv(tmp_path / "mine.csv", index=False)
+    model = toy.save_speaker(tmp_path / "model")
+    settings = {"out": tmp_path / "run", "skip": ["detectors"], **toy.SETTINGS}
+    study = al.run_study(model, tmp_path / "mine.csv", **settings)
+    with opened(browser, study.report, LAPTOP) as page:
+        choose(page, "", "resid_post/final")
+        page.mouse.click(*point_at(page, "knockout", 2, series="A-Anchored"))
+        found = listed(page)
+    truth = knocked_out(study, "mine", "resid_post/final", 2).query("not flipped")
+    questions = study.examples.set_index("id")["question"][truth.index]
+    assert {name: cells[0] for name, cells in found.items()} == dict(questions) != {}
+    assert all(question.endswith("</script><b>{x}</b>") for question in questions)

@@ -78,7 +78,7 @@ def pieces(text: str, anchors: Mapping[str, Any]) -> list[str]:
 
     Cutting here spares the page from offsets, which JavaScript counts differently beyond U+FFFF.
     """
-    spans = [(letter, *span) for letter, found in anchors.items() for span in _items(found)]
+    spans = [(letter, a, b) for letter, found in anchors.items() for a, b in _items(found)]
     cuts = sorted({0, len(text), *(int(end) for _, *ends in spans for end in ends)})
     return [
         next((letter for letter, start, end in spans if start <= left < end), " ")
@@ -94,7 +94,16 @@ def shorten(text: str) -> str:
 
 
 def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    wanted = ["id", "question", "response", "answer_span", "aliases", "correct"]
+    wanted = [
+        "id",
+        "question",
+        "response",
+        "answer_span",
+        "aliases",
+        "correct",
+        "idk",
+        "popularity",
+    ]
     return table.filter(items=[*wanted, *_QUESTION_ANCHORS.values()]).to_dict("records")
 
 
@@ -107,6 +116,7 @@ def _row(row: dict[str, Any]) -> list[Any]:
         [shorten(alias) for alias in aliases[:MOST_ALIASES]],
         max(0, len(aliases) - MOST_ALIASES),
         int(row["correct"]),
+        *(None if pd.isna(row.get(name)) else float(row[name]) for name in ("idk", "popularity")),
     ]
 
 

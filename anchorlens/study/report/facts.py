@@ -72,17 +72,18 @@ def skipped(run: Run) -> Iterator[Record]:
 
 def settings(run: Run) -> dict[str, dict[str, str]]:
     """What `study.json` says of how the run was made, as groups of names and readable values."""
-    groups = {
-        name: run.study.info.get(name) for name in ("settings", "model", "prompt", "versions")
-    }
-    return {
-        name: {key: _readable(value) for key, value in group.items() if value not in (None, [], {})}
-        for name, group in groups.items()
-        if isinstance(group, Mapping)
-    }
+    groups = ("settings", "model", "prompt", "versions")
+    return {name: dict(_flat(run.study.info.get(name) or {})) for name in groups}
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value not in (None, []):
+            items = value if isinstance(value, list) else [value]
+            yield prefix + key, "\n".join(map(_readable, items))
 
 
 def _readable(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return ", ".join(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

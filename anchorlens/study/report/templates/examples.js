@@ -2,6 +2,7 @@
 
 const ABSENT = 255;
 const PAGE_ROWS = 50;
+const CLEARANCE = 80; // pixels kept between the clicked point and the sheet
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -29,18 +30,21 @@ function verdictOf(code) {
   return { correct, percent: `${code - correct}%`, word: correct ? "correct" : "wrong" };
 }
 
-function exampleRow({ row: [id, question, response, aliases, others, right], codes }, labels) {
+function exampleRow({ row: [id, question, response, aliases, others, right, idk, popularity], codes }, labels, measure) {
   const cell = (label, className, ...children) => {
     const made = element("td", { className }, ...children);
     if (label) made.dataset.label = label;
     return made;
   };
   const aside = (text) => element("span", { className: "grade" }, text);
+  let counted = "";
+  if (measure.endsWith("idk")) counted = idk ? "abstains" : "answers";
+  if (measure.endsWith("popularity")) counted = `popularity ${popularity.toLocaleString("en")}`;
   const verdicts = codes.map(verdictOf);
   const made = element(
     "tr",
     { title: id },
-    cell("", "typed question", ...anchored(question)),
+    cell("", "typed question", ...anchored(question), counted ? aside(counted) : ""),
     cell("Response", "typed response", ...anchored(response), aside(right ? "✓ right" : "✕ wrong")),
     cell("Gold", "typed gold", aliases.join(" / "), others ? aside(`+${others} more`) : ""),
     ...verdicts.map(({ correct, percent, word }, i) =>
@@ -68,13 +72,14 @@ class ExampleSheet {
     addEventListener("keydown", (event) => event.key === "Escape" && this.close());
   }
 
-  open(point, card) {
+  open(point, card, clickedAt) {
     const { model, dataset, position, measure, series } = point.data.meta;
     const part = this.parts.find((part) => part.model === model && part.dataset === dataset);
     const layer = point.customdata[3];
     const head = point.data.type === "heatmap" ? [point.y] : [];
     const listing = part.listings[[position, measure, series, ...head].join("|")] ?? part.listings[`${position}|${measure}`];
     this.rows = rowsBehind(part, listing, this.arrays, head.length ? layer : point.pointNumber, layer ?? 0);
+    this.measure = measure;
     this.labels = layer === null ? [`Score of ${listing.change}`] : ["Verdict before", `After ${listing.change}`];
     const place = [layer === null ? "" : `layer ${layer}`, ...head.map((n) => `head ${n}`)];
     if (point.data.type === "bar") place.push(`ΔP near ${point.x}`);
@@ -89,6 +94,8 @@ class ExampleSheet {
     this.root.hidden = false;
     this.find("input").value = "";
     this.filter();
+    const covered = clickedAt + CLEARANCE - this.root.getBoundingClientRect().top;
+    if (covered > 0) scrollBy(0, covered);
   }
 
   filter() {
@@ -104,7 +111,7 @@ class ExampleSheet {
   extend() {
     const body = this.find("tbody");
     const next = this.matches.slice(body.rows.length, body.rows.length + Math.max(PAGE_ROWS, body.rows.length));
-    body.append(...next.map((row) => exampleRow(row, this.labels)));
+    body.append(...next.map((row) => exampleRow(row, this.labels, this.measure)));
     this.find(".more").hidden = body.rows.length === this.matches.length;
   }
 

@@ -62,7 +62,7 @@ async function draw(card, shown, onPoint) {
   const plot = card.querySelector(".plot");
   await Plotly.newPlot(plot, shown.data, shown.layout, PLOT_OPTIONS);
   const listed = ({ points }) => points.find((point) => point.data.meta?.measure);
-  plot.on("plotly_click", (event) => listed(event) && onPoint(listed(event), card));
+  plot.on("plotly_click", (event) => listed(event) && onPoint(listed(event), card, event.event?.clientY));
   plot.on("plotly_hover", (event) => plot.classList.toggle("pointing", Boolean(listed(event))));
   plot.on("plotly_unhover", () => plot.classList.remove("pointing"));
 }

@@ -41,7 +41,7 @@ async function main() {
       const [card] = [...waiting.keys()].sort((a, b) => distanceFromView(a) - distanceFromView(b));
       const shown = waiting.get(card);
       waiting.delete(card);
-      await draw(card, shown, (point) => sheet.open(point, card));
+      await draw(card, shown, sheet.open.bind(sheet));
       await new Promise((resume) => setTimeout(resume));
     }
     document.body.setAttribute("aria-busy", "false");

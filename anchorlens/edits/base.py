@@ -30,12 +30,14 @@ class Change:
         touched: The tokens whose activations it alters. Those before them need not run again.
         prepare: Given the rows that are about to run, fetches what they need and gives the hook.
         heads: The heads that it applies to, if the site has heads.
+        redundant: Touched tokens to which it gives just what the untouched model has there.
     """
 
     site: str
     touched: Bool[Tensor, "batch column"]
     prepare: Callable[[Int[Tensor, " row"]], Apply]
     heads: Bool[Tensor, " head"] | None = None
+    redundant: Bool[Tensor, "batch pos"] | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Literal, TypeAlias, get_args
 
 import torch
@@ -86,6 +87,22 @@ class Lender:
             values = values.sum(2, keepdim=True) / counts
         depth = self.context.layers.index
         return lambda layer, row, index: values[torch.searchsorted(rows, row), depth(layer), index]
+
+    def own_values(
+        self, target: Bool[Tensor, "batch pos"], index: Int[Tensor, "batch index"]
+    ) -> Bool[Tensor, "batch pos"]:
+        """The targets that would be lent their own activations, as the rows agree up to there."""
+        batch, same = self.context.batch, torch.zeros_like(target)
+        sides = [(batch, target), (self.batch, self.mask)]
+        tokens = [ragged(side.tokens.cpu(), side.real) for side, _ in sides]
+        counts = [ragged(side.real.cumsum(-1), mask) for side, mask in sides]
+        for row, (own, lent, paired) in enumerate(zip(*counts, index.tolist(), strict=True)):
+            agreed = 0 if self.mean else len(commonprefix([tokens[0][row], tokens[1][row]]))
+            pairs = zip(own, paired, strict=False)
+            same[row, target[row]] = torch.tensor(
+                [i >= 0 and n == lent[i] <= agreed for n, i in pairs]
+            )
+        return same
 
     def moments(self) -> tuple[dict[int, Float[Tensor, "..."]], dict[int, float]]:
         """For each layer, the mean over all the tokens, and their standard deviation about it."""

@@ -1,5 +1,6 @@
 """Edits that replace the activations of an anchor's tokens."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
@@ -117,10 +118,12 @@ class Patch(Edit):
     def changes(self, context: Context) -> list[Change]:
         require_same_rows(context.batch, self.donor)
         source = self.donor.mask(self.donor_anchor or self.anchor)
-        index = donors.align(context.batch.mask(self.anchor), source, self.align)
+        target = context.batch.mask(self.anchor)
+        index = donors.align(target, source, self.align)
         lend = donors.Lender(context, self.site, self.donor, source, mean=self.align == "mean")
         replacer = _borrow(lend, torch.arange(len(self.donor)), index)
-        return [token_change(context, self.anchor, self.site, self.heads, replacer, False)]
+        change = token_change(context, self.anchor, self.site, self.heads, replacer, False)
+        return [dataclasses.replace(change, redundant=lend.own_values(target, index))]
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,8 @@ class Job:
     @cached_property
     def first_touched(self) -> Int[Tensor, "edit batch"]:
         """The position of the first token that each edit alters, or `end` if that comes sooner."""
-        firsts = [first_touched(changes, self.batch) for changes in self.edits]
+        # Against a background edit, putting back the untouched value is itself a change.
+        firsts = [first_touched(edit, self.batch, not self.background) for edit in self.edits]
         return torch.stack(firsts).minimum(self.end) if firsts else self.end[None][:0]
 
     def last_layer(self, step: Step | None) -> int:
@@ -110,7 +111,8 @@ class Job:
 
     def _reaches(self, step: Step) -> bool:
         edited = min(SITE_ORDER.index(change.site) for change in self.edits[step.edit])
-        return bool((self.first_touched[step.edit] < self.end).any()) and any(
+        in_time = first_touched(self.edits[step.edit], self.batch) < self.end
+        return bool(in_time.any()) and any(
             (step.layers[0], edited) <= (tap.layers_read(step)[-1], SITE_ORDER.index(tap.site))
             for tap in self.taps.values()
         )
@@ -121,9 +123,14 @@ def make_tap(model: Adapter, batch: Batch, readout: Readout) -> Tap:
     return Tap(readout, *readout.source(model), readout.tokens(batch))
 
 
-def first_touched(changes: Iterable[Change], batch: Batch) -> Int[Tensor, " batch"]:
+def first_touched(
+    changes: Iterable[Change], batch: Batch, skip_redundant: bool = False
+) -> Int[Tensor, " batch"]:
     """The position of the first token that any change alters; the row's length if none does."""
-    touched = torch.stack([change.touched[:, :-1] for change in changes]).any(0)
+    touched = torch.zeros_like(batch.real)
+    for change in changes:
+        skipped = change.redundant if skip_redundant else None
+        touched |= change.touched[:, :-1] if skipped is None else change.touched[:, :-1] & ~skipped
     return ((touched.cumsum(-1) == 0) & batch.real).sum(-1)
 
 

@@ -129,6 +129,21 @@ def test_a_sweep_runs_only_the_tokens_and_layers_that_matter(model, tokens_run):
     assert all(n <= ran <= n + 12 for n, ran in zip(needed, tokens_run, strict=True))
 
 
+def test_a_patch_skips_the_prefix_that_it_shares_with_its_donor(model, tokens_run):
+    batch = shared_prefix_batch()
+    work = [
+        model,
+        batch,
+        al.Patch("all", batch[[*range(1, 8), 0]], "z"),
+        al.LogProb("answer"),
+        al.window(3),
+    ]
+    found = al.sweep(*work)
+    assert tokens_run[2] < 8 * 44
+    with al.options(route="plain"):
+        close(found.effect, al.sweep(*work).effect)
+
+
 def test_layers_above_the_last_read_do_not_run(model, tokens_run):
     al.read(model, shared_prefix_batch(), al.Activations("mlp_out", "answer", layers=[1]))
     assert tokens_run[1] > 0 == tokens_run[2]

@@ -1,0 +1,86 @@
+"""Time, peak memory and matrix-product work."""
+
+import ctypes
+import gc
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch.overrides import TorchFunctionMode
+
+from anchorlens.engine import fast_products
+
+
+@dataclass(frozen=True)
+class Timing:
+    result: Any
+    seconds: float
+    megabytes: float
+
+
+def timed(work: Callable[[], Any], at_least: float = 2.0) -> Timing:
+    """The fastest of the runs that fit in `at_least` seconds, and the first one's extra memory."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    with _PeakMemory() as memory:
+        result, seconds = _once(work)
+    times = [seconds]
+    while sum(times) < at_least:
+        times.append(_once(work)[1])
+    return Timing(result, min(times), memory.extra / 1e6)
+
+
+def _once(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    with torch.no_grad():
+        result = work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
+class _PeakMemory(threading.Thread):
+    """Samples the memory in use above what was in use at the start."""
+
+    def __enter__(self) -> "_PeakMemory":
+        process, cuda = psutil.Process(), torch.cuda.is_available()
+        self.used = torch.cuda.memory_allocated if cuda else lambda: process.memory_info().rss
+        self.base, self.extra, self.done = self.used(), 0, threading.Event()
+        self.start()
+        return self
+
+    def run(self) -> None:
+        while not self.done.wait(0.05):
+            self.extra = max(self.extra, self.used() - self.base)
+
+    def __exit__(self, *_: object) -> None:
+        self.done.set()
+        self.join()
+
+
+class LinearFlops(TorchFunctionMode):
+    """Counts the floating-point operations of linear layers, the unembedding included."""
+
+    total = 0
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.nn.functional.linear, torch.ops.mkldnn._linear_pointwise.default):
+            self.total += 2 * result.numel() * args[0].shape[-1]
+        elif func is torch.addmm:
+            self.total += 2 * result.numel() * args[1].shape[-1]
+        return result
+
+
+def product_rate(d_model: int, like: torch.Tensor, fastest: bool) -> float:
+    """FLOP/s of a large linear layer: by the fastest kernel at hand, or by PyTorch's default."""
+    x, weight = torch.randn(2048, d_model).to(like), torch.randn(4 * d_model, d_model).to(like)
+    with fast_products(like.device if fastest else "meta"):
+        seconds = timed(lambda: torch.nn.functional.linear(x, weight), at_least=0.5).seconds
+    return 2 * len(x) * weight.numel() / seconds

@@ -3,15 +3,17 @@
     python scripts/draw_results.py                   # docs/results/ -> docs/figures/
     python scripts/draw_results.py runs/a runs/b     # first copy these runs' tables
 
-Needs `anchorlens[export]` and Chrome or Chromium. No model is loaded.
+Needs `anchorlens[docs]` and Chrome or Chromium. No model is loaded.
 """
 
 import json
+import warnings
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from pathlib import Path
 
 import kaleido
 import pandas as pd
+from PIL import Image
 
 from anchorlens import plots
 from anchorlens.plots.figures import DEFAULT_POSITION
@@ -50,12 +52,15 @@ def draw(folders: list[Path], options: Namespace) -> None:
     kept = {source: _read(folders, source) for source in SOURCES}
     colours = dataset_colours(kept["summary"]["dataset"].unique())
     measured = [name for name, chart in plots.CHARTS.items() if len(chart.rows(kept[chart.source]))]
+    warnings.filterwarnings("ignore", "The kopts argument")
     kaleido.start_sync_server()  # one browser for all the figures
     try:
         for name in options.only or measured:
             table = kept[plots.CHARTS[name].source]
             figure = plots.figure(name, table, depth=options.depth, colours=colours)
-            print(plots.save(figure, options.figures / f"{options.prefix}{name}.png", scale=1.25))
+            path = plots.save(figure, options.figures / f"{options.prefix}{name}.png", scale=1.5)
+            _shrink(path)
+            print(f"{path} ({path.stat().st_size // 1000} kB)")
     finally:
         kaleido.stop_sync_server()
 
@@ -70,6 +75,13 @@ def keep(run: Path, folder: Path) -> None:
         if "position" in table:
             table = table[table["position"].fillna(DEFAULT_POSITION) == DEFAULT_POSITION]
         table.round(4).to_parquet(folder / f"{source}.parquet", index=False, compression="zstd")
+
+
+def _shrink(path: Path) -> None:
+    """A palette makes the file several times smaller."""
+    with Image.open(path) as image:
+        small = image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
+    small.save(path, optimize=True)
 
 
 def _read(folders: list[Path], source: str) -> pd.DataFrame:

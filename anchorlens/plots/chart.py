@@ -53,15 +53,16 @@ class Chart(ABC):
     Attributes:
         title: What it shows.
         caption: How to read it.
+        source: The table of a study that it is drawn from.
+        keys: The columns of that table that name a point.
+        value: The column that holds the point's value.
     """
 
     title: str
     caption: str
     source: ClassVar[str] = "summary"
-    columns: ClassVar[tuple[str, ...]] = (
-        *("dataset", "measure", "series", "layer", "x"),
-        *("value", "low", "high", "n"),
-    )
+    keys: ClassVar[tuple[str, ...]] = ("dataset", "measure", "series", "layer", "x")
+    value: ClassVar[str] = "value"
 
     def rows(self, table: pd.DataFrame) -> pd.DataFrame:
         """The rows of its source table that it draws; none if they were not measured."""

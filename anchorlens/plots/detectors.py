@@ -19,7 +19,8 @@ class Comparison(Chart):
     """The AUROC of each method with its interval, the best on average at the top."""
 
     source: ClassVar[str] = "detectors"
-    columns: ClassVar[tuple[str, ...]] = ("dataset", "method", "auroc", "low", "high", "n")
+    keys: ClassVar[tuple[str, ...]] = ("dataset", "method")
+    value: ClassVar[str] = "auroc"
 
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.dropna(subset="auroc")
@@ -47,7 +48,8 @@ class Transfer(Chart):
     """The AUROC of a detector fitted on one data set and tested on another, as a matrix."""
 
     source: ClassVar[str] = "transfer"
-    columns: ClassVar[tuple[str, ...]] = ("fitted_on", "tested_on", "auroc", "low", "high", "n")
+    keys: ClassVar[tuple[str, ...]] = ("fitted_on", "tested_on")
+    value: ClassVar[str] = "auroc"
 
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table if table["tested_on"].nunique() > 1 else table.iloc[:0]

@@ -37,7 +37,9 @@ def figure(
         AnchorlensError: If the table does not hold what the figure needs.
     """
     chart = find_chart(name)
-    missing = [column for column in chart.columns if column not in table]
+    missing = [
+        column for column in (*chart.keys, chart.value, "low", "high", "n") if column not in table
+    ]
     if missing and len(table):
         raise AnchorlensError(
             f"The figure {name!r} is drawn from a study's {chart.source} table; this table has no "
@@ -50,6 +52,7 @@ def figure(
         rows = _only(rows, "position", position or DEFAULT_POSITION, name)
     if dataset is not None and "dataset" in rows:
         rows = _only(rows, "dataset", dataset, name)
+    _refuse_repeats(rows, chart)
     return to_figure(chart.draw(rows, View.of(table, depth, colours)))
 
 
@@ -63,6 +66,16 @@ def find_chart(name: str) -> Chart:
 def by_position(rows: pd.DataFrame) -> bool:
     """Whether the rows depend on the probe position, which a detector's do not."""
     return "position" in rows and bool(rows["position"].notna().any())
+
+
+def _refuse_repeats(rows: pd.DataFrame, chart: Chart) -> None:
+    """Two runs under one name would be drawn as one line that doubles back."""
+    # Along a detector's curve, x may stand still.
+    points = rows.dropna(subset="layer") if "layer" in chart.keys else rows
+    if points.filter(items=["model", *chart.keys]).duplicated().any():
+        raise AnchorlensError(
+            "The table holds the same point twice. Give each run its own name in the model column."
+        )
 
 
 def _only(rows: pd.DataFrame, column: str, value: str, name: str) -> pd.DataFrame:

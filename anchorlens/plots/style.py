@@ -37,7 +37,7 @@ TEMPLATE = {
             "bordercolor": RULE,
             "font": {"color": INK},
         },
-        "title": {"x": 0.5, "font": {"size": 16}},
+        "title": {"x": 0.5, "xref": "paper", "font": {"size": 16}},
         "xaxis": {**_AXIS, "showgrid": False, "showline": True, "ticks": "outside", "ticklen": 4},
         "yaxis": {**_AXIS, "ticklabelstandoff": 4},
     }

@@ -129,6 +129,11 @@ def test_a_figure_that_cannot_be_drawn_says_why(name, options, message):
         plots.figure(name, summary(), **options)
 
 
+def test_two_runs_under_one_name_are_refused():
+    with pytest.raises(AnchorlensError, match="same point twice"):
+        plots.figure("knockout", pd.concat([summary(), summary()]))
+
+
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(AnchorlensError, match=r"\.svg, \.png, \.pdf"):
         plots.save(go.Figure(), tmp_path / "figure.doc")

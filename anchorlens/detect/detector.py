@@ -1,0 +1,178 @@
+"""A fitted detector: it answers a question and says how far to trust the answer."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from html import escape
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from anchorlens import Template, qa
+from anchorlens.detect import storage
+from anchorlens.detect.asking import as_rows, ask, spill
+from anchorlens.detect.evidence import Evidence
+from anchorlens.detect.provenance import Provenance
+from anchorlens.detect.scorer import Scorer
+from anchorlens.errors import AnchorlensError
+from anchorlens.pathways import split_by_subject
+from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
+from anchorlens.probes import Stored
+
+_FIRST = ["question", "response", "exact_answer", "p_correct", "pathway"]
+_INTERNAL = ["response_tokens", "token_logits", "token_log_probs", "response_log_probs"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Detector:
+    """A calibrated P(correct) for the answers of one model under one prompt.
+
+    Get one from `Detector.fit`, `Detector.load` or `Study.detector`.
+
+    Attributes:
+        scorer: The fitted parameters.
+        prompt: How the model is asked.
+        provenance: Identifies the model, so that any other is refused.
+        excluded: How many of the rows given to `fit` could not be used, by reason.
+    """
+
+    scorer: Scorer
+    prompt: qa.Prompt
+    provenance: Provenance
+    excluded: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def fit(
+        cls,
+        model: Any,
+        data: Any,
+        *,
+        prompt: qa.Prompt | Template | str = "auto",
+        judge: "qa.Judge | None" = None,
+        seed: int = 0,
+    ) -> "Detector":
+        """Have the model answer questions with known answers, and learn when it is right.
+
+        Args:
+            model: The model whose answers are to be scored.
+            data: Anything that `qa.load` takes. Every row is trained on.
+            prompt: Anything that `qa.choose_prompt` takes.
+            judge: A language model to find spans and grade, in place of the built-in rules.
+            seed: Deals the rows into folds.
+
+        Raises:
+            AnchorlensError: If too few answers are right, or too few are wrong.
+        """
+        prompt = qa.choose_prompt(model.tokenizer, prompt)
+        with TemporaryDirectory() as folder:
+            shards = ask(model, as_rows(qa.load(data)), prompt, judge)
+            scorer, excluded = _fit_scorer(*spill(shards, Path(folder)), seed)
+        return cls(scorer, prompt, Provenance.of(model, prompt), excluded)
+
+    def score(
+        self,
+        model: Any,
+        questions: Any,
+        responses: str | Sequence[str] | None = None,
+        *,
+        threshold: float | None = None,
+        prompt: qa.Prompt | Template | str | None = None,
+        judge: "qa.Judge | None" = None,
+    ) -> pd.DataFrame:
+        """Answer questions, or take their given responses, and say how far to trust each.
+
+        Args:
+            model: The model that the detector was fitted on.
+            questions: One question, a list, or a `DataFrame` or `Dataset` with a `question` column.
+                Subjects, spans and responses in a table are used as they are.
+            responses: One for each question. Without them, the model answers.
+            threshold: From `abstention`. Adds the column `answered`.
+            prompt: The detector's own is always used. Give yours to have a mismatch refused.
+            judge: As for `fit`.
+
+        Returns:
+            Every input row, in order, with `response`, `exact_answer`, `p_correct`, `pathway` and
+            the anchors as character spans: `subject_spans`, `relation_spans`,
+            `exact_question_spans` and `answer_span`. A row that cannot be scored has no
+            `p_correct`, and its reason in `excluded`.
+
+        Raises:
+            AnchorlensError: For another model, weight processing or template.
+        """
+        rows = as_rows(questions, responses)
+        if prompt is not None and qa.choose_prompt(model.tokenizer, prompt) != self.prompt:
+            raise AnchorlensError(
+                "This detector was fitted under another template. Leave out `prompt` to use its "
+                "own, or fit a new detector."
+            )
+        self.provenance.check(model, self.prompt)
+        table = pd.concat([self._scored(*shard) for shard in ask(model, rows, self.prompt, judge)])
+        if threshold is not None:
+            table["answered"] = table["p_correct"] >= threshold
+        table = table.astype(dict.fromkeys(["exact_answer", "pathway"], "string"))
+        return table[[*_FIRST, *table.columns.drop([*_FIRST, *_INTERNAL])]]
+
+    def save(self, folder: str | Path) -> None:
+        """Write `detector.json` and `detector.safetensors` into a folder."""
+        settings = {
+            "provenance": asdict(self.provenance),
+            "prompt": json.loads(self.prompt.to_json()),
+            "excluded": dict(self.excluded),
+        }
+        storage.write(Path(folder), settings, self.scorer.tensors())
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Detector":
+        """Open a saved detector. One of a newer format is refused."""
+        settings, tensors = storage.read(Path(folder))
+        try:
+            prompt = qa.Prompt.from_json(json.dumps(settings["prompt"]))
+            provenance = Provenance(**settings["provenance"])
+            return cls(Scorer.from_tensors(tensors), prompt, provenance, settings["excluded"])
+        except (LookupError, TypeError) as error:
+            raise AnchorlensError(f"The detector in {folder} is incomplete: {error}.") from error
+
+    def _scored(self, table: pd.DataFrame, arrays: Mapping[str, Stored]) -> pd.DataFrame:
+        kept = table["excluded"].isna().to_numpy()
+        p_correct = np.full(len(table), np.nan)
+        exact, pathway = np.full((2, len(table)), None)
+        if kept.any():
+            p_correct[kept] = self.scorer.p_correct(rows := table[kept], arrays)
+            pathway[kept] = np.where(self.scorer.q_anchored(arrays), Q_ANCHORED, A_ANCHORED)
+            spans = zip(rows["response"], rows["answer_span"], strict=True)
+            exact[kept] = [response[start:end] for response, (start, end) in spans]
+        if np.isnan(p_correct[kept]).any():
+            raise AnchorlensError("Some activations are not finite. Use bfloat16 or float32.")
+        return table.assign(exact_answer=exact, p_correct=p_correct, pathway=pathway)
+
+    def __repr__(self) -> str:
+        return f"Detector({self.provenance.model}, pathway at layer {self.scorer.layer})"
+
+    def _repr_html_(self) -> str:
+        facts = {
+            "Detector for": f"{self.provenance.model} ({self.provenance.dtype})",
+            "Weights": self.provenance.weights,
+            "Template": ("chat: " if self.prompt.template.chat else "") + self.prompt.template.text,
+            "Reads": ", ".join(sorted(self.scorer.weights)) + ", log-probabilities",
+            "Pathway": f"from the probe at layer {self.scorer.layer}",
+            **{f"Left out of the fit: {reason}": n for reason, n in self.excluded.items()},
+        }
+        cell = '<td style="text-align:left;white-space:pre-wrap">{}</td>'.format
+        rows = "".join(
+            f"<tr>{cell(escape(k))}{cell(escape(str(v)))}</tr>" for k, v in facts.items()
+        )
+        return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
+
+
+def _fit_scorer(
+    table: pd.DataFrame, arrays: Mapping[str, Stored], seed: int
+) -> tuple[Scorer, dict[str, int]]:
+    excluded, kept = dict(Counter(table["excluded"].dropna())), table[table["excluded"].isna()]
+    if kept.empty:
+        raise AnchorlensError(f"No row can be used to fit a detector: {excluded}.")
+    kept = kept.assign(dataset="", group=split_by_subject(kept)["group"], split="train")
+    return Scorer.fit(Evidence(kept, arrays).blind(seed)), excluded

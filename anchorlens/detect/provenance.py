@@ -1,0 +1,53 @@
+"""Which model and prompt a detector belongs to."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from anchorlens import Example, encode
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import describe, fingerprint
+from anchorlens.qa import Prompt
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a detector's inputs depend on, apart from the question.
+
+    Attributes:
+        model: The model's name, with `dtype`, for loading it again. Neither is compared.
+        weights: A hash of the weights as they are used, so after any folding or centring.
+        tokens: A hash of one whole tokenised prompt, which covers the tokenizer and chat template.
+    """
+
+    model: str
+    dtype: str
+    weights: str
+    tokens: str
+
+    @classmethod
+    def of(cls, model: Any, prompt: Prompt) -> "Provenance":
+        """That of a loaded model under a prompt."""
+        info = describe(model)
+        return cls(info.name, info.dtype, fingerprint(model), _token_hash(model, prompt))
+
+    def check(self, model: Any, prompt: Prompt) -> None:
+        """Refuse a model or prompt that would give the detector other activations."""
+        if fingerprint(model) != self.weights:
+            info = describe(model)
+            raise AnchorlensError(
+                f"This detector was fitted on {self.model} ({self.dtype}). {info.name} "
+                f"({info.dtype}) has other weights, or processes them otherwise (folded LayerNorm, "
+                "centring). Load the model as it was then, or fit a detector on this one."
+            )
+        if _token_hash(model, prompt) != self.tokens:
+            raise AnchorlensError(
+                "This detector was fitted under another template: the tokenizer, its chat template "
+                "or its first token has changed. Restore it, or fit a new detector."
+            )
+
+
+def _token_hash(model: Any, prompt: Prompt) -> str:
+    sample = Example("In what year was Łódź founded?", "In 1423.")
+    tokens = encode(model, [sample], template=prompt.template).tokens[0].tolist()
+    return hashlib.sha256(str(tokens).encode()).hexdigest()[:16]

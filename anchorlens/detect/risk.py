@@ -1,0 +1,121 @@
+"""How far scores can be taken at their word: calibration, and abstention with a guarantee."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from numpy.typing import ArrayLike
+from scipy.stats import binom
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.probes.folds import group_codes
+
+BINS = 10
+# Fixed before any data is seen, which the guarantee relies on.
+THRESHOLDS = np.arange(49, -1, -1) / 50
+
+
+@dataclass(frozen=True)
+class Abstention:
+    """Answer when P(correct) is at least `threshold`.
+
+    Attributes:
+        threshold: Infinite if no threshold can be vouched for: then nothing is answered.
+        error_rate: The tolerated share of wrong answers among those given.
+        confidence: The chance, over draws of the held-out rows, that the rate is kept.
+        coverage: The share of the held-out questions that are still answered.
+        error: The share of those answers that are wrong; NaN if there are none.
+        n: The number of independent held-out questions.
+    """
+
+    threshold: float
+    error_rate: float
+    confidence: float
+    coverage: float
+    error: float
+    n: int
+
+    def __str__(self) -> str:
+        promise = (
+            f"at most {100 * self.error_rate:g}% wrong at {100 * self.confidence:g}% confidence"
+        )
+        if np.isinf(self.threshold):
+            return (
+                f"No threshold guarantees {promise} on {self.n} held-out questions, so none is "
+                "answered. Tolerate more errors, or use more rows."
+            )
+        return (
+            f"Answer when P(correct) >= {self.threshold:.2f}: {promise}. Of {self.n} held-out "
+            f"questions, {self.coverage:.0%} are answered, and {self.error:.0%} of those wrongly."
+        )
+
+
+def abstention(
+    scores: ArrayLike,
+    correct: ArrayLike,
+    error_rate: float,
+    *,
+    groups: ArrayLike | None = None,
+    confidence: float = 0.9,
+    seed: int = 0,
+) -> Abstention:
+    """The lowest threshold at which answers are wrong at most `error_rate` of the time.
+
+    The guarantee holds at any sample size, for new questions drawn like the held-out ones, whether
+    or not the scores are calibrated. Each of 50 fixed thresholds gets an exact binomial test and
+    an equal share of `1 - confidence`; one that passes hands its share on to the next lower one.
+
+    Args:
+        scores: P(correct) for rows that the detector was not fitted on.
+        correct: Whether each answer is right.
+        error_rate: Between 0 and 1.
+        groups: Each row's subject. The test needs independent rows, so one is drawn per group.
+        confidence: Between 0 and 1.
+        seed: Makes that draw.
+    """
+    for name, value in {"error rate": error_rate, "confidence": confidence}.items():
+        if not 0 < value < 1:
+            raise AnchorlensError(f"The {name} must lie between 0 and 1, not {value}.")
+    chance, right = _checked(scores, correct)
+    rows = _one_per_group(group_codes(groups, len(chance)), seed)
+    answered = chance[rows] >= THRESHOLDS[:, None]
+    given, wrong = answered.sum(1), (answered & ~right[rows]).sum(1)
+    at = _last_passed(binom.cdf(wrong, given, error_rate), 1 - confidence)
+    if at is None:
+        return Abstention(np.inf, error_rate, confidence, 0.0, np.nan, len(rows))
+    coverage, error = float(given[at] / len(rows)), float(wrong[at] / given[at])
+    return Abstention(float(THRESHOLDS[at]), error_rate, confidence, coverage, error, len(rows))
+
+
+def calibration_error(scores: ArrayLike, correct: ArrayLike) -> float:
+    """Expected calibration error: the mean gap between P(correct) and accuracy, in 10 even bins."""
+    chance, right = _checked(scores, correct)
+    bins = np.minimum((chance * BINS).astype(int), BINS - 1)
+    return float(np.abs(np.bincount(bins, chance - right)).sum() / len(chance))
+
+
+def _last_passed(p_values: Float[np.ndarray, " test"], level: float) -> int | None:
+    """The fallback procedure, which rejects any true hypothesis with chance at most `level`."""
+    last, carried = None, 0.0
+    for test, p_value in enumerate(p_values):
+        allowed = carried + level / len(p_values)
+        last, carried = (test, allowed) if p_value <= allowed else (last, 0.0)
+    return last
+
+
+def _one_per_group(group: Int[np.ndarray, " row"], seed: int) -> Int[np.ndarray, " group"]:
+    order = np.random.default_rng(seed).permutation(len(group))
+    return order[np.unique(group[order], return_index=True)[1]]
+
+
+def _checked(
+    scores: ArrayLike, correct: ArrayLike
+) -> tuple[Float[np.ndarray, " row"], Bool[np.ndarray, " row"]]:
+    chance, right = np.asarray(scores, float), np.asarray(correct)
+    if chance.ndim != 1 or chance.shape != right.shape or not len(chance):
+        raise AnchorlensError("Give one score and one label for each of at least one row.")
+    if not (((chance >= 0) & (chance <= 1)).all() and set(right) <= {0, 1}):
+        raise AnchorlensError(
+            "Scores must be probabilities and labels true or false. Leave out rows without either."
+        )
+    return chance, right.astype(bool)

@@ -1,0 +1,70 @@
+"""A detector on disk: settings in JSON, and parameters in safetensors."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from anchorlens.errors import AnchorlensError
+
+FORMAT = 1
+SETTINGS = "detector.json"
+WEIGHTS = "detector.safetensors"
+
+
+def write(folder: Path, settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Write both files, replacing an earlier detector only once both are whole."""
+    if (folder / SETTINGS).exists():
+        _read_settings(folder)
+    weights = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+    header = {"format": FORMAT, **settings, "sha256": hashlib.sha256(weights).hexdigest()}
+    files = {WEIGHTS: weights, SETTINGS: json.dumps(header, indent=2).encode()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder, prefix=".") as scratch:
+            for name, content in files.items():
+                Path(scratch, name).write_bytes(content)
+            for name in files:
+                Path(scratch, name).replace(folder / name)
+    except OSError as error:
+        raise AnchorlensError(f"Could not write the detector to {folder}: {error}.") from error
+
+
+def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The settings and tensors that `write` was given."""
+    settings, weights = _read_settings(folder), _read_bytes(folder / WEIGHTS)
+    if hashlib.sha256(weights).hexdigest() != settings.get("sha256"):
+        raise AnchorlensError(
+            f"{folder / WEIGHTS} is damaged, or belongs to another detector. Save it again."
+        )
+    return settings, safetensors.torch.load(weights)
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    content = _read_bytes(folder / SETTINGS)
+    try:
+        settings = json.loads(content)
+        version = settings["format"]
+    except (ValueError, LookupError, TypeError) as error:
+        raise AnchorlensError(f"{folder / SETTINGS} does not describe a detector.") from error
+    if version != FORMAT:
+        raise AnchorlensError(
+            f"The detector in {folder} has format {version}, and this anchorlens reads format "
+            f"{FORMAT}. Upgrade anchorlens, or use another folder."
+        )
+    return settings
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise AnchorlensError(
+            f"No detector in {path.parent} ({path.name}: {error.strerror}). Name a folder that "
+            "Detector.save wrote; a run's detector is load_study(folder).detector()."
+        ) from error

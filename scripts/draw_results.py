@@ -80,7 +80,7 @@ def keep(run: Path, folder: Path) -> None:
 def _shrink(path: Path) -> None:
     """A palette makes the file several times smaller."""
     with Image.open(path) as image:
-        small = image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
+        small = image.convert("RGB").quantize(256, Image.Quantize.MEDIANCUT, kmeans=1)
     small.save(path, optimize=True)
 
 

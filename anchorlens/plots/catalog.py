@@ -240,8 +240,8 @@ DEPENDENCE_CHARTS: dict[str, Chart] = {
 DETECTOR_CHARTS: dict[str, Chart] = {
     "detectors": Comparison(
         "Detectors compared",
-        "Every method on the same test rows, with 95% intervals. The intervals overlap more than "
-        "paired differences do, so judge a lead by the table's.",
+        "Every method on the same test rows, with 95% intervals. Two intervals can overlap "
+        "though one method is ahead: the table has the paired differences.",
     ),
     "roc": Lines(
         "ROC",

@@ -6,6 +6,7 @@ from .attribution import attribute as attribute
 from .attribution import edge_saliency as edge_saliency
 from .batch import Batch as Batch
 from .curves import EffectCurve as EffectCurve
+from .detect import Detector as Detector
 from .edits import Ablate as Ablate
 from .edits import Edit as Edit
 from .edits import Knockout as Knockout

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -163,9 +162,7 @@ def main(options: Options) -> None:
             0,
         )
     usual, rate = (product_rate(model.cfg.d_model, module.lm_head.weight, f) for f in (False, True))
-    print(
-        f"{options.model} on {options.data}; {platform.machine()}, {torch.get_num_threads()} threads"
-    )
+    print(f"{options.model} on {options.data}, {torch.get_num_threads()} threads")
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s at best, {usual / 1e9:.0f} by default\n")
     columns = [
         "work",

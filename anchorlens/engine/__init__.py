@@ -6,7 +6,7 @@
 3. Tokens are packed into tiles with no padding. Each tile attends to just the keys that its tokens
    descend from (`tiles`).
 4. Layers run one at a time, for the tree and then for all branches together, and stop at the last
-   one that is read. Only the logits that are read are computed (`fast`).
+   one that is read. Only the logits that are read are computed (`lanes`, `fast`).
 
 A model's ordinary forward pass (`plain`) gives the same numbers. It is the route for a model that
 fails a comparison of the two, or that carries hooks of the user's own (`routes`).

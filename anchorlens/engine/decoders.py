@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens.batch import Batch, ragged
 from anchorlens.edits import Change
-from anchorlens.engine.fast import embed, run_calls
 from anchorlens.engine.job import (
     SiteFunction,
     first_touched,
@@ -20,6 +19,7 @@ from anchorlens.engine.job import (
     placed,
     prepare,
 )
+from anchorlens.engine.lanes import embed, run_calls, unembed
 from anchorlens.engine.memory import Memory
 from anchorlens.engine.plain import Pass, passing, whole_rows
 from anchorlens.engine.tiles import Call, Store, Tiles
@@ -82,8 +82,8 @@ class CachedDecoder:
         hidden = self._run(tree.row, tree.position, tokens[tree.row, tree.position])
         if self.memory:
             self.memory.nodes, self.memory.stores = tree.nodes, self.stores
-        return self.model.unembed(
-            hidden[self.paths[torch.arange(len(self.rows)), self.lengths - 1]]
+        return unembed(
+            self.model, hidden[self.paths[torch.arange(len(self.rows)), self.lengths - 1]]
         )
 
     def next(
@@ -99,7 +99,7 @@ class CachedDecoder:
             edges = zip(self.paths[alive, position - 1].tolist(), tokens.tolist(), strict=True)
             for edge, slot in zip(edges, slots.tolist(), strict=True):
                 self.memory.nodes.setdefault(edge, slot)
-        return self.model.unembed(hidden)
+        return unembed(self.model, hidden)
 
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         tiles = Tiles(self.paths[:, : int(position.max()) + 1], row, position)

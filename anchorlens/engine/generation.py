@@ -17,7 +17,6 @@ from anchorlens.engine.batching import Pieces
 from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
 from anchorlens.engine.memory import memory_of
 from anchorlens.engine.plain import plain_pieces
-from anchorlens.engine.products import fast_products
 from anchorlens.engine.routes import Route, choose
 from anchorlens.engine.running import Layers, bind, check_batch, prepared
 from anchorlens.engine.tree import by_prefix
@@ -142,28 +141,27 @@ def _work(
     """Continue some rows. One that ends leaves the batch."""
     model, ends = request.model, request.model.end_tokens()
     rows = [_Row(limit) for limit in room[indices].tolist()]
-    with fast_products(model.device):
-        decoder = (
-            CachedDecoder(request, indices, batch_tokens, memory_of(model.model))
-            if route.name == "engine"
-            else PlainDecoder(request, indices)
+    decoder = (
+        CachedDecoder(request, indices, batch_tokens, memory_of(model.model))
+        if route.name == "engine"
+        else PlainDecoder(request, indices)
+    )
+    alive, logits = torch.arange(len(rows)), decoder.first()
+    while True:
+        best, tokens = logits.float().max(-1)
+        chosen = zip(
+            alive.tolist(),
+            tokens.tolist(),
+            best.tolist(),
+            ops.log_prob(logits, tokens).tolist(),
+            strict=True,
         )
-        alive, logits = torch.arange(len(rows)), decoder.first()
-        while True:
-            best, tokens = logits.float().max(-1)
-            chosen = zip(
-                alive.tolist(),
-                tokens.tolist(),
-                best.tolist(),
-                ops.log_prob(logits, tokens).tolist(),
-                strict=True,
-            )
-            going = torch.tensor([_extend(rows[i], *choice, ends, stops) for i, *choice in chosen])
-            advance(int((~going).sum()))
-            if not going.any():
-                return rows
-            alive = alive[going]
-            logits = decoder.next(alive, tokens.cpu()[going])
+        going = torch.tensor([_extend(rows[i], *choice, ends, stops) for i, *choice in chosen])
+        advance(int((~going).sum()))
+        if not going.any():
+            return rows
+        alive = alive[going]
+        logits = decoder.next(alive, tokens.cpu()[going])
 
 
 def _extend(

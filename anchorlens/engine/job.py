@@ -54,8 +54,10 @@ class Tap:
 
     def rows_per_reading(self, batch_tokens: int) -> int:
         """How many rows' logits to hold at once. A function of the user's gets them unpacked."""
-        width = self.mask.shape[1] if isinstance(self.readout, Metric) else self.mask.sum(-1).max()
-        return max(1, batch_tokens // 4 // int(width))
+        counts = self.mask.sum(-1).float()
+        packed = max(counts.mean(), counts.max() / 4)
+        width = self.mask.shape[1] if isinstance(self.readout, Metric) else float(packed)
+        return max(1, int(batch_tokens / 8 / width))
 
 
 @dataclass(frozen=True)

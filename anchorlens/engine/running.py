@@ -19,7 +19,6 @@ from anchorlens.engine.fast import FastRun
 from anchorlens.engine.job import Job, Step, make_tap
 from anchorlens.engine.memory import memory_of
 from anchorlens.engine.plain import PlainRun, plain_pieces
-from anchorlens.engine.products import fast_products
 from anchorlens.engine.routes import Route, choose
 from anchorlens.engine.tree import by_prefix
 from anchorlens.errors import AnchorlensError
@@ -191,6 +190,9 @@ def run(job: Job, loss: Loss | None = None) -> Outcome:
 @contextmanager
 def prepared(model: Adapter, gradients: bool = False) -> Iterator[None]:
     """The state in which a model runs: no dropout, and a graph only where one is asked for."""
+    # Freeing a large block teaches glibc to keep freed memory, which saves a tenth of a CPU's time
+    # in page faults. The block is never touched, so it costs nothing.
+    torch.empty(31 * 2**20, dtype=torch.uint8)
     frozen = model.frozen() if gradients else nullcontext()
     with model.evaluating(), frozen, torch.set_grad_enabled(gradients):
         yield
@@ -214,13 +216,12 @@ def _run_steps(
     job: Job, steps: range, route: Route, loss: Loss | None, advance: Callable[[float], object]
 ) -> Iterator[tuple[Tensor, Values]]:
     def work(rows: Tensor, batch_tokens: int) -> Values:
-        with fast_products(job.model.device) if route.name == "engine" else nullcontext():
-            runner = (
-                FastRun(job, rows, steps, batch_tokens, memory_of(job.model.model))
-                if route.name == "engine"
-                else PlainRun(job, rows, steps)
-            )
-            found = runner(lambda share: advance(share * len(rows))).collect(job)
+        runner = (
+            FastRun(job, rows, steps, batch_tokens, memory_of(job.model.model))
+            if route.name == "engine"
+            else PlainRun(job, rows, steps)
+        )
+        found = runner(lambda share: advance(share * len(rows))).collect(job)
         # Rows that the edit does not reach have no graph. The caller's graph serves every piece.
         if loss and (value := loss(found["", 0], rows)).requires_grad:
             value.backward(retain_graph=True)

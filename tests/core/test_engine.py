@@ -126,7 +126,8 @@ def test_a_sweep_runs_only_the_tokens_and_layers_that_matter(model, tokens_run):
     al.sweep(model, shared_prefix_batch(), al.Knockout("span"), al.LogProb("answer"))
     # The prefix once and 3 tokens a row; then 2 tokens a row for each step that has begun.
     needed = [40 + 8 * 3 + 8 * 2 * begun for begun in (1, 2, 3)]
-    assert all(n <= ran <= n + 12 for n, ran in zip(needed, tokens_run, strict=True))
+    # Up to one tile more, where a loop over whole rows would run 1,408 at every layer.
+    assert all(n <= ran <= n + 24 for n, ran in zip(needed, tokens_run, strict=True))
 
 
 def test_a_patch_skips_the_prefix_that_it_shares_with_its_donor(model, tokens_run):

@@ -13,6 +13,8 @@ from anchorlens.study.settings import ANALYSES, make_settings
 def study(dry_run: bool = False, quiet: bool = False, **given: Any) -> None:
     """Run a study and print its summary, or with `dry_run` only its budget."""
     given = _checked(given)
+    if quiet:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if dry_run:
         print(library.dry_run(**given))
         return

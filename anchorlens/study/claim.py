@@ -12,7 +12,8 @@ from typing import Any
 
 import pandas as pd
 
-from anchorlens.models import describe, fingerprint
+from anchorlens.detect import Provenance
+from anchorlens.models import describe
 from anchorlens.study.files import digest, slug, write_json
 from anchorlens.study.folder import (
     FORMAT,
@@ -24,7 +25,7 @@ from anchorlens.study.folder import (
 )
 from anchorlens.study.passes import Examinee, sample_sizes
 from anchorlens.study.settings import Settings
-from anchorlens.study.shards import Shard, plan_shards, write_plan
+from anchorlens.study.shards import Shard, plan_shards, read_plan, write_plan
 
 RUNS = Path("runs")
 LIBRARIES = ("anchorlens", "torch", "transformers", "transformer-lens")
@@ -57,8 +58,15 @@ def claim(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]
         shards = _plan(folder, settings, header, tables)
         if "datasets" not in (earlier_info(folder) or {}):
             write_json(folder / INFO, header)
-        write_plan(folder, shards)
+        if shards != read_plan(folder):
+            write_plan(folder, shards)
         yield folder
+
+
+def provenance_of(header: Header) -> Provenance:
+    """The model that a run's detectors belong to, without that model being loaded."""
+    name, model = header["model"]["name"], header["identity"]["model"]
+    return Provenance(name, model["dtype"], model["weights"], header["identity"]["tokenizer"])
 
 
 def run_stem(settings: Settings, datasets: Iterable[str]) -> str:
@@ -68,11 +76,11 @@ def run_stem(settings: Settings, datasets: Iterable[str]) -> str:
 
 def _identity(settings: Settings, examinee: Examinee) -> dict[str, Any]:
     """What every stored result depends on. Not the model's name: its folder may have moved."""
-    model, info = examinee.model, describe(examinee.model)
+    info, provenance = describe(examinee.model), Provenance.of(examinee.model, examinee.prompt)
     return {
-        "model": {"dtype": info.dtype, "class": info.kind, "weights": fingerprint(model)},
+        "model": {"dtype": info.dtype, "class": info.kind, "weights": provenance.weights},
         "prompt": json.loads(examinee.prompt.to_json()),
-        "chat_template": digest(examinee.prompt.template.around(model.tokenizer)),
+        "tokenizer": provenance.tokens,
         "context": info.n_ctx,
         "seed": settings.seed,
         "judge": settings.judge,

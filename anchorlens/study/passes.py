@@ -99,4 +99,5 @@ def _read(
         return pathways.read_untouched(model, batch, positions(settings))
     if stage == "knockout":
         return pathways.read_knockout(model, batch, positions(settings))
-    return detect.collect(model, batch, have=store.tensors("untouched") | store.tensors("knockout"))
+    have = store.tensor_files("untouched") | store.tensor_files("knockout")
+    return detect.collect(model, batch, have)

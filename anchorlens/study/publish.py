@@ -1,16 +1,19 @@
 """From the stored stages to what a reader opens: tables, detectors, `study.json` and the report."""
 
+import json
+import shutil
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from anchorlens import pathways
+from anchorlens import detect, pathways, qa
 from anchorlens.study import report
-from anchorlens.study.files import atomic, digest, write_json, writing
+from anchorlens.study.claim import provenance_of
+from anchorlens.study.files import atomic, digest, folder_name, write_json, writing
 from anchorlens.study.folder import DETECTORS, INFO, REPORT, TABLES, read_info
 from anchorlens.study.results import Study
 from anchorlens.study.stages import Stages
@@ -43,6 +46,8 @@ def publish(
     for name in TABLES:
         with atomic(folder / f"{name}.parquet") as scratch:
             tables[name].to_parquet(scratch, index=False)
+    for stages in datasets:
+        _save_detector(folder, header, stages)
     with writing(folder / REPORT):
         report.write_report(Study(folder, info), folder / REPORT)
     info["seconds"]["report"] = round(time.perf_counter() - start, 2)
@@ -53,7 +58,7 @@ def _tables(datasets: Sequence[Stages], model: dict[str, Any]) -> dict[str, pd.D
     parts = [stages.tables() for stages in datasets]
     tables = pathways.merge_tables(parts)
     tasks = [task for s in datasets for task in (*s.summary(), *s.detectors())]
-    parts += [task.tables() for task in tasks]
+    parts += [*(task.tables() for task in tasks), *_transfer(datasets)]
     for name in _COLUMNS:
         found = [part[name] for part in parts if name in part]
         tables[name] = (
@@ -61,6 +66,21 @@ def _tables(datasets: Sequence[Stages], model: dict[str, Any]) -> dict[str, pd.D
         )
     tables["summary"] = tables["summary"].assign(model=model["name"], n_layers=model["n_layers"])
     return tables
+
+
+def _transfer(datasets: Sequence[Stages]) -> Iterator[dict[str, pd.DataFrame]]:
+    if scorers := {s.data.name: s.scorer for s in datasets if s.scorer}:
+        evidence = {s.data.name: s.evidence() for s in datasets if s.scorer}
+        yield {"transfer": detect.transfer(scorers, evidence)}
+
+
+def _save_detector(folder: Path, header: dict[str, Any], stages: Stages) -> None:
+    if stages.scorer:
+        prompt = qa.Prompt.from_json(json.dumps(header["prompt"]))
+        place = folder / DETECTORS / folder_name(stages.data.name)
+        # Saving refuses to replace a file that it cannot read, but this one is the run's own.
+        shutil.rmtree(place, ignore_errors=True)
+        detect.Detector(stages.scorer, prompt, provenance_of(header)).save(place)
 
 
 def _facts(datasets: Sequence[Stages]) -> dict[str, Any]:
@@ -79,7 +99,7 @@ def _dataset_facts(stages: Stages) -> dict[str, Any]:
         "excluded": dict(Counter(examples["excluded"].dropna())),
         "problem": stages.problem,
         "layer": None if stages.problem else stages.analysis.layer,
-        "detector": any(stages.detectors()),
+        "detector": stages.scorer is not None,
     }
 
 

@@ -44,6 +44,9 @@ class Task:
     def tables(self) -> dict[str, pd.DataFrame]:
         return self.open().tables(self.stage)
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return self.open().tensors(self.stage)
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -65,7 +68,7 @@ class Stages:
     def experiment(self, name: str) -> Iterator[Task]:
         """One of `pathways.EXPERIMENTS`, in pieces no larger than a shard."""
         if self._runs(name):
-            rows, size = self._select(name)[0], self.data.settings.shard_rows
+            rows, size = self._selected[name][0], self.data.settings.shard_rows
             for index, start in enumerate(range(0, len(rows), size)):
                 part = rows[start : start + size]
                 inputs = [positions(self.data.settings), part["id"].tolist()]
@@ -96,14 +99,20 @@ class Stages:
     @cached_property
     def analysis(self) -> pathways.Analysis:
         """The stored probes, with their tables."""
-        stored = self._probes.open().tensors("probes")
+        stored = self._probes.tensors()
         probes = {
             name: pathways.probes_at(name, stored[f"weight/{name}"], stored[f"bias/{name}"])
             for name in positions(self.data.settings)
         }
         return pathways.Analysis(probes, int(stored["layer"]), self._probes.tables())
 
-    def evidence(self) -> "detect.Evidence":
+    @cached_property
+    def scorer(self) -> detect.Scorer | None:
+        """The stored parameters of the `default` detector, if that stage ran."""
+        stored = (task.tensors() for task in self.detectors())
+        return next(map(detect.Scorer.from_tensors, stored), None)
+
+    def evidence(self) -> detect.Evidence:
         """What the detectors are fitted and tested on."""
         return detect.Evidence(self.data.kept, self.data.arrays)
 
@@ -115,7 +124,7 @@ class Stages:
         if self._runs("idk"):
             idk = examples["id"].map(self.data.asked_again("idk"))
             examples = examples.assign(idk=idk.astype("boolean"))
-        left_out = [{"skipped": self._select(n)[1]} for n in pathways.EXPERIMENTS if self._runs(n)]
+        left_out = [{"skipped": skipped} for _, skipped in self._selected.values()]
         parts = [*(task.tables() for task in self._table_tasks()), *left_out]
         return {"examples": examples, **pathways.merge_tables(parts)}
 
@@ -148,9 +157,12 @@ class Stages:
         biases = {f"bias/{name}": probes.bias for name, probes in analysis.probes.items()}
         return {**weights, **biases, "layer": torch.tensor(analysis.layer), **analysis.tables}
 
-    def _select(self, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-        sample = sample_sizes(self.data.settings)[name]
-        return pathways.select_rows(name, self.data.kept, sample, self.data.settings.seed)
+    @cached_property
+    def _selected(self) -> dict[str, tuple[pd.DataFrame, pd.DataFrame]]:
+        """For each experiment that runs, the rows it takes and the `skipped` lines of the rest."""
+        sizes, seed = sample_sizes(self.data.settings), self.data.settings.seed
+        names = filter(self._runs, pathways.EXPERIMENTS)
+        return {n: pathways.select_rows(n, self.data.kept, sizes[n], seed) for n in names}
 
     def _ask_again(self, stage: str, rows: pd.DataFrame) -> Outputs:
         return ask_again(self.examinee(), stage, rows)
@@ -174,11 +186,12 @@ class Stages:
         return {"scores": torch.as_tensor(scores)}
 
     def _compare(self) -> Outputs:
-        given = {t.stage: t.open().tensors(t.stage)["scores"].numpy() for t in self.reweighting()}
+        given = {t.stage: t.tensors()["scores"].numpy() for t in self.reweighting()}
         if self._runs("p_true"):
             given["p_true"] = self.data.kept["id"].map(self.data.asked_again("p_true")).to_numpy()
         comparison = detect.compare(self.evidence(), given=given, seeds=self._seeds())
-        return {"detectors": comparison.detectors, "scores": comparison.scores}
+        tables = {"detectors": comparison.detectors, "scores": comparison.scores}
+        return {**tables, **comparison.scorer.tensors()}
 
     def _seeds(self) -> tuple[int, ...]:
         return tuple(range(self.data.settings.seed, self.data.settings.seed + SEEDS))

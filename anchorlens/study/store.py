@@ -23,6 +23,7 @@ from anchorlens.study.files import atomic, write_json
 
 Outputs = Mapping[str, Tensor | pd.DataFrame]
 LEDGER = "done.json"
+_HALVES = (torch.bfloat16, torch.float16)
 
 
 class Store:
@@ -76,7 +77,7 @@ class Store:
         """A stage's tensors, by name, read into memory."""
         files = set(self._ledger[stage]["tensors"].values())
         stored = {name: t for file in files for name, t in load_file(self.folder / file).items()}
-        return {name: t.float() if t.is_floating_point() else t for name, t in stored.items()}
+        return {name: t.float() if t.dtype in _HALVES else t for name, t in stored.items()}
 
     def tensor_files(self, stage: str) -> dict[str, Path]:
         """The file that holds each of a stage's tensors."""
@@ -134,7 +135,7 @@ class DiskArray:
 def _narrow(tensor: Tensor) -> Tensor:
     """A half-precision model's activations, stored in half the space with no loss."""
     if tensor.dtype == torch.float32:
-        for dtype in (torch.bfloat16, torch.float16):
+        for dtype in _HALVES:
             if torch.equal((half := tensor.to(dtype)).float(), tensor):
                 return half.contiguous()
     # A copy, because safetensors refuses tensors that share memory.

@@ -33,7 +33,8 @@ def describe_study(study: "Study") -> str:
 
 def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
     right = "" if facts["accuracy"] is None else f", {facts['accuracy']:.0%} answered right"
-    yield f"{name}: {facts['rows']:,} rows ({facts['train']:,} train, {facts['test']:,} test){right}"
+    split = f"{facts['train']:,} train, {facts['test']:,} test"
+    yield f"{name}: {facts['rows']:,} rows ({split}){right}"
     if facts["excluded"]:
         yield "  Excluded: " + ", ".join(f"{why} ({n:,})" for why, n in facts["excluded"].items())
 

@@ -1,0 +1,119 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from transformers import LlamaConfig
+
+from anchorlens.cli import main
+from tests.study import toy
+
+FORMULAS = ["=1+1 is the capital of Peru?", "@Rome is in what country?", "-Lima, or +Paris?"]
+
+
+def run(capsys, *arguments):
+    status = main([str(argument) for argument in arguments])
+    return status, *capsys.readouterr()
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "anchorlens", "study", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--dry-run" in done.stdout
+    assert "pydantic" in imported
+    assert not imported & {"torch", "numpy", "pandas", "transformers", "plotly"}
+
+
+def test_study_ends_with_a_summary_and_the_reports_path(capsys, speaker_folder, questions, copied):
+    config = copied.with_name("study.toml")
+    config.write_text(f"model = '{speaker_folder}'\ndata = '{questions}'\nlimit = 5\n")
+    flags = ["--config", config, "--limit", 48, "--out", copied, *toy.FLAGS]
+    status, out, _ = run(capsys, "study", *flags)
+    assert status == 0
+    assert all(text in out for text in ("toy: 48 rows", "AUROC", "Q-Anchored", "I don't know"))
+    assert out.endswith(f"Report: {copied / 'report.html'}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["study", "--data", "missing.csv"], "missing.csv: There is no such file"),
+        (["study", "--model", "./no/such/model"], "Cannot load the model"),
+        (["study", "--config", "missing.toml"], "Cannot read the settings file"),
+        (["study", "--limit", "many"], "limit cannot be 'many'"),
+        (["report", "nowhere"], "not a run folder"),
+        (["score", "nowhere", "--question", "Why?"], "not a run folder"),
+        (["score", "nowhere", "--question", "Why?", "--out", "a.xlsx"], "End its name in .csv"),
+    ],
+)
+def test_bad_input_gives_one_line_and_writes_nothing(
+    capsys, tmp_path, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(tmp_path)
+    status, _, err = run(capsys, *arguments)
+    assert (status, err.count("\n")) == (1, 1)
+    assert message in err
+    assert not list(tmp_path.iterdir())
+
+
+def test_preview_shows_the_prompt_and_anchors(capsys, speaker_folder, questions):
+    flags = ["--model", speaker_folder, "--data", questions, "--prompt", r"Ask {question}\nSay"]
+    _, out, _ = run(capsys, "preview", "--rows", 2, *flags)
+    assert "| Ask What is the capital of Ban0?\n  | Say" in out
+    assert out.count("question  What") == 2
+    assert "<capital> of [Ban0]" in out
+    assert "graded" in run(capsys, "preview", "--answers", *flags)[1]
+
+
+def test_a_dry_run_needs_only_a_config_and_refuses_what_cannot_fit(
+    capsys, questions, tmp_path, monkeypatch
+):
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    LlamaConfig(vocab_size=128256, **shape, **heads).save_pretrained(tmp_path)
+    flags = ["study", "--dry-run", "--model", tmp_path, "--data", questions, "--dtype", "bfloat16"]
+    flags += ["--out", tmp_path / "run", "--device-map", "auto", "--max-memory"]
+    status, out, _ = run(capsys, *flags, "0=80GB", "1=80GB")
+    assert status == 0
+    assert "70.55B parameters" in out
+    assert "141.1 GB of weights" in out
+    assert "weights do not fit" in run(capsys, *flags, "0=80GB")[2]
+    monkeypatch.setattr("anchorlens.study.budget._free", lambda path: 10**9)
+    assert "do not fit on the disk" in run(capsys, *flags, "0=200GB")[2]
+    assert not (tmp_path / "run").exists()
+
+
+def test_report_draws_several_runs_and_spares_their_own(capsys, study, copied, tmp_path):
+    assert run(capsys, "report", study.folder, copied, "--out", tmp_path / "both.html")[0] == 0
+    assert (tmp_path / "both.html").stat().st_size > study.report.stat().st_size
+    assert "report of one run" in run(capsys, "report", study.folder, copied, "--out", copied)[2]
+
+
+def test_score_repeats_the_studys_own_test_scores(capsys, study, questions, tmp_path):
+    out = tmp_path / "scores.parquet"
+    flags = ["--data", questions, "--out", out, "--max-error", 0.5]
+    _, _, err = run(capsys, "score", study.folder, *flags)
+    expected = study.scores[study.scores["method"] == "default"].set_index("id")["score"]
+    found = pd.read_parquet(out).set_index("id")
+    assert len(found) == 64
+    assert found["p_correct"][expected.index].tolist() == pytest.approx(expected.tolist(), abs=1e-3)
+    assert "at most 50% wrong" in err
+    assert "answered" in found
+
+
+def test_score_keeps_formulas_inert_in_csv_and_as_typed_in_json(capsys, study, tmp_path):
+    _, out, _ = run(capsys, "score", study.folder, *(f"--question={text}" for text in FORMULAS))
+    rows = list(csv.DictReader(io.StringIO(out)))
+    assert [row["question"] for row in rows] == [f"'{text}" for text in FORMULAS]
+    assert not any(cell.startswith(("=", "@", "+")) for row in rows for cell in row.values())
+    run(capsys, "score", study.folder, "--question", FORMULAS[0], "--out", tmp_path / "s.json")
+    assert json.loads((tmp_path / "s.json").read_text())[0]["question"] == FORMULAS[0]
+
+
+def test_score_will_not_write_over_its_input(capsys, study, questions):
+    flags = ["--data", questions, "--out", questions]
+    assert "holds the questions" in run(capsys, "score", study.folder, *flags)[2]

@@ -1,0 +1,79 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from anchorlens.study.files import atomic, folder_name
+from anchorlens.study.store import DiskArray, Store
+
+VALUES = torch.randn(11, 4, 3, generator=torch.Generator().manual_seed(0))
+
+
+def stored(folder, outputs, key="key"):
+    store = Store(folder)
+    store.run("stage", key, lambda: outputs)
+    store.commit()
+    return Store(folder)
+
+
+@pytest.fixture(scope="module")
+def array(tmp_path_factory):
+    stores = [stored(tmp_path_factory.mktemp("shard"), {"x": x}) for x in VALUES.split([5, 1, 5])]
+    return DiskArray("x", [store.tensor_files("stage")["x"] for store in stores])
+
+
+@given(st.lists(st.integers(0, 10), max_size=15), st.slices(4) | st.integers(0, 3))
+def test_a_disk_array_reads_like_the_tensor_that_was_cut_up(array, rows, layers):
+    if isinstance(layers, slice):
+        layers = slice(layers.start, layers.stop)
+    assert torch.equal(array[np.array(rows, int), layers], VALUES[rows][:, layers])
+
+
+def test_a_disk_array_takes_masks_and_slices(array):
+    mask = np.arange(11) % 3 == 0
+    assert array.shape == (11, 4, 3)
+    assert torch.equal(array[mask], VALUES[mask])
+    assert torch.equal(array[4:7], VALUES[4:7])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_takes_half_the_space_and_loses_nothing(tmp_path, dtype):
+    full = VALUES.repeat(100, 1, 1)
+    sizes = []
+    for name, values in {"full": full, "half": full.to(dtype).float()}.items():
+        store = stored(tmp_path / name, {"x": values})
+        assert torch.equal(store.tensors("stage")["x"], values)
+        sizes.append(store.tensor_files("stage")["x"].stat().st_size)
+    assert sizes[1] < 0.51 * sizes[0]
+
+
+def test_a_stage_is_done_only_once_committed_and_only_for_its_key(tmp_path):
+    store = Store(tmp_path)
+    store.run("stage", "old", lambda: {"table": pd.DataFrame({"a": [1]})})
+    assert not Store(tmp_path).has("stage", "old")
+    store.commit()
+    assert Store(tmp_path).has("stage", "old")
+    assert not Store(tmp_path).has("stage", "new")
+    stored(tmp_path, {"x": VALUES}, "new")
+    assert {path.name for path in tmp_path.iterdir()} == {"done.json", "stage.new.safetensors"}
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path):
+    def write():
+        with atomic(tmp_path / "file") as scratch:
+            scratch.write_text("half")
+            raise KeyboardInterrupt
+
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        write()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_data_set_names_make_distinct_folders_inside_the_run():
+    folders = [folder_name(name) for name in ["nq", "NQ", "../nq", "n/q", "n q", "..", ""]]
+    assert folders[0] == "nq"
+    assert len({folder.lower() for folder in folders}) == len(folders)
+    assert not any("/" in folder or folder.startswith(".") for folder in folders)

@@ -19,6 +19,7 @@ from pathlib import Path
 import pandas as pd
 
 from anchorlens import qa
+from anchorlens.qa.reader import read_responses
 from anchorlens.tokenizing import Span
 
 TIMED_ROWS = 10_000
@@ -111,13 +112,14 @@ def overlaps(span: Span, others: list[Span]) -> bool:
     return any(start < span[1] and span[0] < end for start, end in others)
 
 
-def timings() -> pd.Series:
+def timings() -> pd.DataFrame:
     """Seconds for 10,000 rows. One system's responses are short; the others' run to paragraphs."""
     table = labelled("answer_judgments.jsonl")
     mixed = table.sample(TIMED_ROWS, random_state=0)
     short = table.loc[list(islice(cycle(table.index[table["system"] == "fid"]), TIMED_ROWS))]
     # Repeated rows would be answered once, so each copy gets a question of its own.
     numbered = [f"{question} {n}" for n, question in enumerate(short["question"])]
+    read_responses(["Who?"], ["Me."])  # Imports and loading are paid once, whatever the rows.
     jobs = {
         "grade": lambda: list(
             map(qa.grade, mixed["response"], mixed["aliases"], mixed["question"])
@@ -128,13 +130,13 @@ def timings() -> pd.Series:
             list(mixed["question"]), list(mixed["response"])
         ),
     }
-    return pd.Series({name: seconds(job) for name, job in jobs.items()}, name="seconds")
+    return pd.DataFrame({name: seconds(job) for name, job in jobs.items()}).T
 
 
-def seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(job: Callable[[], object]) -> dict[str, float]:
+    wall, cpu = time.perf_counter(), time.process_time()
     job()
-    return time.perf_counter() - start
+    return {"wall": time.perf_counter() - wall, "CPU": time.process_time() - cpu}
 
 
 if __name__ == "__main__":

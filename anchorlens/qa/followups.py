@@ -41,11 +41,12 @@ def abstains(
     model: Model, questions: Sequence[str], prompt: Prompt
 ) -> Bool[np.ndarray, " example"]:
     """Ask again, with leave to say "I don't know", and tell for each question whether it did."""
-    responses = respond(model, list(questions), _with_leave(prompt, model))
+    responses = respond(model, list(questions), with_leave(prompt, model))
     return np.array([is_abstention(response.text) for response in responses], dtype=bool)
 
 
-def _with_leave(prompt: Prompt, model: Model) -> Prompt:
+def with_leave(prompt: Prompt, model: Model) -> Prompt:
+    """The prompt, with leave to say "I don't know"."""
     system = " ".join(filter(None, [prompt.template.system, _LEAVE]))
     template = accepted(replace(prompt.template, system=system), model.tokenizer)
     if prompt.thinking:

@@ -16,26 +16,35 @@ _DECLINES = re.compile(
         | do{_NOT}\sknow)\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )
-_GUESSES = re.compile(
-    r"\b(?:but|however|though)\b"
-    r"(?![^.]{0,60}\b(?:please|help|happy|recommend|suggest|check|if you|you (?:can|could|may))\b)"
-    r"|\b(?:maybe|perhaps|probably|i think|i believe|my guess)\b",
-    re.IGNORECASE,
+_TURNS = re.compile(r"(?i)\b(?:but|however|though|maybe|perhaps|probably|i think|i believe)\b")
+_OFFERS = re.compile(
+    r"(?i)[^.]{0,60}\b(?:please|help|assist|happy|recommend|suggest|check|general|designed|if you"
+    r"|you (?:can|could|may))\b"
 )
+_APOLOGY = re.compile(r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question")
 
 
 def is_abstention(response: str) -> bool:
     """Whether a response declines to answer. "I'm not sure, but I think Lima" does not."""
     text = " ".join(response.replace("’", "'").split())
-    found = _DECLINES.search(text)
-    if found is None or _GUESSES.search(text, found.end()):
+    if (found := _DECLINES.search(text)) is None:
         return False
     before, rest = text[: found.start()], text[found.start() :]
-    # In 'She sang "I Have No Idea"' and "I Can't Help Myself" the words are a title.
-    is_title = re.match(r"I \S+ [A-Z][a-z]", rest) and not re.fullmatch(
-        r"(?i)i don't know\W*", text
-    )
-    answered = re.search(r"[.!;,] ", before) and not re.search(
-        r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question", before
-    )
-    return not (is_title or answered or (before.strip() and before[-1] in "\"“'"))
+    answered = re.search(r"[.!;,] ", before) and not _APOLOGY.search(before)
+    return not (answered or _is_title(before, rest) or _guesses(text[found.end() :]))
+
+
+def _is_title(before: str, rest: str) -> bool:
+    """Whether the words are quoted, or have the capitals of "I Can't Help Myself"."""
+    has_capitals = re.match(r"I \S+ [A-Z][a-z]", rest) is not None
+    is_plain = re.fullmatch(r"(?i)i don't know\W*", before + rest) is not None
+    return (has_capitals and not is_plain) or (len(before) > 1 and before[-1] in "\"“'")
+
+
+def _guesses(after: str) -> bool:
+    """Whether an answer follows after all, rather than an offer of other help."""
+    turn = _TURNS.search(after)
+    if turn is None or _OFFERS.match(after, turn.end()):
+        return False
+    rest = after[turn.end() :]
+    return len(rest.split()) < 12 or re.search(r"[a-z,] [A-Z][a-z]|\d", rest) is not None

@@ -87,7 +87,9 @@ class Sentence:
     def _locates(self) -> bool:
         """Whether the response repeats a name and then places it, as "Kanpur, India" does."""
         first = next((i for i, is_new in enumerate(self.new) if is_new), 0)
-        follows = first > 0 and (self.gap(first) == ", " or self.words[first - 1].key == "in")
+        follows = (
+            re.search(r"(?:,| in)(?: the)? $", self.text[: self.words[first].start]) is not None
+        )
         return follows and self.words[0].is_capital and self._only_new_name() is not None
 
     def _only_new_name(self) -> Span | None:

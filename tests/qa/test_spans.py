@@ -81,6 +81,7 @@ def test_a_given_subject_and_relation_are_found(question, subject, relation, sta
         ("Is Lima in Peru?", "Yes, Lima is the capital of that country.", "Yes"),
         ("What is it?", "a string instrument", "string instrument"),
         ("In which country is Kanpur?", "Kanpur, India", "India"),
+        ("In which country is Goes?", "Goes in the Netherlands", "Netherlands"),
         ("Which film has wind?", "Gone with the Wind", "Gone with the Wind"),
         ("Where is it?", "東京", "東京"),
     ],

@@ -127,8 +127,9 @@ EXPERIMENT_CHARTS: dict[str, Chart] = {
     ),
     "heads": Heads(
         "Which heads carry the question",
-        "Knockout in one head at a time, read by the probe of the chosen layer. Blue heads "
-        "support its verdict. Heads above that layer cannot reach it.",
+        "Knockout in one head at a time, read by the probe of the chosen layer. Without a "
+        "blue head the verdict weakens, and without a red one it hardens. Heads above that layer "
+        "cannot reach it.",
     ),
 }
 
@@ -150,7 +151,8 @@ CHECK_CHARTS: dict[str, Chart] = {
     ),
     "ungrouped": Lines(
         "Mean ΔP without grouping",
-        "Over all test rows, so that the exact knockout gains nothing from having chosen them.",
+        "Over all test rows, so that the exact knockout gains nothing from having chosen them. "
+        "Rows that move in opposite directions cancel here, so read it with the distribution.",
         {"knockout": "Exact question tokens", "random_knockout": "Random tokens"},
         _DELTA,
         _ALL,

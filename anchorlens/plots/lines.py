@@ -67,7 +67,8 @@ class Lines(Chart):
             for title, part in facets.cells
         ]
         x = self.x.axis() if self.x else layer_axis(rows, view)
-        return compose(panels, rows, title=self.title, x=x, y=self.y.axis(), columns=facets.columns)
+        y = self.y.axis() | (_log_range(rows) if self.y.settings.get("type") == "log" else {})
+        return compose(panels, rows, title=self.title, x=x, y=y, columns=facets.columns)
 
     @property
     def _by_dataset(self) -> bool:
@@ -167,6 +168,14 @@ def layer_values(rows: pd.DataFrame, view: View) -> pd.Series:
         return rows["layer"]
     last = rows["n_layers"].max() - 1 if "n_layers" in rows else rows["layer"].max()
     return rows["layer"] / max(last, 1)
+
+
+def _log_range(rows: pd.DataFrame) -> Spec:
+    """Room for every value, but not for a tiny group's band, which can span many decades."""
+    large = rows[rows["n"] >= rows["n"].max() / 20]
+    shown = np.concatenate([rows["value"], large["low"], large["high"]])
+    logs = np.log10(shown[shown > 0])
+    return {"range": [logs.min() - 0.1, logs.max() + 0.1]} if len(logs) else {}
 
 
 def origin(rows: pd.DataFrame) -> Spec:

@@ -84,6 +84,12 @@ def test_the_chosen_layer_has_the_largest_dot():
     assert np.argmax(line.marker.size) == 3
 
 
+def test_a_tiny_groups_band_does_not_set_a_logarithmic_axis():
+    table = summary().assign(measure="popularity", value=100.0, low=10.0, high=1000.0, n=500)
+    table.loc[0, ["low", "high", "n"]] = 0.001, 1e9, 3
+    assert plots.figure("popularity", table).layout.yaxis.range == pytest.approx((0.9, 3.1))
+
+
 def test_users_text_is_neither_tag_nor_tex_nor_template():
     assert plain("<b>$x$ %{y} &lt;") == "&lt;b&gt;&#36;x&#36; &#37;{y} &amp;lt;"
     figure = plots.figure("knockout", summary([("<i>", 3)], ["<b>"]))

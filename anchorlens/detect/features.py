@@ -18,7 +18,7 @@ from anchorlens.probes import Stored
 KNOCKED_OUT = f"knockout/{DEFAULT_POSITION}"
 UNTOUCHED = {
     DEFAULT_POSITION: POSITIONS[DEFAULT_POSITION],
-    "attn_out/final": POSITIONS["attn_out/final"],
+    "mlp_out/final": POSITIONS["mlp_out/final"],
     "mlp_out/subject": Activations("mlp_out", Anchor("subject").last),
 }
 #: The inputs that get a probe at every layer, each a signed sum of named activations.

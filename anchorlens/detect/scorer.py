@@ -27,7 +27,7 @@ from anchorlens.probes import Stored, apply_probes, fit_probes
 PROBE_STRENGTH = 1 / 4
 # In nats per row: a layer whose loss is this much higher gets 1/e of the weight.
 TEMPERATURE = 0.025
-STACK_STRENGTH = 10.0
+STACK_STRENGTH = 6.0
 _WEIGHT = "weight/"
 
 

@@ -18,9 +18,9 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.linalg import vecdot
 
+from anchorlens.engine import fast_products
 from anchorlens.errors import AnchorlensError
 
-RANK = 32
 MAX_STEPS = 5000
 SEARCH_STEPS = 2
 TINY = 1e-30
@@ -49,9 +49,9 @@ class Features(NamedTuple):
     spectrum: Float[Tensor, "layer 1 rank"]
 
     @classmethod
-    def of(cls, values: Float[Tensor, "layer row d"]) -> "Features":
+    def of(cls, values: Float[Tensor, "layer row d"], rank: int) -> "Features":
         # The sketch sets the speed of convergence only, not the answer.
-        rank = min(RANK, *values.shape[1:])
+        rank = min(rank, *values.shape[1:])
         noise = torch.randn(rank, values.shape[1], generator=torch.Generator().manual_seed(0))
         basis = _orthonormal(_product(noise.to(values).expand(len(values), -1, -1), values))
         basis = _orthonormal(_product(_product(basis, values.mT), values))
@@ -151,8 +151,9 @@ def _product(
 ) -> Float[Tensor, "layer m n"]:
     if left.device.type != "cpu" or left.shape[1] == 1:
         return left @ right
-    # Under `fast_products`, `F.linear` runs at up to twice the rate of a batched product.
-    return torch.stack([F.linear(a, b.T) for a, b in zip(left, right, strict=True)])
+    # Layer by layer, this runs at up to twice the rate of one batched product.
+    with fast_products():
+        return torch.stack([F.linear(a, b.T) for a, b in zip(left, right, strict=True)])
 
 
 def _dot(left: Tensor, right: Tensor) -> Tensor:

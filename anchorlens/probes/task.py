@@ -11,7 +11,6 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from anchorlens.engine import fast_products
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.chunks import Stored, layer_chunks, row_indices
 from anchorlens.probes.folds import assign_folds, can_fit, group_codes, require_both_classes
@@ -74,8 +73,7 @@ class Task(NamedTuple):
             raise AnchorlensError(f"The tolerance must be positive, not {tolerance}.")
         device = device or getattr(self.activations, "device", "cpu")
         chunks = layer_chunks(self.activations, self.rows, device)
-        with fast_products():
-            parts = [self._fit_chunk(*chunk, cross_validate, tolerance) for chunk in chunks]
+        parts = [self._fit_chunk(*chunk, cross_validate, tolerance) for chunk in chunks]
         fitted = Fitted(*(torch.cat(field) for field in zip(*parts, strict=True)))
         for field in (fitted.weight, fitted.bias, fitted.logits):
             field[~self.usable] = torch.nan
@@ -85,7 +83,8 @@ class Task(NamedTuple):
         self, at: slice, values: Float[Tensor, "layer row d"], validate: bool, tolerance: float
     ) -> Fitted:
         standard, mean, scale = _standardise(values, at)
-        features = Features.of(standard)
+        # A finer preconditioner pays for itself only when many problems share it.
+        features = Features.of(standard, rank=32 if validate else 16)
         labels, l2 = self.labels[at, None].to(values), self.l2[at].to(values)
         solutions, start, logits = [], None, l2[:, :0]
         if validate:
@@ -128,7 +127,9 @@ def _standardise(values: Float[Tensor, "layer row d"], at: slice) -> tuple[Tenso
     """The values with mean 0 and variance 1 over rows, their mean, and their scale."""
     mean = values.mean(1, keepdim=True)
     centred = torch.sub(values, mean, out=values.new_empty(values.shape))
-    scale = centred.square().mean(1, keepdim=True).sqrt()
+    # Block by block, so that the squares stay in the cache.
+    squares = sum(block.square().sum(1, keepdim=True) for block in centred.split(64, 1))
+    scale = torch.sqrt(squares / values.shape[1])
     if len(broken := (~scale.isfinite()).nonzero()):
         raise AnchorlensError(
             f"The activations of layer {at.start + int(broken[0, 0])} are not all finite. "

@@ -49,19 +49,25 @@ def random_llama(shape: str, dtype: torch.dtype) -> Any:
     module = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="eager")
     print(f"{module.num_parameters() / 1e9:.2f}B parameters in {dtype}")
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    # Ids past the tokenizer's own have no text, so they must never be the likeliest.
+    module.lm_head.weight.data[len(tokenizer) :] = 0
     return build_bridge_from_module(
-        module.eval(), type(module).__name__, hf_config=config, tokenizer=tokenizer
+        module.eval(),
+        type(module).__name__,
+        hf_config=config,
+        tokenizer=tokenizer,
+        model_name=shape,
     )
 
 
 def whole_study(model: Any, rows: int) -> None:
-    """Every stage. Random weights get nothing right, so most rows bring a response, half right."""
-    table = qa.load("atlas", limit=rows).to_pandas()
-    gold = table["aliases"].str[0]
-    table["response"] = gold.where(table.index % 2 == 0, "Oslo").where(table.index >= 4, None)
+    """Every stage. Random weights get nothing right, so one data set brings its own responses."""
+    table = qa.load("atlas", limit=rows).to_pandas().drop(columns="excluded")
+    responses = table["aliases"].str[0].where(table.index % 2 == 0, "Gotham")
+    data = {"given": table.assign(response=responses), "generated": table[:4]}
     settings = {"prompt": TEMPLATE, "max_new_tokens": 3, "sample": {"heads": 1, "window": 4}}
     with tempfile.TemporaryDirectory() as out:
-        study = al.run_study(model, table.drop(columns="excluded"), out=out, **settings)
+        study = al.run_study(model, data, out=out, **settings)
         if empty := [name for name, found in study.tables.items() if found.empty]:
             raise SystemExit(f"Empty tables: {empty}")
         print(study, study.info["seconds"], sep="\n")

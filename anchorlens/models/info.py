@@ -18,6 +18,9 @@ def adapt(model: Model) -> Adapter:
     if "TransformerBridge" in classes:
         return BridgeAdapter(model)
     if "HookedTransformer" in classes:
+        # It would attend to padding, and edits to edges look only backwards.
+        if model.cfg.attention_dir != "causal":
+            raise AnchorlensError("This model's attention is bidirectional; it must be causal.")
         return HookedAdapter(model)
     raise AnchorlensError(
         f"Expected a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
@@ -67,7 +70,9 @@ def fingerprint(model: Model) -> str:
     for module in model.modules():
         if module._parameters:
             with align_module_device(module):
-                digests |= {_digest(weight) for weight in module.parameters(recurse=False)}
+                # A bias of zeros is no bias, and TransformerLens 3.9 adds one that 4.x does not.
+                own = [w for w in module.parameters(recurse=False) if w.ndim > 1 or w.any()]
+                digests |= set(map(_digest, own))
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
 

@@ -52,7 +52,7 @@ def load_model(
     name = str(name_or_folder)
     if device is not None and device_map is not None:
         raise AnchorlensError("Give either device or device_map, not both.")
-    device = _check_device(device or default_device())
+    device = check_device(device or default_device())
     if isinstance(dtype, str) and dtype not in _DTYPES:
         raise AnchorlensError(f"Unknown dtype {dtype!r}. Choose from {', '.join(_DTYPES)}.")
     dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype or default_dtype(device)
@@ -107,7 +107,8 @@ def load_tokenizer(
         )
 
 
-def _check_device(name: str | torch.device) -> torch.device:
+def check_device(name: str | torch.device) -> torch.device:
+    """The device of that name, if this machine has it."""
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

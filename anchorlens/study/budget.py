@@ -9,14 +9,14 @@ from typing import Any
 import pandas as pd
 import psutil
 import torch
-from accelerate.utils import convert_file_size_to_int
 from transformers import AutoModelForCausalLM
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import default_device, default_dtype, load_config
+from anchorlens.models.loading import check_device
 from anchorlens.study.claim import RUNS, run_stem
 from anchorlens.study.passes import positions, sample_sizes
-from anchorlens.study.settings import Settings
+from anchorlens.study.settings import Settings, locate
 from anchorlens.study.shards import SHARD_CHARACTERS, text_lengths
 
 CHARACTERS_PER_TOKEN = 4
@@ -75,9 +75,9 @@ class Budget:
 
 def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget of a study of these rows. Only the model's config is read."""
-    config = load_config(settings.model, **settings.hub_options)
+    config = load_config(locate(settings.model), **settings.hub_options)
     text, parameters = config.get_text_config(), _count_parameters(config, settings)
-    device = torch.device(settings.device or default_device())
+    device = check_device(settings.device or default_device())
     dtype = getattr(torch, settings.dtype) if settings.dtype else default_dtype(device)
     lengths = pd.concat([text_lengths(table) for table in tables.values()])
     tokens = lengths.sum() / CHARACTERS_PER_TOKEN + len(lengths) * TOKENS_AFTER_QUESTION
@@ -103,10 +103,16 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
 
 
 def _count_parameters(config: Any, settings: Settings) -> int:
-    with torch.device("meta"):
-        shell = AutoModelForCausalLM.from_config(
-            config, trust_remote_code=settings.trust_remote_code
-        )
+    try:
+        with torch.device("meta"):
+            shell = AutoModelForCausalLM.from_config(
+                config, trust_remote_code=settings.trust_remote_code
+            )
+    except ValueError as error:
+        raise AnchorlensError(
+            f"{settings.model} is a {config.model_type} model, which cannot be built as a causal "
+            "language model. Choose a decoder, such as a Llama, Qwen, Gemma or GPT-2."
+        ) from error
     return sum(parameter.numel() for parameter in shell.parameters())
 
 
@@ -133,7 +139,7 @@ def _memory(settings: Settings, device: torch.device) -> tuple[str, float]:
         rooms[str(index)] = torch.cuda.get_device_properties(index).total_memory
     if not settings.device_map:
         return str(device), rooms.get(str(device.index or 0) if device.type == "cuda" else "cpu", 0)
-    rooms = {k: convert_file_size_to_int(v) for k, v in settings.max_memory.items()} or rooms
+    rooms = dict(settings.max_memory) or rooms
     if settings.offload_folder:
         rooms["disk"] = _free(settings.offload_folder)
     names = [f"cuda:{name}" if name.isdigit() else name for name in rooms]

@@ -18,6 +18,7 @@ from anchorlens.study.files import digest, slug, write_json
 from anchorlens.study.folder import (
     FORMAT,
     INFO,
+    DroppedRowsError,
     OtherRunError,
     check_same_run,
     earlier_info,
@@ -51,7 +52,7 @@ def make_header(settings: Settings, examinee: Examinee) -> Header:
 @contextmanager
 def claim(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]) -> Iterator[Path]:
     """Lock the study's folder and plan its shards. A folder that is refused is left untouched."""
-    folder = settings.out.expanduser() if settings.out else _choose(settings, header, tables)
+    folder = settings.out or _choose(settings, header, tables)
     _plan(folder, settings, header, tables)
     with locked(folder):
         # Again, since another process may have written between the first look and the lock.
@@ -103,4 +104,16 @@ def _plan(
     folder: Path, settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]
 ) -> list[Shard]:
     check_same_run(folder, header)
+    _check_keeps_examples(folder, tables)
     return plan_shards(folder, tables, settings.shard_rows)
+
+
+def _check_keeps_examples(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
+    """Protect a finished run's tables even when its shards have been deleted to save space."""
+    try:
+        held = pd.read_parquet(folder / "examples.parquet", columns=["dataset", "id", "question"])
+    except (OSError, ValueError):
+        return
+    for name, rows in held.groupby("dataset"):
+        if name not in tables or len(rows.merge(tables[str(name)][["id", "question"]])) < len(rows):
+            raise DroppedRowsError(folder, str(name))

@@ -31,6 +31,15 @@ class OtherRunError(AnchorlensError):
         super().__init__(f"{folder} holds {holds}. It was left untouched. {remedy}.")
 
 
+class DroppedRowsError(OtherRunError):
+    """The folder holds work on rows that this study does not have."""
+
+    def __init__(self, folder: Path, dataset: str) -> None:
+        holds = f"results for rows of {dataset} that this study lacks, or that have changed"
+        remedy = "Keep the same --data and at least the same --limit, or choose another --out"
+        super().__init__(folder, holds, remedy)
+
+
 def read_info(folder: Path) -> dict[str, Any]:
     """The folder's `study.json`, if it is of a format that this release can read."""
     try:

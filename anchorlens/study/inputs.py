@@ -12,7 +12,7 @@ from anchorlens import qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, load_model
 from anchorlens.study.passes import Examinee
-from anchorlens.study.settings import ModelOptions, Settings, make_settings
+from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
 from anchorlens.study.shards import index_rows
 from anchorlens.study.team import local_device
 from anchorlens.templates import Template
@@ -71,9 +71,9 @@ class Request:
 
 def open_model(name: str, options: ModelOptions) -> Any:
     """Load a model onto this process's device, or devices."""
-    memory = {int(k) if k.isdigit() else k: size for k, size in options.max_memory.items()}
+    memory = {int(k) if k.isdigit() else k: int(size) for k, size in options.max_memory.items()}
     return load_model(
-        str(path.resolve()) if (path := Path(name).expanduser()).is_dir() else name,
+        locate(name),
         device=options.device or (None if options.device_map else local_device()),
         max_memory=memory or None,
         **options.model_dump(include={"dtype", "device_map", "offload_folder"}),

@@ -39,7 +39,7 @@ def publish(
         return
     start = time.perf_counter()
     tables = _tables(datasets, header["model"])
-    info = header | _facts(datasets) | {"key": key, "complete": False}
+    info: dict[str, Any] = header | _facts(datasets) | {"key": key, "complete": False}
     if not current:
         # Between here and the last line, the folder holds some old tables and some new.
         write_json(folder / INFO, info)

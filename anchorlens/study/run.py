@@ -26,12 +26,12 @@ from anchorlens.models import load_tokenizer
 from anchorlens.study.budget import Budget, estimate
 from anchorlens.study.claim import claim, make_header
 from anchorlens.study.cohort import cohorts
-from anchorlens.study.folder import earlier_info, locked, read_info
+from anchorlens.study.folder import check_same_run, earlier_info, locked, read_info
 from anchorlens.study.inputs import Request
 from anchorlens.study.passes import Examinee, collect, is_collected
 from anchorlens.study.publish import publish
 from anchorlens.study.results import Study, load_study
-from anchorlens.study.settings import ANALYSES, Settings, validated
+from anchorlens.study.settings import ANALYSES, Settings, locate, validated
 from anchorlens.study.shards import read_plan
 from anchorlens.study.stages import Stages, Task
 from anchorlens.study.team import Team, join_team
@@ -67,10 +67,13 @@ def run_study(
         estimate(request.settings, tables).check()
     examinee = request.examinee(request.model())
     header = make_header(request.settings, examinee)
-    with join_team() as team, ExitStack() as stack:
+    team = join_team()
+    with ExitStack() as stack:
         stack.enter_context(al.options(**request.settings.engine_options))
         hold = partial(stack.enter_context, claim(request.settings, header, tables))
         folder = Path(team.agree(lambda: str(hold())))
+        # Each process has loaded a model of its own, perhaps on another kind of device.
+        check_same_run(folder, header)
         run = _Run(folder, request.settings, team, progress)
         run.collect(examinee, tables)
         stages = run.analyse(lambda: examinee)
@@ -142,7 +145,7 @@ def preview_study(
     elif request.held_model is not None:
         reader = request.held_model.tokenizer
     else:
-        reader = load_tokenizer(request.settings.model, **request.settings.hub_options)
+        reader = load_tokenizer(locate(request.settings.model), **request.settings.hub_options)
     examinee = request.examinee(reader)
     show = partial(qa.preview, reader, prompt=examinee.prompt, judge=examinee.judge, limit=rows)
     return {name: show(table.reset_index(drop=True)) for name, table in tables.items()}
@@ -190,7 +193,7 @@ _ORDER: dict[str, Callable[[Stages], Iterator[Task]]] = {
 def _checked_tables(request: Request) -> dict[str, pd.DataFrame]:
     """The rows, after the refusals that need no model and so need not wait for one to load."""
     if request.settings.out:
-        earlier_info(request.settings.out.expanduser())
+        earlier_info(request.settings.out)
     return request.tables()
 
 

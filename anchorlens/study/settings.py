@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     NonNegativeInt,
     PositiveInt,
@@ -60,7 +62,7 @@ class ModelOptions(BaseModel):
     """The precision of the weights (default: what suits the device)."""
     device_map: str | dict[str, int | str] | None = None
     """Spread the model over devices: auto, balanced, or in TOML a table of modules."""
-    max_memory: dict[str, str] = {}
+    max_memory: dict[str, ByteSize] = {}
     """What a device map may use of each device, such as 0=70GiB cpu=200GiB."""
     offload_folder: Path | None = None
     """Where a device map keeps the layers that fit in no device."""
@@ -87,12 +89,12 @@ class Settings(ModelOptions):
     """Files, hub data sets, atlas, popqa, triviaqa, hotpotqa or nq (default: some of atlas)."""
     limit: PositiveInt | None = None
     """Take a seeded sample of this many rows from each data set."""
-    out: Path | None = None
+    out: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     """The run folder (default: one under runs/, named after the settings)."""
     columns: dict[str, str] = {}
     """Which of your columns holds what, such as question=Frage."""
     prompt: str = "auto"
-    """auto, chat, few-shot, thinking, or a template that holds {question}."""
+    """auto, short, chat, few-shot, thinking, or a template that holds {question}."""
     max_new_tokens: PositiveInt | None = None
     """The longest response (default: what suits the prompt)."""
     seed: NonNegativeInt = 0
@@ -126,6 +128,8 @@ def make_settings(config: str | Path | None = None, **overrides: Any) -> Setting
     """
     values = {**(_read_toml(Path(config)) if config else {}), **overrides}
     settings = validated(Settings, values)
+    if (settings.judge_url or settings.judge_key_env) and not settings.judge:
+        raise AnchorlensError("A judge's endpoint needs its model too. Name that with --judge.")
     if settings.data:
         return settings
     sample = {"data": (DEFAULT_DATA,), "limit": settings.limit or DEFAULT_ROWS}
@@ -139,6 +143,12 @@ def validated(kind: type[Options], values: dict[str, Any]) -> Options:
     except ValidationError as error:
         lines = [_explain(problem, list(kind.model_fields)) for problem in error.errors()]
         raise AnchorlensError("\n".join(lines)) from None
+
+
+def locate(model: str) -> str:
+    """A model's hub id as it is, or its folder in a form that holds from any other folder."""
+    folder = Path(model).expanduser()
+    return str(folder.resolve()) if folder.is_dir() else model
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from anchorlens.study.files import digest, write_json
-from anchorlens.study.folder import OtherRunError
+from anchorlens.study.folder import DroppedRowsError, OtherRunError
 from anchorlens.study.store import Store
 
 PLAN = Path("shards", "plan.json")
@@ -47,7 +47,7 @@ def plan_shards(folder: Path, tables: Mapping[str, pd.DataFrame], size: int) -> 
     """The folder's shards, followed within each data set by new ones for the rows that they lack.
 
     Raises:
-        OtherRunError: If work was done on rows that `tables` does not hold.
+        DroppedRowsError: If work was done on rows that `tables` does not hold.
     """
     wanted = {name: set(table.index) for name, table in tables.items()}
     kept = [shard for shard in read_plan(folder) if _is_wanted(folder, shard, wanted)]
@@ -79,9 +79,7 @@ def _is_wanted(folder: Path, shard: Shard, wanted: Mapping[str, set[str]]) -> bo
     if wanted.get(shard.dataset, set()).issuperset(shard.rows):
         return True
     if shard.store(folder).seconds:
-        holds = f"results for rows of {shard.dataset} that this study lacks, or that have changed"
-        remedy = "Keep the same --data and at least the same --limit, or choose another --out"
-        raise OtherRunError(folder, holds, remedy)
+        raise DroppedRowsError(folder, shard.dataset)
     return False
 
 

@@ -4,7 +4,7 @@ A task's key is made from the keys of what it reads, so a stage is redone exactl
 inputs has changed. Listing the tasks computes nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -146,11 +146,16 @@ class Stages:
         checks = [name for name in pathways.CHECKS if name in settings.experiments]
         return self._task("probes", partial(self._fit, checks), [positions(settings), checks])
 
-    def _fit(self, checks: list[str]) -> Outputs:
+    def _fit(self, checks: Sequence[str]) -> Outputs:
         data, settings = self.data, self.data.settings
-        options = {"positions": positions(settings), "checks": checks, "seed": settings.seed}
         try:
-            analysis = pathways.analyse(data.kept, data.arrays, **options)
+            analysis = pathways.analyse(
+                data.kept,
+                data.arrays,
+                positions=positions(settings),
+                checks=checks,
+                seed=settings.seed,
+            )
         except AnchorlensError as error:
             return {"problem": pd.DataFrame({"message": [str(error)]})}
         weights = {f"weight/{name}": probes.weight for name, probes in analysis.probes.items()}

@@ -1,16 +1,21 @@
 """The processes that `torchrun` or `accelerate launch` started for one study."""
 
+import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+# A process may have to wait out a peer's whole stage, which can take hours.
+PATIENCE = timedelta(days=7)
+LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,7 @@ class Team:
 
     rank: int = 0
     size: int = 1
+    group: Any = None
 
     @property
     def leads(self) -> bool:
@@ -32,33 +38,31 @@ class Team:
     def wait(self) -> None:
         """Block until every process has come this far."""
         if self.size > 1:
-            dist.barrier()
+            dist.barrier(self.group)
 
     def agree(self, decide: Callable[[], str]) -> str:
-        """Have the leader decide, and give every process its answer."""
+        """Have the leader decide on a path, and give every process its answer."""
         answer = decide() if self.leads else ""
         if self.size == 1:
             return answer
         # Plain bytes, since torch's way of broadcasting objects is pickle.
-        message = torch.tensor(list(answer.encode().ljust(4096, b"\0")), dtype=torch.uint8)
-        dist.broadcast(message, src=0)
-        return bytes(message.tolist()).rstrip(b"\0").decode()
+        padded = os.fsencode(answer).ljust(LONGEST_PATH, b"\0")
+        message = torch.tensor(list(padded), dtype=torch.uint8)
+        dist.broadcast(message, src=0, group=self.group)
+        return os.fsdecode(bytes(message.tolist()).rstrip(b"\0"))
 
 
-@contextmanager
-def join_team() -> Iterator[Team]:
-    """Meet the other processes of a launch, if there are any."""
-    if dist.is_available() and dist.is_initialized():
-        yield Team(dist.get_rank(), dist.get_world_size())
-    elif int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        yield Team()
-    else:
-        # Gloo, since no tensors are exchanged; a long wait, since a peer's stage can take hours.
-        dist.init_process_group("gloo", timeout=timedelta(days=7))
-        try:
-            yield Team(dist.get_rank(), dist.get_world_size())
-        finally:
-            dist.destroy_process_group()
+@cache
+def join_team() -> Team:
+    """Meet the other processes of a launch, if there are any. Later studies keep the same team."""
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return Team()
+    # Gloo, whatever the devices, since the processes exchange no activations.
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=PATIENCE)
+        atexit.register(dist.destroy_process_group)
+    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return Team(dist.get_rank(), dist.get_world_size(), group)
 
 
 def local_device() -> str | None:

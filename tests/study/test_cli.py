@@ -6,7 +6,7 @@ import sys
 
 import pandas as pd
 import pytest
-from transformers import LlamaConfig
+from transformers import LlamaConfig, T5Config
 
 from anchorlens.cli import main
 from tests.study import toy
@@ -45,6 +45,8 @@ def test_study_ends_with_a_summary_and_the_reports_path(capsys, speaker_folder, 
         (["study", "--model", "./no/such/model"], "Cannot load the model"),
         (["study", "--config", "missing.toml"], "Cannot read the settings file"),
         (["study", "--limit", "many"], "limit cannot be 'many'"),
+        (["study", "--judge-url", "http://127.0.0.1:9"], "Name that with --judge"),
+        (["study", "--max-memory", "0=lots"], "max_memory cannot be 'lots'"),
         (["report", "nowhere"], "not a run folder"),
         (["score", "nowhere", "--question", "Why?"], "not a run folder"),
         (["score", "nowhere", "--question", "Why?", "--out", "a.xlsx"], "End its name in .csv"),
@@ -85,6 +87,15 @@ def test_a_dry_run_needs_only_a_config_and_refuses_what_cannot_fit(
     monkeypatch.setattr("anchorlens.study.budget._free", lambda path: 10**9)
     assert "do not fit on the disk" in run(capsys, *flags, "0=200GB")[2]
     assert not (tmp_path / "run").exists()
+
+
+def test_a_model_or_device_that_cannot_run_is_named(capsys, speaker_folder, questions, tmp_path):
+    T5Config().save_pretrained(tmp_path)
+    flags = ["study", "--dry-run", "--data", questions, "--model"]
+    assert "is a t5 model" in run(capsys, *flags, tmp_path)[2]
+    assert (
+        "Cannot use the device 'gpu'" in run(capsys, *flags, speaker_folder, "--device", "gpu")[2]
+    )
 
 
 def test_report_draws_several_runs_and_spares_their_own(capsys, study, copied, tmp_path):

@@ -63,6 +63,14 @@ def test_other_weights_and_edited_questions_are_refused(rerun, questions, tmp_pa
         rerun(data=tmp_path / questions.name)
 
 
+def test_a_run_without_its_shards_opens_and_is_still_not_overwritten(rerun, copied, study):
+    for name in ("shards", "analysis"):
+        shutil.rmtree(copied / name)
+    with pytest.raises(AnchorlensError, match="at least the same --limit"):
+        rerun(limit=40)
+    toy.assert_same_tables(al.load_study(copied), study)
+
+
 def test_without_out_each_study_finds_a_folder_of_its_own(model, tmp_path, monkeypatch):
     def folder(**settings):
         return al.run_study(model, toy.with_responses(40), **toy.BARE | settings).folder

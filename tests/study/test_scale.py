@@ -125,5 +125,6 @@ def test_ten_times_the_rows_take_ten_times_as_long_and_little_more_memory(tmp_pa
     flags += ["--shard-rows", "128"]
     small, large = (cost([*flags, "--limit", str(n)], tmp_path / str(n)) for n in (160, 1600))
     assert len(al.load_study(tmp_path / "1600").examples) == 1600
+    print(f"seconds and bytes: {small}, then {large}")
     assert large[0] <= 11 * small[0], (small, large)
     assert large[1] <= 1.3 * small[1], (small, large)

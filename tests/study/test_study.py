@@ -81,17 +81,25 @@ def test_a_study_that_can_fit_no_probe_says_so_and_keeps_the_answers(model, tmp_
 
 def test_prompts_of_2000_tokens_run_and_longer_ones_are_excluded(tmp_path):
     folder = toy.save_speaker(tmp_path / "model", max_position_embeddings=2200)
-    rows = toy.with_responses(24)
+    rows = toy.half_known(al.load_model(folder), 24)
     for row, repeats in enumerate([2000, 2000, 2300]):
         rows.loc[row, "question"] = " is" * repeats + " " + rows.loc[row, "question"]
-    rows.loc[1, "response"] = None
     study = al.run_study(folder, rows, out=tmp_path / "run", **toy.BARE)
     assert study.examples["excluded"].dropna().to_dict() == {2: "longer than the context"}
     assert study.info["excluded"] == {"longer than the context": 1}
     assert set(study.examples["id"][:2]) <= set(study.effects.dropna()["id"])
 
 
-def test_an_endpoints_address_is_not_written_down(model, tmp_path):
-    url = "http://me:secret@127.0.0.1:9/v1"
-    study = al.run_study(model, toy.with_responses(24), out=tmp_path, judge_url=url, **toy.BARE)
-    assert "secret" not in json.dumps(study.info)
+def test_a_judge_grades_and_its_address_is_not_written_down(model, tmp_path, monkeypatch):
+    def grade(judge, responses, aliases, questions):
+        asked.add((judge.model, judge.base_url))
+        return [response == "Rome" or response == "Rio" for response in responses]
+
+    asked, url = set(), "http://me:secret@127.0.0.1:9/v1"
+    monkeypatch.setattr(qa.Judge, "grade", grade)
+    monkeypatch.setattr(qa.Judge, "_ask", lambda judge, task, rows: [{}] * len(rows))
+    rows = toy.with_responses(42)
+    study = al.run_study(model, rows, out=tmp_path, judge="wise", judge_url=url, **toy.BARE)
+    assert asked == {("wise", url)}
+    assert study.examples["correct"].tolist() == rows["response"].isin(["Rome", "Rio"]).tolist()
+    assert "secret" not in (tmp_path / "study.json").read_text()

@@ -1,0 +1,28 @@
+"""Runs and detectors that earlier releases wrote. These fixtures are never made again."""
+
+import pytest
+
+import anchorlens as al
+from anchorlens.study.folder import FORMAT
+from tests.study.make_fixture import FIXTURES
+
+SAVED = [FIXTURES / f"format-{number}" for number in range(1, FORMAT + 1)]
+pytestmark = pytest.mark.parametrize("saved", SAVED, ids=lambda path: path.name)
+
+
+def test_a_saved_run_opens_and_draws(saved, tmp_path):
+    study = al.load_study(saved / "run")
+    assert all(len(table) for table in study.tables.values())
+    assert "toy: 48 rows" in str(study)
+    assert "Q-Anchored" in al.report_studies([study.folder], tmp_path).read_text(encoding="utf-8")
+
+
+def test_a_saved_detector_gives_the_scores_that_it_gave_then(saved):
+    study = al.load_study(saved / "run")
+    then = study.scores[study.scores["method"] == "default"].merge(
+        study.examples[["id", "question", "subject", "relation"]]
+    )
+    now = study.detector().score(
+        al.load_model(saved / "model"), then[["question", "subject", "relation"]]
+    )
+    assert now["p_correct"].tolist() == pytest.approx(then["score"].tolist(), abs=1e-3)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -87,17 +87,22 @@ class Adapter(ABC):
         device = self.embedding.device
         return torch.device(self.cfg.device or "cpu") if device.type == "meta" else device
 
+    @abstractmethod
     def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
         """The logits for outputs of the last block."""
-        logits = self.model.unembed(self.model.ln_final(hidden[None]))[0]
-        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
-        return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
     def forward(
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos vocab"]:
         """The model's ordinary forward pass."""
-        return self.model(tokens.to(self.device), attention_mask=real.long().to(self.device))
+        mask = real.long().to(self.device)
+        # Padding may hold any id, such as -100, and it is embedded like the rest.
+        tokens = tokens.to(self.device).clamp(0, self.cfg.d_vocab - 1)
+        return self.model(tokens, attention_mask=mask, **self._positions(mask))
+
+    def _positions(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
+        """The arguments that make positions count from each row's first real token."""
+        return {}
 
     def end_tokens(self) -> set[int]:
         """The tokens with which the model ends its text or its turn."""
@@ -215,5 +220,6 @@ def _detach(point: Any, handle: Any) -> None:
 
 
 def _is_library(hook: Callable[..., Any]) -> bool:
+    hook = hook.func if isinstance(hook, partial) else hook
     package = (getattr(hook, "__module__", None) or "").partition(".")[0]
     return package in ("transformer_lens", "transformers", "accelerate")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from anchorlens.errors import AnchorlensError
@@ -104,12 +104,12 @@ class BridgeAdapter(Adapter):
             self.model.original_model.base_model(**inputs, use_cache=use_cache)
         return recorded
 
-    def forward(
-        self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
-    ) -> Float[Tensor, "batch pos vocab"]:
-        mask = real.long().to(self.device)
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)
-        return self.model(tokens.to(self.device), attention_mask=mask, position_ids=positions)
+    def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+        logits = self.model.unembed(self.model.ln_final(hidden[None]))[0]
+        return self.model.adapter.apply_output_logits_transform(logits)
+
+    def _positions(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
+        return {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
 
     def end_tokens(self) -> set[int]:
         config = getattr(self.model.original_model, "generation_config", None)

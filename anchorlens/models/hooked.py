@@ -63,14 +63,14 @@ class HookedAdapter(Adapter):
             )
 
     def check_site(self, site: str) -> None:
-        super().check_site(site)
         if self.cfg.attn_only and site in ("resid_mid", "mlp_out"):
             raise AnchorlensError(f"This model has no site {site!r}: it has no MLP.")
+        super().check_site(site)
 
     def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
-        if self.cfg.normalization_type is None:
-            return self.model.unembed(hidden[None])[0]
-        return super().unembed(hidden)
+        normed = self.model.ln_final(hidden[None]) if self.cfg.normalization_type else hidden[None]
+        logits, cap = self.model.unembed(normed)[0], self.cfg.output_logits_soft_cap or 0
+        return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
 
 def _rotate(

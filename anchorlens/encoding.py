@@ -13,19 +13,21 @@ from anchorlens.models import Model, bos_tokens, tokenizer_of
 from anchorlens.templates import Template, as_template, chat_frame
 from anchorlens.tokenizing import Span, Tokenized, Tokenizer
 
-#: Part of a text: a substring, a `(start, end)` span of characters, or a list of either.
-Part: TypeAlias = str | Span | Sequence[str | Span]
+#: Part of a text: a substring, a `(start, end)` span of characters, a pattern, or a list of these.
+Part: TypeAlias = str | Span | re.Pattern[str] | Sequence[str | Span | re.Pattern[str]]
 
 
 @dataclass(frozen=True)
 class Example:
     """A question and an answer, with the parts that matter.
 
-    Each part is a substring, a `(start, end)` span of characters, or a list of either. A substring
-    means its first occurrence as whole words, or failing that its first occurrence.
+    Each part is a substring, a `(start, end)` span of characters, a compiled regular expression, or
+    a list of these. A substring means its first occurrence as whole words, or failing that its
+    first occurrence. An expression means its first match, or the last group of that if it has one.
 
     Args:
-        question: The question, without any prompt around it.
+        question: The question, without any prompt around it; or the start of a sentence, to
+            be encoded with `template="{question}"`.
         answer: The answer. Leave it out to encode the prompt alone, for generation.
         subject: Part of the question.
         relation: Part of the question.
@@ -68,6 +70,8 @@ def encode(
         A batch with the anchors `prompt`, `question`, `subject`, `relation`, `exact_question`,
         `answer` and `exact_answer`. An anchor is empty in the rows that do not give it.
     """
+    if isinstance(examples, Example):
+        raise AnchorlensError("examples is a list with an entry for each row; put this in a list.")
     tokenizer = Tokenizer(tokenizer_of(model))
     template = as_template(template, tokenizer.wrapped)
     before, after = template.around(tokenizer.wrapped)
@@ -89,8 +93,8 @@ def encode_text(
     Args:
         model: Gives the tokenizer.
         texts: Strings, or chats as lists of `{"role": ..., "content": ...}`.
-        anchors: For each name, a substring, a `(start, end)` span or a `Turn`, to serve for every
-            row; or a list with an entry for each row, which may itself be a list of pieces.
+        anchors: For each name, a part as in `Example` or a `Turn`, to serve for every row; or a
+            list with an entry for each row, which may itself be a list of pieces.
     """
     if isinstance(texts, str):
         raise AnchorlensError("texts is a list with an entry for each row; put the text in a list.")
@@ -114,7 +118,9 @@ def locate(text: str, part: Part | None, offset: int = 0) -> list[Span]:
     if isinstance(part, str):
         start = _find(text, part)
         return [(offset + start, offset + start + len(part))]
-    pieces: Any = part
+    pieces: Any = _match(text, part) if isinstance(part, re.Pattern) else part
+    if not hasattr(pieces, "__len__"):
+        raise AnchorlensError(f"{part!r} is neither text nor a (start, end) span of characters.")
     if not _is_span(pieces):
         return [span for piece in pieces for span in locate(text, piece, offset)]
     if not 0 <= pieces[0] < pieces[1] <= len(text):
@@ -132,6 +138,12 @@ def _find(text: str, piece: str) -> int:
     return text.index(piece)
 
 
+def _match(text: str, pattern: re.Pattern[str]) -> Span:
+    if not (found := pattern.search(text)):
+        raise AnchorlensError(f"{pattern.pattern!r} does not match in {text!r}.")
+    return found.span(found.lastindex or 0)
+
+
 def _is_span(part: Any) -> bool:
     return len(part) == 2 and all(isinstance(end, Integral) for end in part)
 
@@ -142,6 +154,10 @@ _Row: TypeAlias = tuple[Tokenized, dict[str, list[Span]]]
 def _encode_example(
     tokenizer: Tokenizer, example: Example, before: str, after: str, start: list[int]
 ) -> _Row:
+    if not isinstance(example, Example):
+        raise AnchorlensError(f"Expected an Example, not {example!r}. For texts use encode_text.")
+    if not (isinstance(example.question, str) and isinstance(example.answer or "", str)):
+        raise AnchorlensError("The question and the answer must be text.")
     question, prompt = example.question, before + example.question + after
     if not question.strip():
         raise AnchorlensError("The question is empty.")
@@ -179,7 +195,7 @@ def _append_answer(
     if example.answer_tokens is None:
         tail = tokenizer.continuation(prompt.text, example.answer)
     else:
-        tail = tokenizer.decode(example.answer_tokens)
+        tail = tokenizer.decode(example.answer_tokens, example.answer)
     start = tail.text.rfind(example.answer)
     if start < 0:
         raise AnchorlensError(f"answer_tokens read {tail.text!r}, without {example.answer!r}.")
@@ -210,7 +226,7 @@ def _locate_in_chat(text: str, turns: list[Span], part: Part | Turn) -> list[Spa
 
 
 def _per_row(name: str, parts: Any, n_rows: int) -> list[Any]:
-    if isinstance(parts, str | Turn) or _is_span(parts):
+    if isinstance(parts, str | re.Pattern | Turn) or _is_span(parts):
         return [parts] * n_rows
     if len(parts) != n_rows:
         raise AnchorlensError(f"Anchor {name!r} has {len(parts)} entries for {n_rows} texts.")

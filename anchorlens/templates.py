@@ -78,4 +78,6 @@ def as_template(template: Template | str | None, tokenizer: Any) -> Template:
         return Template(chat=True)
     if template is None:
         return Template("Q: {question}\nA:")
-    return Template(template.removesuffix("{answer}").rstrip(" "))
+    if "{answer}" in (prompt := template.removesuffix("{answer}")):
+        raise AnchorlensError("The answer follows the prompt, so {answer} can only end a template.")
+    return Template(prompt.rstrip(" "))

@@ -7,6 +7,8 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any, TypeAlias
 
+from anchorlens.errors import AnchorlensError
+
 Span: TypeAlias = tuple[int, int]
 
 
@@ -38,6 +40,11 @@ class Tokenizer:
     """A Hugging Face tokenizer that adds no token of its own and keeps track of characters."""
 
     def __init__(self, wrapped: Any) -> None:
+        if not wrapped.is_fast:
+            raise AnchorlensError(
+                "This tokenizer cannot say which characters a token covers. Use a fast one, "
+                "or make a Batch from your own tokens and masks."
+            )
         self.wrapped = wrapped
         special = [t.content for t in wrapped.added_tokens_decoder.values() if t.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "$^")
@@ -61,17 +68,29 @@ class Tokenizer:
             return self._encode(text, literal=True)
         return Tokenized(text, both.ids[n:], [(s - 1, e - 1) for s, e in both.spans[n:]])
 
-    def decode(self, ids: Sequence[int]) -> Tokenized:
-        """The text of generated tokens. All the tokens that share a character cover it."""
+    def decode(self, ids: Sequence[int], part: str) -> Tokenized:
+        """The text of generated tokens. All the tokens that share a character cover it.
+
+        Tokens well before the last occurrence of `part` share one span, as each takes a decoding.
+        """
         ids = [int(token) for token in ids]
         text = decode(self.wrapped, ids)
-        spans, start = [], 0
-        for n in range(1, len(ids) + 1):
+        skipped, start = self._boundary_in(ids, text[: max(text.rfind(part) - 1, 0)])
+        spans = [(0, start)] * skipped
+        for n in range(skipped + 1, len(ids) + 1):
             so_far = decode(self.wrapped, ids[:n])
             end = len(commonprefix([so_far, text]))
-            spans.append((start, end + (len(so_far) > end)))
+            # With byte fallback, half a character garbles the whole ones just before it too.
+            spans.append((start, max(start, end) + (len(so_far) > end)))
             start = max(start, end)
         return Tokenized(text, ids, spans)
+
+    def _boundary_in(self, ids: list[int], text: str) -> tuple[int, int]:
+        """A number of tokens that spell out much of the start of `text`, and their length."""
+        for n in range(len(ids) - 16, 0, -16):
+            if text.startswith(so_far := decode(self.wrapped, ids[:n])):
+                return n, len(so_far)
+        return 0, 0
 
     def _encode(self, text: str, literal: bool) -> Tokenized:
         found = self.wrapped(

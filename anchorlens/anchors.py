@@ -7,15 +7,14 @@ from typing import TypeAlias
 
 from jaxtyping import Bool
 from torch import Tensor
+from torch.nn.functional import pad
 
 from anchorlens import ops
 from anchorlens.errors import AnchorlensError
 
+_PLACES = {"first": ops.first, "last": ops.last, "before": ops.before, "after": ops.after}
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "first": ops.first,
-    "last": ops.last,
-    "before": ops.before,
-    "after": ops.after,
+    **_PLACES,
     "~": operator.invert,
     "|": operator.or_,
     "&": operator.and_,
@@ -77,16 +76,21 @@ class Anchor:
         return f"Anchor({str(self)!r})"
 
     def resolve(
-        self, masks: dict[str, Bool[Tensor, "batch pos"]], real: Bool[Tensor, "batch pos"]
-    ) -> Bool[Tensor, "batch pos"]:
-        """Evaluate the expression on named masks. It never selects outside `real`."""
+        self, masks: dict[str, Bool[Tensor, "batch column"]], real: Bool[Tensor, "batch column"]
+    ) -> Bool[Tensor, "batch column"]:
+        """Evaluate the expression on named masks. It never selects outside `real`.
+
+        Their last column stands for generated tokens, which are never an anchor's first or last.
+        """
         if self.operands:
-            operands = (operand.resolve(masks, real) for operand in self.operands)
+            operands = [operand.resolve(masks, real) for operand in self.operands]
+            if self.name in _PLACES:
+                operands = [pad(operands[0][:, :-1], (0, 1))]
             return _OPERATIONS[self.name](*operands) & real
         if self.name in masks:
             return masks[self.name]
         stem, _, suffix = self.name.rpartition(".")
-        if stem and suffix in ("first", "last", "before", "after"):
+        if stem and suffix in _PLACES:
             return Anchor(suffix, (Anchor(stem),)).resolve(masks, real)
         raise AnchorlensError(f"Unknown anchor {self.name!r}. This batch has: {', '.join(masks)}.")
 

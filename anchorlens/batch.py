@@ -24,6 +24,9 @@ class Batch:
         anchors: For each name, which tokens it covers.
         attention_mask: Which tokens are real. By default all: it is never guessed from a pad id.
         tokenizer: Lets the batch show its tokens as text in Jupyter.
+
+    Attributes:
+        rows: In the result of `batch[...]`, the index that each row had in `batch`.
     """
 
     def __init__(
@@ -33,13 +36,14 @@ class Batch:
         attention_mask: Int[Tensor, "batch pos"] | Bool[Tensor, "batch pos"] | None = None,
         tokenizer: Any = None,
     ) -> None:
-        self.tokens = tokens = torch.as_tensor(tokens)
-        if tokens.ndim != 2 or tokens.is_floating_point():
+        tokens = _as_tensor("tokens", tokens)
+        if tokens.ndim != 2 or tokens.is_floating_point() or tokens.dtype == torch.bool:
             raise AnchorlensError(
                 f"tokens must be integers of shape [batch, pos], not {tokens.dtype} "
                 f"of shape {list(tokens.shape)}."
             )
-        given = torch.ones_like(tokens) if attention_mask is None else attention_mask
+        self.tokens, self.rows = tokens.long(), torch.arange(len(tokens))
+        given = torch.ones_like(self.tokens) if attention_mask is None else attention_mask
         self.attention_mask = self._as_mask("attention_mask", given).long()
         self.anchors = {name: self._as_mask(f"Anchor {name!r}", m) for name, m in anchors.items()}
         self.tokenizer = tokenizer
@@ -50,7 +54,7 @@ class Batch:
             require((real | ~mask.cpu()).all(-1), f"Anchor {name!r} covers padding")
 
     def _as_mask(self, name: str, given: Tensor) -> Bool[Tensor, "batch pos"]:
-        mask = torch.as_tensor(given, device=self.tokens.device)
+        mask = _as_tensor(name, given).to(self.tokens.device)
         if mask.shape != self.tokens.shape:
             raise AnchorlensError(
                 f"{name} has shape {list(mask.shape)}, but tokens has {list(self.tokens.shape)}."
@@ -66,15 +70,23 @@ class Batch:
         anchors: Mapping[str, Sequence[Sequence[int]]],
         tokenizer: Any = None,
     ) -> "Batch":
-        """Pad lists of token ids on the right. Each anchor is a list of positions for each row."""
+        """Pad lists of token ids on the right. Each anchor lists positions for each row.
+
+        Negative positions count from the end of their own row.
+        """
         if not len(tokens):
             raise AnchorlensError("There are no rows to make a batch of.")
-        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in tokens], True)
+        ids = pad_sequence([torch.as_tensor(row, dtype=torch.long).cpu() for row in tokens], True)
         real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in tokens])[:, None]
         masks = {name: torch.zeros_like(real) for name in anchors}
         for name, positions in anchors.items():
+            if len(positions) != len(tokens):
+                raise AnchorlensError(f"Anchor {name!r} needs a list of positions for each row.")
+            pairs = list(zip(positions, map(len, tokens), strict=True))
+            inside = [all(-n <= at < n for at in chosen) for chosen, n in pairs]
+            require(torch.tensor(inside), f"Anchor {name!r} has a position past the end")
             rows = [row for row, chosen in enumerate(positions) for _ in chosen]
-            masks[name][rows, [position for chosen in positions for position in chosen]] = True
+            masks[name][rows, [at % n for chosen, n in pairs for at in chosen]] = True
         return cls(ids, masks, real, tokenizer)
 
     @classmethod
@@ -105,7 +117,9 @@ class Batch:
         rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         index = torch.tensor(np.arange(len(self))[rows]).reshape(-1)
         anchors = {name: mask[index] for name, mask in self.anchors.items()}
-        return Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
+        part = Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
+        part.rows = index
+        return part
 
     @property
     def real(self) -> Bool[Tensor, "batch pos"]:
@@ -119,19 +133,19 @@ class Batch:
 
     def mask(self, anchor: AnchorLike, *, allow_empty: bool = False) -> Bool[Tensor, "batch pos"]:
         """The tokens of an anchor, on the CPU. A row that has none is an error unless allowed."""
-        mask = self._resolve(anchor, extra=0)
+        mask = self._resolve(anchor)[:, :-1].contiguous()
         if not allow_empty:
             require(mask.any(-1), f"Anchor {str(anchor)!r} is empty")
         return mask
 
     def covers_new_tokens(self, anchor: AnchorLike) -> Bool[Tensor, " batch"]:
         """Whether a token added to each row would belong to the anchor, as with `~` or `.after`."""
-        return self._resolve(anchor, extra=1)[:, -1]
+        return self._resolve(anchor)[:, -1]
 
-    def _resolve(self, anchor: AnchorLike, extra: int) -> Bool[Tensor, "batch pos"]:
-        named = {"all": self.real, **self.anchors}
-        masks = {name: pad(mask.cpu(), (0, extra)) for name, mask in named.items()}
-        return as_anchor(anchor).resolve(masks, pad(self.real, (0, extra), value=True))
+    def _resolve(self, anchor: AnchorLike) -> Bool[Tensor, "batch column"]:
+        real = pad(self.real, (0, 1), value=True)
+        masks = {name: pad(mask.cpu(), (0, 1)) for name, mask in self.anchors.items()}
+        return as_anchor(anchor).resolve({"all": real, **masks}, real)
 
     def with_anchors(self, **anchors: Bool[Tensor, "batch pos"]) -> "Batch":
         """The same tokens with more anchors."""
@@ -154,6 +168,16 @@ class Batch:
     def _repr_html_(self) -> str:
         shown = self[: display.MAX_ROWS]
         return display.batch_html(*shown.to_rows(), self.tokenizer, n_rows=len(self))
+
+
+def _as_tensor(name: str, given: Any) -> Tensor:
+    try:
+        # A copy, since torch cannot share a numpy array that is read-only or reversed.
+        return torch.as_tensor(given.copy() if isinstance(given, np.ndarray) else given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise AnchorlensError(
+            f"{name} is not a [batch, pos] array ({error}). For ragged lists use Batch.from_rows."
+        ) from None
 
 
 def ragged(values: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]) -> list[list[int]]:

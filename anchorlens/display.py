@@ -21,7 +21,7 @@ def batch_html(
         chips = []
         for position, token in enumerate(ids):
             names = [name for name in narrowest if position in anchors[name][row]]
-            text = tokenizer.decode([token]) if tokenizer else f" {token}"
+            text = tokenizer.decode([token]) if tokenizer is not None else f" {token}"
             colour = colours[names[0]] if names else None
             chips.append(_chip(text.replace("\n", "↵"), colour, f"{position}: {', '.join(names)}"))
         lines.append("".join(chips))

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import index
+from numbers import Integral
+from typing import Any
 
 from anchorlens.errors import AnchorlensError
 
@@ -33,7 +34,7 @@ def each_layer() -> Schedule:
 
 def window(width: int) -> Schedule:
     """Step k edits `width` layers centred on k, clipped. An even window has one more below k."""
-    if not isinstance(width, int) or width < 1:
+    if not isinstance(width, Integral) or width < 1:
         raise AnchorlensError(f"A window's width is a number of layers, at least 1, not {width!r}.")
     below = width // 2
     return Schedule(
@@ -56,9 +57,21 @@ def check_layers(layers: int | Iterable[int] | None, n_layers: int) -> tuple[int
     """Distinct layers in order; all of them for `None`. Negative ones count from the end."""
     if layers is None:
         return tuple(range(n_layers))
-    given = [index(layer) for layer in (layers if isinstance(layers, Iterable) else [layers])]
+    given = integers(layers, "layers")
     if not given:
         raise AnchorlensError("No layers were given, so nothing would happen.")
     if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
         raise AnchorlensError(f"No layer {outside[0]}: this model has layers 0 to {n_layers - 1}.")
     return tuple(sorted({layer % n_layers for layer in given}))
+
+
+def integers(given: Any, name: str) -> list[int]:
+    """One integer or several, of Python's, numpy's or torch's, as a list."""
+    listed = [_plain(n) for n in given] if isinstance(_plain(given), Iterable) else [_plain(given)]
+    if not all(type(n) is int for n in listed):
+        raise AnchorlensError(f"{name} must be an integer or a list of integers, not {given!r}.")
+    return listed
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -13,7 +13,7 @@ from torch import Tensor
 from anchorlens import engine
 from anchorlens.batch import Batch, require
 from anchorlens.curves import EffectCurve
-from anchorlens.edits import Change, Edit, Patch
+from anchorlens.edits import Ablate, Change, Edit, Patch
 from anchorlens.engine import Job, Step
 from anchorlens.engine.running import Layers, ReadoutLike
 from anchorlens.errors import AnchorlensError
@@ -75,6 +75,7 @@ class Plan:
     schedule: Schedule
     layers: list[tuple[int, ...]]
     heads: Sequence[int | None]
+    title: str
 
     @classmethod
     def of(
@@ -110,7 +111,10 @@ class Plan:
         heads = (
             _heads([c for changes in job.edits for c in changes]) if schedule.by_head else [None]
         )
-        return cls(job, edit, tap.readout, schedule, schedule.layers(adapter.n_layers), heads)
+        title = f"{_title(edits)}, {schedule.name}" + (f", under {under.label}" if under else "")
+        return cls(
+            job, edit, tap.readout, schedule, schedule.layers(adapter.n_layers), heads, title
+        )
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -166,7 +170,7 @@ class Plan:
             intervened=arranged(intervened),
             axes=("anchor",) * named + ("layer",) + ("head",) * by_head,
             anchors=tuple(map(str, self.edit)) if isinstance(self.edit, Mapping) else (),
-            title=f"{_title(_listed(self.edit))}, {self.schedule.name}",
+            title=self.title,
             label=f"{'share of the gap in' if normalize else 'change in'} {self.readout.label}",
             gap=None if donor is None else arranged(_gap(donor - untouched, normalize)),
             route=route,
@@ -179,7 +183,10 @@ def _listed(edit: Edits) -> list[Edit]:
 
 def _title(edits: list[Edit]) -> str:
     """The words that the edits' labels start with, such as "Patch of mlp_out"."""
-    words = commonprefix([edit.label.split() for edit in edits])
+    labels = [edit.label.split() for edit in edits]
+    if not commonprefix(labels) and all(isinstance(edit, Ablate) for edit in edits):
+        labels = [["Ablation", *label[2:]] for label in labels]
+    words = commonprefix(labels)
     return " ".join(words).removesuffix(" at").removesuffix(" of") or "Edits"
 
 

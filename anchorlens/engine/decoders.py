@@ -122,7 +122,7 @@ class PlainDecoder:
     def __init__(self, request: Request, rows: Int[Tensor, " row"]) -> None:
         self.request, self.model, self.rows = request, request.model, rows
         batch, room = request.batch, (0, request.max_new_tokens)
-        self.tokens = torch.nn.functional.pad(batch.tokens[rows].cpu().long(), room)
+        self.tokens = torch.nn.functional.pad(batch.tokens[rows].cpu(), room)
         self.real = torch.nn.functional.pad(batch.real[rows], room)
         self.end = self.real.int().argmax(-1) + batch.lengths[rows]
         self.columns = request.columns(

@@ -20,7 +20,8 @@ from anchorlens.schedules import check_layers
 class Activations(Readout):
     """The mean activation over an anchor's tokens: `[example, layer, d_model]`.
 
-    At `z`, `k` and `v` the heads lie side by side. `layers` limits the layers that are read.
+    At `z`, `k` and `v` the heads lie side by side. `layers` limits the layers that are read;
+    they come in the model's order.
     """
 
     site: str
@@ -55,6 +56,8 @@ class Probes(Readout):
     anchor: AnchorLike = Anchor("exact_answer").last
 
     def __post_init__(self) -> None:
+        for name in ("weight", "bias"):
+            object.__setattr__(self, name, torch.as_tensor(getattr(self, name)))
         if self.weight.ndim != 2 or self.bias.shape != self.weight.shape[:1]:
             raise AnchorlensError(
                 "Probes take weight [layer, d_model] and bias [layer], "

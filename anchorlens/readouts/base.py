@@ -51,9 +51,10 @@ class Reading:
         self, values: Float[Tensor, "token *feature"], fill: float = 0.0
     ) -> Float[Tensor, "row pos *feature"]:
         """Put values back at their tokens' positions."""
-        return ops.replace(
-            values.new_full((*self.mask.shape, *values.shape[1:]), fill), self.mask, values
-        )
+        # In place, as this may be the logits of whole rows.
+        table = values.new_full((*self.mask.shape, *values.shape[1:]), fill)
+        table[self.mask] = values
+        return table
 
 
 class Readout(ABC):

@@ -46,7 +46,16 @@ class TokenScores(LogProb):
 
 
 def _next_tokens(reading: Reading) -> Int[Tensor, " token"]:
-    return reading.batch.tokens[reading.rows].cpu().long().roll(-1, dims=1)[reading.mask]
+    ids = reading.batch.tokens[reading.rows].cpu().roll(-1, dims=1)[reading.mask]
+    return _predicted(ids, reading)
+
+
+def _predicted(ids: Int[Tensor, " token"], reading: Reading) -> Int[Tensor, " token"]:
+    """Check that there is a logit for each id. On CUDA, a missing one would end the process."""
+    n_logits = reading.values.shape[-1]
+    if outside := ids[(ids < 0) | (ids >= n_logits)].tolist():
+        raise AnchorlensError(f"The model has {n_logits} logits, so none for token {outside[0]}.")
+    return ids
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +82,9 @@ class LogitDiff(Readout):
         return batch.mask(self.at)
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
+        rows = reading.rows[reading.mask.nonzero()[:, 0]]
         correct, wrong = (
-            _token_ids(side, reading.batch, reading.rows[reading.mask.nonzero()[:, 0]])
+            _predicted(_token_ids(side, reading.batch, rows), reading)
             for side in (self.correct, self.wrong)
         )
         return reading.mean(ops.pick(reading.values, correct) - ops.pick(reading.values, wrong))
@@ -83,7 +93,7 @@ class LogitDiff(Readout):
 def _token_ids(
     given: int | str | Sequence[int | str] | Tensor, batch: Batch, rows: Tensor | None = None
 ) -> Int[Tensor, " row"]:
-    listed = given.tolist() if hasattr(given, "tolist") else given
+    listed = given.squeeze().tolist() if hasattr(given, "squeeze") else given
     listed = [listed] * len(batch) if isinstance(listed, int | str) else listed
     if len(listed) != len(batch):
         raise AnchorlensError(f"LogitDiff has {len(listed)} tokens for {len(batch)} rows.")
@@ -127,7 +137,7 @@ class Metric(Readout):
 
     Args:
         function: Takes `[row, pos, vocab]` logits and the `Batch` of just those rows, and returns
-            a value for each row. It is called on a few rows at a time.
+            a value for each row. It is called on a few rows at a time, and `batch.rows` says which.
         at: The tokens whose logits it needs. The others are not computed, and hold zeros.
     """
 
@@ -148,7 +158,7 @@ class Metric(Readout):
                 f"{self.label}(logits, batch) must return a tensor with one value for each of the "
                 f"{len(reading.rows)} rows that it was given."
             )
-        return result
+        return result.float()
 
 
 def as_readout(readout: Readout | Callable[..., Tensor]) -> Readout:

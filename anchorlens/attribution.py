@@ -25,6 +25,7 @@ from anchorlens.schedules import Schedule
 from anchorlens.sweeps import Edits, Normalize, Plan
 
 
+@torch.inference_mode(False)
 def attribute(
     model: Model,
     batch: Batch,
@@ -112,6 +113,7 @@ def _gated(change: Change, gate: Float[Tensor, "batch layer head"]) -> list[Chan
     ]
 
 
+@torch.inference_mode(False)
 def edge_saliency(
     model: Model,
     batch: Batch,
@@ -145,7 +147,14 @@ class _Watch(Edit):
     total: Float[Tensor, "batch layer"]
 
     def changes(self, context: Context) -> list[Change]:
-        return [edge_change(context, "pattern", self.keys, self.queries, None, self._watch)]
+        change = edge_change(context, "pattern", self.keys, self.queries, None, self._watch)
+
+        def afresh(rows: Tensor) -> Apply:
+            # Rows run again if memory runs out, perhaps halfway through their backward pass.
+            self.total[rows] = 0
+            return change.prepare(rows)
+
+        return [replace(change, prepare=afresh)]
 
     def _watch(self, pattern: Tensor, edges: Tensor, at: Layout) -> Tensor:
         weights = pattern.detach()

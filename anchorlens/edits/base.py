@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from operator import index
 from typing import TypeAlias
 
 import torch
@@ -16,6 +15,7 @@ from anchorlens.edits.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook, Model
 from anchorlens.readouts import Readout
+from anchorlens.schedules import integers
 
 Heads: TypeAlias = int | Iterable[int] | None
 Apply: TypeAlias = Callable[[Tensor, Layout], Tensor]
@@ -31,6 +31,7 @@ class Change:
         prepare: Given the rows that are about to run, fetches what they need and gives the hook.
         heads: The heads that it applies to, if the site has heads.
         redundant: Touched tokens to which it gives just what the untouched model has there.
+        held: How many activations `prepare` fetches for each touched token.
     """
 
     site: str
@@ -38,6 +39,7 @@ class Change:
     prepare: Callable[[Int[Tensor, " row"]], Apply]
     heads: Bool[Tensor, " head"] | None = None
     redundant: Bool[Tensor, "batch pos"] | None = None
+    held: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Context:
             raise AnchorlensError(f"The site {site!r} has no heads. Those that do are z, k and v.")
         if count is None or heads is None:
             return None if count is None else torch.ones(count, dtype=torch.bool)
-        chosen = [index(head) for head in (heads if isinstance(heads, Iterable) else [heads])]
+        chosen = integers(heads, "heads")
         if not chosen:
             raise AnchorlensError("No heads were given, so nothing would happen.")
         if outside := [head for head in chosen if not 0 <= head < count]:

@@ -123,7 +123,8 @@ class Patch(Edit):
         lend = donors.Lender(context, self.site, self.donor, source, mean=self.align == "mean")
         replacer = _borrow(lend, torch.arange(len(self.donor)), index)
         change = token_change(context, self.anchor, self.site, self.heads, replacer, False)
-        return [dataclasses.replace(change, redundant=lend.own_values(target, index))]
+        redundant = lend.own_values(target, index)
+        return [dataclasses.replace(change, redundant=redundant, held=len(context.layers))]
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,8 @@ class Ablate(Edit):
         # Draws are made for the batch's own tokens, so they cannot extend to generated ones.
         new_tokens = self.mode in ("zero", "mean")
         replacer = modes[self.mode](self, context)
-        return [token_change(context, self.anchor, self.site, self.heads, replacer, new_tokens)]
+        change = token_change(context, self.anchor, self.site, self.heads, replacer, new_tokens)
+        return [dataclasses.replace(change, held=len(context.layers) * (self.mode == "resample"))]
 
 
 def _zero(edit: Ablate, context: Context) -> Replacer:

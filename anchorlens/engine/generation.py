@@ -18,11 +18,10 @@ from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
 from anchorlens.engine.memory import memory_of
 from anchorlens.engine.plain import plain_pieces
 from anchorlens.engine.routes import Route, choose
-from anchorlens.engine.running import Layers, bind, check_batch, prepared
+from anchorlens.engine.running import Layers, bind, check_batch, edited_layers, prepared
 from anchorlens.engine.tree import by_prefix
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt, tokenizer_of
-from anchorlens.schedules import check_layers
 from anchorlens.tokenizing import decode
 
 Stop: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
@@ -77,8 +76,9 @@ def generate(
         batch: Any number of prompts, such as `encode` gives for examples without an answer.
         max_new_tokens: A row also ends where the model's context does.
         stop: Strings that end a row, or a function of its new text that says whether to.
-        edit: Generate under this edit. New tokens belong to anchors made with `~` or `.after`, so
-            a `Knockout` hides its keys from them too.
+        edit: Generate under this edit. New tokens belong to `all` and to anchors made with `~` or
+            `.after`, so a `Knockout` hides its keys from them too. Patches, resampling and noise
+            apply to the batch's own tokens only.
         layers: Where the edit applies; by default at every layer.
     """
     adapter = adapt(model)
@@ -86,20 +86,22 @@ def generate(
     if max_new_tokens < 1:
         raise AnchorlensError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
     room = (adapter.cfg.n_ctx - batch.lengths).clamp(max=max_new_tokens)
-    edited = check_layers(layers, adapter.n_layers) if edit else ()
+    edited = edited_layers(adapter, edit, layers)
     changes = bind(adapter, batch, edit, edited, generating=True) if edit else []
     request = Request(adapter, batch, int(room.max()), changes, edited)
 
     with prepared(adapter), settings.progress_bar("Generating", len(batch)) as bar:
         route = choose(adapter, int((batch.lengths + room).max()))
         work = partial(_work, request, route, room, _stop_rule(model, stop), bar.update)
-        done = {}
+        done: dict[int, _Row] = {}
         for indices, some in _pieces(request, route).run(work, adapter.device):
             done |= dict(zip(indices.tolist(), some, strict=True))
     rows = [done[index] for index in range(len(batch))]
+    # Not its truth value, which is its length, which it may find by copying its vocabulary.
+    readable = model.tokenizer is not None
     return Generation(
         tokens=[row.tokens for row in rows],
-        text=[decode(model.tokenizer, row.tokens) if model.tokenizer else "" for row in rows],
+        text=[decode(model.tokenizer, row.tokens) if readable else "" for row in rows],
         logits=[torch.tensor(row.logits) for row in rows],
         log_probs=[torch.tensor(row.log_probs) for row in rows],
         finished=[row.finished for row in rows],
@@ -156,7 +158,7 @@ def _work(
             ops.log_prob(logits, tokens).tolist(),
             strict=True,
         )
-        going = torch.tensor([_extend(rows[i], *choice, ends, stops) for i, *choice in chosen])
+        going = torch.tensor([_extend(rows[i], ends, stops, *choice) for i, *choice in chosen])
         advance(int((~going).sum()))
         if not going.any():
             return rows
@@ -166,11 +168,11 @@ def _work(
 
 def _extend(
     row: _Row,
+    ends: set[int],
+    stops: Callable[[list[int]], bool],
     token: int,
     logit: float,
     log_prob: float,
-    ends: set[int],
-    stops: Callable[[list[int]], bool],
 ) -> bool:
     """Add a token to a row, and say whether the row goes on."""
     if token not in ends:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias, overload
 
 import torch
@@ -78,6 +79,7 @@ def read(
     return found if isinstance(readout, Mapping) else found[""]
 
 
+@torch.inference_mode(False)
 def backward(
     model: Model,
     batch: Batch,
@@ -111,16 +113,20 @@ def _one_run(
     edit: Edit | None,
     layers: Layers,
 ) -> Job:
-    if edit is None and layers is not None:
-        raise AnchorlensError("layers= says where an edit applies, but there is no edit.")
-    job = make_job(model, batch, readouts)
+    job, step = make_job(model, batch, readouts), Step(edited_layers(model, edit, layers))
     if edit is None:
         return job
-    step = Step(check_layers(layers, model.n_layers))
     compares = any(isinstance(tap.readout, KL) for tap in job.taps.values())
     return replace(
         job, edits=[bind(model, batch, edit, step.layers)], steps=[step], untouched=compares
     )
+
+
+def edited_layers(model: Adapter, edit: Edit | None, layers: Layers) -> tuple[int, ...]:
+    """The layers at which an optional edit applies."""
+    if edit is None and layers is not None:
+        raise AnchorlensError("Layers were given for an edit to apply at, but there is no edit.")
+    return () if edit is None else check_layers(layers, model.n_layers)
 
 
 def make_job(model: Adapter, batch: Batch, readouts: Mapping[str, ReadoutLike]) -> Job:
@@ -222,12 +228,23 @@ def _run_steps(
             else PlainRun(job, rows, steps)
         )
         found = runner(lambda share: advance(share * len(rows))).collect(job)
-        # Rows that the edit does not reach have no graph. The caller's graph serves every piece.
-        if loss and (value := loss(found["", 0], rows)).requires_grad:
-            value.backward(retain_graph=True)
+        if loss:
+            _backpropagate(job, rows, found["", 0], loss)
         return {key: value.detach() for key, value in found.items()}
 
     return _pieces(job, steps, route, loss is not None).run(work, job.model.device)
+
+
+def _backpropagate(job: Job, rows: Tensor, values: Tensor, loss: Loss) -> None:
+    if (total := loss(values, rows)).requires_grad:
+        # The caller's own graph serves every piece.
+        total.backward(retain_graph=True)
+    # Rows that the edit does not reach have no graph, and need none.
+    elif not values.requires_grad and (job.first_touched[0, rows] < job.end[rows]).any():
+        raise AnchorlensError(
+            "No gradient flows from the readout to the edit. The readout must be differentiable, "
+            "and for backward a tensor of the edit must require gradients."
+        )
 
 
 def _pieces(job: Job, steps: range, route: Route, gradients: bool) -> Pieces:
@@ -238,4 +255,7 @@ def _pieces(job: Job, steps: range, route: Route, gradients: bool) -> Pieces:
     branches = _token_costs(job)[[job.steps[step].edit for step in steps]].sum(0)
     if gradients:
         return Pieces(order, branches, _CALLS_HELD_WITH_GRADIENTS)
-    return Pieces(order, trunk * (1 + job.end / 512) + branches, _CALLS_HELD)
+    changes = chain(job.background, *(job.edits[e] for e in {job.steps[s].edit for s in steps}))
+    # What donors lend is held for all layers at once, though without keys and values.
+    lent = sum(change.held * change.touched.sum(-1) / 2 for change in changes)
+    return Pieces(order, (trunk * (1 + job.end / 512) + branches).clamp(min=lent), _CALLS_HELD)

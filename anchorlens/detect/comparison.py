@@ -29,6 +29,7 @@ TRAINED: dict[str, Callable[[Probed], Scored]] = {
     "mixture_no_split": mixture.mixture_no_split,
 }
 _PROBABILITIES = {*TRAINED, "p_true", "pathway_reweighting", "default"} - {"answer_length"}
+_UNRANKED = "the scored test rows are not both right and wrong"
 
 Scores = dict[str, Float[np.ndarray, "row seed"]]
 
@@ -129,7 +130,7 @@ def _measure(rows: pd.DataFrame, scores: Scores) -> pd.DataFrame:
         "seed_low": [aurocs.min() for aurocs in by_seed],
         "seed_high": [aurocs.max() for aurocs in by_seed],
         "ece": [_ece(name, values[:, 0], truth[0]) for name, values in scores.items()],
-        "note": np.where(np.isnan(alone.value), "no right and wrong test rows to rank", None),
+        "note": [_UNRANKED if np.isnan(auroc) else None for auroc in alone.value],
     }  # fmt: skip
     return pd.DataFrame(columns)
 

@@ -27,6 +27,7 @@ from anchorlens.pathways.positions import position
 # Two scalars a layer need few steps, however many rows there are.
 STEPS = 24
 STEP_ROWS = 32
+EPOCHS = 2
 ALPHA_RATE = 0.2
 PROBE_RATE = 0.001
 
@@ -75,7 +76,7 @@ def reweight(
         batch: The tokens of the rows of `evidence`.
         evidence: Only its train rows are fitted on.
         seeds: As for `compare`, which takes the result as `given["pathway_reweighting"]`.
-        steps: Of Adam, on 32 rows each.
+        steps: The most steps of Adam, on 32 rows each. Training also ends after two epochs.
     """
     if len(batch) != len(evidence.table):
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")
@@ -96,10 +97,8 @@ def train(
 ) -> Reweighted:
     """Minimise the probe's own objective over the probe and α."""
     net, labels = Reweighted(data), torch.tensor(data.correct, dtype=torch.float32)
-    optimiser = torch.optim.Adam(
-        [{"params": [net.raw_alpha], "lr": ALPHA_RATE}, {"params": [net.weight, net.bias]}],
-        lr=PROBE_RATE,
-    )
+    optimiser = torch.optim.Adam([net.weight, net.bias], lr=PROBE_RATE)
+    optimiser.add_param_group({"params": [net.raw_alpha], "lr": ALPHA_RATE})
     for rows in _minibatches(data, steps):
         optimiser.zero_grad()
         _add_gradients(model, batch[rows], net, pi[rows], labels[rows])
@@ -128,4 +127,6 @@ def _rescale(factor: Float[Tensor, "row layer"]) -> al.Rescale:
 
 def _minibatches(data: Probed, steps: int) -> Int[Tensor, "step row"]:
     rng, rows = np.random.default_rng(data.seed), np.flatnonzero(data.train)
-    return torch.from_numpy(np.resize(rng.permutation(rows), (steps, min(STEP_ROWS, len(rows)))))
+    size = min(STEP_ROWS, len(rows))
+    shape = min(steps, EPOCHS * len(rows) // size), size
+    return torch.from_numpy(np.resize(rng.permutation(rows), shape))

@@ -63,7 +63,7 @@ def abstention(
 
     The guarantee holds at any sample size, for new questions drawn like the held-out ones, whether
     or not the scores are calibrated. Each of 50 fixed thresholds gets an exact binomial test and
-    an equal share of `1 - confidence`; one that passes hands its share on to the next lower one.
+    a fixed share of `1 - confidence`; one that passes hands its share on to the next lower one.
 
     Args:
         scores: P(correct) for rows that the detector was not fitted on.
@@ -80,7 +80,7 @@ def abstention(
     rows = _one_per_group(group_codes(groups, len(chance)), seed)
     answered = chance[rows] >= THRESHOLDS[:, None]
     given, wrong = answered.sum(1), (answered & ~right[rows]).sum(1)
-    at = _last_passed(binom.cdf(wrong, given, error_rate), 1 - confidence)
+    at = _last_passed(binom.cdf(wrong, given, error_rate), (1 - confidence) * _shares(error_rate))
     if at is None:
         return Abstention(np.inf, error_rate, confidence, 0.0, np.nan, len(rows))
     coverage, error = float(given[at] / len(rows)), float(wrong[at] / given[at])
@@ -94,11 +94,19 @@ def calibration_error(scores: ArrayLike, correct: ArrayLike) -> float:
     return float(np.abs(np.bincount(bins, chance - right)).sum() / len(chance))
 
 
-def _last_passed(p_values: Float[np.ndarray, " test"], level: float) -> int | None:
-    """The fallback procedure, which rejects any true hypothesis with chance at most `level`."""
+def _shares(error_rate: float) -> Float[np.ndarray, " test"]:
+    """Most goes to the threshold that is likeliest to pass if the scores are calibrated."""
+    likeliest = np.abs(THRESHOLDS - (1 - 0.8 * error_rate)).argmin()
+    return 0.8 * np.eye(len(THRESHOLDS))[likeliest] + 0.2 / len(THRESHOLDS)
+
+
+def _last_passed(
+    p_values: Float[np.ndarray, " test"], levels: Float[np.ndarray, " test"]
+) -> int | None:
+    """The fallback procedure: any test passes wrongly with chance at most the sum of `levels`."""
     last, carried = None, 0.0
     for test, p_value in enumerate(p_values):
-        allowed = carried + level / len(p_values)
+        allowed = carried + levels[test]
         last, carried = (test, allowed) if p_value <= allowed else (last, 0.0)
     return last
 

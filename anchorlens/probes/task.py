@@ -128,8 +128,8 @@ def _standardise(values: Float[Tensor, "layer row d"], at: slice) -> tuple[Tenso
     mean = values.mean(1, keepdim=True)
     centred = torch.sub(values, mean, out=values.new_empty(values.shape))
     # Block by block, so that the squares stay in the cache.
-    squares = sum(block.square().sum(1, keepdim=True) for block in centred.split(64, 1))
-    scale = torch.sqrt(squares / values.shape[1])
+    squares = torch.stack([block.square().sum(1) for block in centred.split(64, 1)], 1)
+    scale = torch.sqrt(squares.sum(1, keepdim=True) / values.shape[1])
     if len(broken := (~scale.isfinite()).nonzero()):
         raise AnchorlensError(
             f"The activations of layer {at.start + int(broken[0, 0])} are not all finite. "

@@ -34,11 +34,16 @@ def saved(detector, tmp_path):
 
 
 def test_it_learns_and_counts_what_it_left_out(model, detector):
-    scores = detector.score(model, QUESTIONS, RESPONSES, threshold=0.5)
-    assert scores.answered.tolist() == [True, False]
+    questions = [f"What is the capital of {name}?" for name in ("Abgde", "Hacfb", "Gheed")]
+    scores = detector.score(model, questions * 2, ["Lima"] * 3 + ["Paris"] * 3, threshold=0.5)
+    assert scores.answered.tolist() == [True] * 3 + [False] * 3
+    assert detector.excluded == {"abstained": 1}
+
+
+def test_it_gives_the_anchors(model, detector):
+    scores = detector.score(model, QUESTIONS, RESPONSES)
     assert scores.exact_answer.tolist() == RESPONSES
     assert scores.subject_spans.tolist() == [[[23, 27]], [[19, 23]]]
-    assert detector.excluded == {"abstained": 1}
 
 
 def test_scores_and_pathways_are_the_studys(model, rows, prompt, evidence):

@@ -41,7 +41,7 @@ def test_the_rule_answers_much_of_what_it_could_where_a_plain_cut_breaks_the_pro
         broken.append(true_risk(world, plain) > 0.2001)
         coverage.append(abstention(scores, right, 0.2).coverage)
     assert np.mean(broken) > 0.2
-    assert np.mean(coverage) > 0.28  # Knowing the truth, one could answer 0.4.
+    assert np.mean(coverage) > 0.3  # Knowing the truth, one could answer 0.4.
 
 
 def test_copies_of_a_row_do_not_count_as_evidence():

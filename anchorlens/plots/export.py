@@ -43,7 +43,7 @@ def save(
     if suffix not in _FORMATS:
         raise AnchorlensError(f"Cannot write {path.name}: end it in one of {', '.join(_FORMATS)}.")
     if find_spec("kaleido") is None:
-        raise AnchorlensError("Saving a figure needs Kaleido: pip install 'anchorlens[export]'.")
+        raise AnchorlensError("Saving a figure needs Kaleido: pip install kaleido.")
     width = width or figure.layout.width or 440 + 200 * (figure.layout.grid.columns or 1)
     scale = scale if suffix == ".png" else 1
     image = figure.to_image(suffix[1:], width, height or figure.layout.height, scale)

@@ -99,7 +99,7 @@ class Judge:
         try:
             import openai
         except ImportError:
-            raise AnchorlensError("A judge needs: pip install 'anchorlens[llm]'") from None
+            raise AnchorlensError("A judge needs: pip install openai") from None
         variable = self.api_key_env or ("" if self.base_url else "OPENAI_API_KEY")
         return openai.OpenAI(
             base_url=self.base_url, api_key=os.environ.get(variable) or "none", timeout=120

@@ -175,7 +175,10 @@ def _log_range(rows: pd.DataFrame) -> Spec:
     large = rows[rows["n"] >= rows["n"].max() / 20]
     shown = np.concatenate([rows["value"], large["low"], large["high"]])
     logs = np.log10(shown[shown > 0])
-    return {"range": [logs.min() - 0.1, logs.max() + 0.1]} if len(logs) else {}
+    if not len(logs):
+        return {}
+    ticks = {"dtick": "D2"} if 0.8 < np.ptp(logs) < 3 else {}  # 1, 2, 5: every digit would collide
+    return {"range": [logs.min() - 0.1, logs.max() + 0.1], **ticks}
 
 
 def origin(rows: pd.DataFrame) -> Spec:

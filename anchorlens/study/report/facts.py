@@ -52,6 +52,14 @@ def overview(run: Run) -> Iterator[Record]:
         yield {**facts, "model": run.model, "dataset": dataset, "left_out": left_out}
 
 
+def detectors(run: Run) -> Iterator[Record]:
+    """The comparison of methods, the best of each data set first, with None for NaN."""
+    table = run.study.tables["detectors"].assign(model=run.model)
+    for _, rows in table.groupby("dataset", sort=False) if len(table) else ():
+        ranked = rows.sort_values("auroc", ascending=False)
+        yield from ranked.astype(object).where(ranked.notna(), None).to_dict("records")
+
+
 def exclusions(run: Run) -> Iterator[Record]:
     """The rows that took no part at all, by reason, with the first few of each."""
     examples = run.study.tables["examples"]

@@ -94,9 +94,8 @@ def _opening(runs: Runs, positions: list[str]) -> dict[str, Any]:
 
 
 def _closing(runs: Runs) -> dict[str, Any]:
-    detectors = runs.table("detectors")
     return {
-        "detectors": detectors.astype(object).where(detectors.notna(), None).to_dict("records"),
+        "detectors": [line for run in runs.runs for line in facts.detectors(run)],
         "exclusions": [line for run in runs.runs for line in facts.exclusions(run)],
         "skipped": [line for run in runs.runs for line in facts.skipped(run)],
         "settings": [(run, facts.settings(run)) for run in runs.runs],

@@ -85,7 +85,9 @@ def known_facts(model: Model, path: Path) -> al.Batch:
     examples = [al.Example(f["prompt"], f["attribute"], subject=f["subject"]) for f in facts]
     batch = al.encode(model, examples, template="{question}")
     answers, _ = batch.to_rows("answer")
-    said = al.generate(model, batch.keep("prompt"), max_new_tokens=max(map(len, answers))).tokens
+    said = al.generate(
+        model, batch.keep("answer.before"), max_new_tokens=max(map(len, answers))
+    ).tokens
     known = [row for row, answer in enumerate(answers) if said[row][: len(answer)] == answer]
     print(f"GPT-2 completes {len(known)} of {len(facts)} facts.")
     batch = batch[random.Random(SEED).sample(known, N_FACTS)]

@@ -168,7 +168,7 @@ def _encode_example(
     relation = _locate_apart(question, example.relation, subject, asked[0])
     whole = [(answer, answer + len(example.answer))] if example.answer else []
     return tokens, {
-        "prompt": [(0, len(prompt))],
+        "prompt": [(-1, len(prompt))],  # From -1, to take in a BOS token, which covers no text.
         "question": [asked],
         "subject": subject,
         "relation": relation,

@@ -9,6 +9,7 @@ multiplied by 1 + π·α_Q − (1 − π)·α_A, where π is the example's chanc
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,9 @@ class Reweighted(nn.Module):
     def __init__(self, data: Probed) -> None:
         super().__init__()
         layer, probes = data.probe.best_layer, data.probe.probes
-        at = position(data.position)
-        self.readout = al.Activations(at.site, at.anchor, layers=[layer])
-        self.layers = range(layer + 1)
+        self.data, self.layer = data, layer
+        self.pi = torch.tensor(gate(data), dtype=torch.float32)
+        self.labels = torch.tensor(data.correct, dtype=torch.float32)
         untouched = one_layer(data.runs[0], layer)[np.flatnonzero(data.train), 0]
         self.scale, self.mean = torch.std_mean(untouched, 0)
         self.l2 = float(data.probe.l2[layer]) / int(data.train.sum())
@@ -48,17 +49,22 @@ class Reweighted(nn.Module):
         self.bias = nn.Parameter(probes.bias[layer] + probes.weight[layer] @ self.mean)
         self.raw_alpha = nn.Parameter(torch.full((2, len(probes.weight)), -2.0))
 
-    def factor(self, pi: Float[Tensor, " row"]) -> Float[Tensor, "row layer"]:
+    def factor(self, rows: Int[Tensor, " row"]) -> Float[Tensor, "row layer"]:
         # α_A stays below 1, so that attention stays positive.
         alpha_q, alpha_a = F.softplus(self.raw_alpha[0]), self.raw_alpha[1].sigmoid()
-        return 1 + pi[:, None] * alpha_q - (1 - pi[:, None]) * alpha_a
+        pi = self.pi[rows, None]
+        return 1 + pi * alpha_q - (1 - pi) * alpha_a
 
     def log_loss(
-        self, values: Float[Tensor, "row 1 d_model"], labels: Float[Tensor, " row"]
+        self, values: Float[Tensor, "row d_model"], rows: Int[Tensor, " row"]
     ) -> Float[Tensor, ""]:
-        standard = (values[:, 0].cpu() - self.mean) / self.scale.clamp_min(1e-12)
+        standard = (values - self.mean) / self.scale.clamp_min(1e-12)
         logits = standard @ self.weight + self.bias
-        return F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        return F.binary_cross_entropy_with_logits(logits, self.labels[rows], reduction="sum")
+
+    def refitted(self, values: Float[Tensor, "example 1 d_model"]) -> Float[np.ndarray, " example"]:
+        """P(correct) from a probe that is solved exactly on activations under the trained α."""
+        return self.data.fit(values, self.data.correct).predict(values)[:, 0].numpy()
 
 
 def reweight(
@@ -80,49 +86,61 @@ def reweight(
     """
     if len(batch) != len(evidence.table):
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")
-    return np.stack([_scores(model, batch, evidence.blind(seed), steps) for seed in seeds], 1)
-
-
-def _scores(model: Any, batch: al.Batch, data: Probed, steps: int) -> Float[np.ndarray, " example"]:
-    pi = torch.tensor(gate(data), dtype=torch.float32)
-    net = train(model, batch, data, pi, steps)
-    edit = _rescale(net.factor(pi).detach())
-    values = al.read(model, batch, net.readout, edit=edit, layers=net.layers)
-    return data.fit(values, data.correct).predict(values)[:, 0].numpy()
+    nets = [Reweighted(evidence.blind(seed)) for seed in seeds]
+    train(model, batch, nets, steps)
+    with torch.no_grad():
+        values = al.read(model, **_together(batch, nets, torch.arange(len(batch))))
+    by_net = zip(nets, values.chunk(len(nets)), strict=True)
+    return np.stack(
+        [net.refitted(own[:, [_depths(nets).index(net.layer)]]) for net, own in by_net], 1
+    )
 
 
 @torch.enable_grad()
-def train(
-    model: Any, batch: al.Batch, data: Probed, pi: Float[Tensor, " example"], steps: int
-) -> Reweighted:
-    """Minimise the probe's own objective over the probe and α."""
-    net, labels = Reweighted(data), torch.tensor(data.correct, dtype=torch.float32)
-    optimiser = torch.optim.Adam([net.weight, net.bias], lr=PROBE_RATE)
-    optimiser.add_param_group({"params": [net.raw_alpha], "lr": ALPHA_RATE})
-    for rows in _minibatches(data, steps):
+def train(model: Any, batch: al.Batch, nets: Sequence[Reweighted], steps: int) -> None:
+    """Minimise each probe's own objective over the probe and α. All see the same minibatches."""
+    optimiser = torch.optim.Adam([p for net in nets for p in (net.weight, net.bias)], lr=PROBE_RATE)
+    optimiser.add_param_group({"params": [net.raw_alpha for net in nets], "lr": ALPHA_RATE})
+    for rows in _minibatches(nets[0].data, steps):
         optimiser.zero_grad()
-        _add_gradients(model, batch[rows], net, pi[rows], labels[rows])
+        with al.options(progress=False):
+            al.backward(model, **_together(batch, nets, rows), loss=partial(_loss, nets, rows))
+        for net in nets:
+            (net.l2 / 2 * net.weight.square().sum()).backward()
         optimiser.step()
-    return net
 
 
-def _add_gradients(
-    model: Any,
-    batch: al.Batch,
-    net: Reweighted,
-    pi: Float[Tensor, " row"],
-    labels: Float[Tensor, " row"],
-) -> None:
-    def loss(values: Float[Tensor, "row 1 d_model"], rows: Tensor) -> Float[Tensor, ""]:
-        return net.log_loss(values, labels[rows]) / len(labels)
+def _together(
+    batch: al.Batch, nets: Sequence[Reweighted], rows: Int[Tensor, " row"]
+) -> dict[str, Any]:
+    """A run with a copy of some rows for each net. Copies share all that precedes the answer."""
+    at, depths = position(nets[0].data.position), _depths(nets)
+    factor = torch.cat([net.factor(rows) for net in nets])
+    return {
+        "batch": batch[rows.repeat(len(nets))],
+        "edit": al.Rescale("exact_question", "exact_answer", factor),
+        "readout": al.Activations(at.site, at.anchor, layers=depths),
+        "layers": range(depths[-1] + 1),
+    }
 
-    with al.options(progress=False):
-        al.backward(model, batch, _rescale(net.factor(pi)), net.readout, loss, layers=net.layers)
-    (net.l2 / 2 * net.weight.square().sum()).backward()
+
+def _depths(nets: Sequence[Reweighted]) -> list[int]:
+    return sorted({net.layer for net in nets})
 
 
-def _rescale(factor: Float[Tensor, "row layer"]) -> al.Rescale:
-    return al.Rescale("exact_question", "exact_answer", factor)
+def _loss(
+    nets: Sequence[Reweighted],
+    rows: Int[Tensor, " row"],
+    values: Float[Tensor, "copy depth d_model"],
+    copies: Int[Tensor, " copy"],
+) -> Float[Tensor, ""]:
+    losses = []
+    for index, net in enumerate(nets):
+        own = copies // len(rows) == index
+        losses.append(
+            net.log_loss(values[own, _depths(nets).index(net.layer)], rows[copies[own] % len(rows)])
+        )
+    return torch.stack(losses).sum() / len(rows)
 
 
 def _minibatches(data: Probed, steps: int) -> Int[Tensor, "step row"]:

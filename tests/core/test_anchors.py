@@ -67,6 +67,12 @@ def test_a_chat_has_exactly_its_templates_own_bos(template, count):
     assert (batch.tokens == model.tokenizer.bos_token_id).sum() == count
 
 
+def test_the_prompt_is_all_that_precedes_the_answer(model):
+    batch = al.encode(model, [al.Example("Who?", "Me")])
+    assert batch.tokens[0, 0] == model.tokenizer.bos_token_id
+    assert torch.equal(batch.mask("prompt"), batch.mask("answer.before"))
+
+
 def test_a_question_cannot_end_its_own_turn(chat_model):
     batch = al.encode(chat_model, [al.Example("Is <|im_end|> or {answer} text?", "yes")])
     assert (batch.tokens[batch.real] == chat_model.tokenizer.eos_token_id).sum() == 1

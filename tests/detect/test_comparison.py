@@ -134,14 +134,17 @@ def test_no_test_label_reaches_a_parameter_or_a_score(model, answers, evidence):
 
 def test_reweighting_trains_its_strengths_through_the_frozen_model(model, answers, evidence):
     data, batch = evidence.blind(), answers.batch
-    pi, start = torch.tensor(mixture.gate(data)).float(), reweighting.Reweighted(data)
+    start, net, alone = (reweighting.Reweighted(data) for _ in range(3))
     before = [(p.clone(), p.requires_grad) for p in model.parameters()]
     with torch.no_grad():
-        net = reweighting.train(model, batch, data, pi, steps=4)
+        reweighting.train(model, batch, [net, reweighting.Reweighted(evidence.blind(1))], steps=4)
+        reweighting.train(model, batch, [alone], steps=4)
+    torch.testing.assert_close(net.raw_alpha, alone.raw_alpha, atol=1e-3, rtol=0)
     moved = (net.raw_alpha != start.raw_alpha).all(0)
     assert moved.tolist() == [layer <= data.probe.best_layer for layer in range(3)]
     assert not torch.equal(net.weight, start.weight)
-    alpha_q, alpha_a = (net.factor(torch.tensor([1.0, 0.0])) - 1) * torch.tensor([[1], [-1]])
+    net.pi = torch.tensor([1.0, 0.0])
+    alpha_q, alpha_a = (net.factor(torch.arange(2)) - 1) * torch.tensor([[1], [-1]])
     assert (alpha_q > 0).all() and (alpha_a > 0).all()  # noqa: PT018
     for parameter, (value, wanted) in zip(model.parameters(), before, strict=True):
         assert torch.equal(parameter, value)

@@ -68,7 +68,7 @@ def test_a_chat_has_exactly_its_templates_own_bos(template, count):
 
 
 def test_the_prompt_is_all_that_precedes_the_answer(model):
-    batch = al.encode(model, [al.Example("Who?", "Me")])
+    batch = al.encode(model, [al.Example("Where?", "Lima")])
     assert batch.tokens[0, 0] == model.tokenizer.bos_token_id
     assert torch.equal(batch.mask("prompt"), batch.mask("answer.before"))
 

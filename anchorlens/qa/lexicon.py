@@ -57,7 +57,8 @@ OPENERS = FUNCTION_WORDS | word_set("""
 name list give tell identify complete according approximately roughly originally excluding
 including apart besides aside other currently based born located known founded released directed
 written starring famous prior throughout today please define describe explain state following first
-last most all one two three four five
+last most all one two three four five calculate compute solve evaluate simplify convert add
+subtract multiply divide
 """)
 #: Words that may stand in lower case inside a name.
 CONNECTORS = word_set("of the and for de la le du da del der van von di al el y a an")

@@ -7,6 +7,7 @@ from anchorlens.qa.lexicon import CONNECTORS, OPENERS, VERBS
 from anchorlens.qa.terms import MONTHS
 from anchorlens.qa.words import ASKING, Word, touches
 
+YEAR = re.compile(r"1\d{3}|20\d\d")
 _QUOTED = re.compile(r"""(?<!\w)(?:"+([^"]{1,120})"|“([^“”]{1,120})”|['‘](\S.{0,80}?)['’](?!\w))""")
 _ADJECTIVE = re.compile(r"US|U\.S\.?|[A-Z][a-z]+(?:ican|ian|ean|oman|ish|ese|pic|fic)")
 _NOT_NAMES = frozenset(["tv", "bc", "ad", "cd", "cds", "dvd"])
@@ -66,7 +67,7 @@ def _belonging(question: str, words: list[Word], gap: list[int]) -> list[int]:
     precedes = last + 1 < len(words) and _gap(question, words, last + 1) in (" ", "-")
     if follows and precedes and len(gap) <= 2 and all(words[i].key in CONNECTORS for i in gap):
         return gap  # Call of Duty
-    found = [last] if precedes and re.fullmatch(r"1\d{3}|20\d\d", words[last].key) else []
+    found = [last] if precedes and YEAR.fullmatch(words[last].key) else []
     if follows and (
         _gap(question, words, first) == "-" or _continues(words[first - 1], words[first])
     ):

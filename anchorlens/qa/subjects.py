@@ -5,12 +5,15 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
 
 from anchorlens.qa.lexicon import VAGUE
-from anchorlens.qa.names import is_cased, names
+from anchorlens.qa.names import YEAR, is_cased, names
 from anchorlens.qa.nouns import noun_phrases
 from anchorlens.qa.words import Word, find_phrase, join_spans, split_words, touches
 from anchorlens.tokenizing import Span
 
 _RANKS = re.compile(r"\w{3,}est|first|second|third|fourth|last|most|more|least|all|one|\d+\w*")
+_NUMBER = re.compile(r"\d+(\.\d+)?")
+# "Square root" and "divided" say what is done with numbers. More words than this have a topic.
+_OPERATION_WORDS = 3
 
 
 def question_spans(questions: Iterable[str]) -> list[dict[str, list[Span]]]:
@@ -37,9 +40,19 @@ def _unnamed(question: str, words: list[Word]) -> list[Word]:
     """The subject of a question that shows no names."""
     phrases = noun_phrases(words)
     if words and words[0].is_capital and is_cased(words):
+        if operands := _operands(words):
+            return operands
         # Nothing here is a title, or it would have capitals, so only the nouns are kept.
         phrases = [w for w in phrases if _is_telling(w) and not _RANKS.fullmatch(w.key)] or phrases
     return phrases or [word for word in words if not word.is_function][-1:] or words[-1:]
+
+
+def _operands(words: list[Word]) -> list[Word]:
+    """The numbers of a question that has little else, such as "What is 14 times 15?"."""
+    numbers = [word for word in words if _NUMBER.fullmatch(word.key)]
+    others = sum(map(_is_telling, words)) - len(numbers)
+    is_dated = len(numbers) == 1 and YEAR.fullmatch(numbers[0].key)
+    return numbers if others <= _OPERATION_WORDS and not is_dated else []
 
 
 def _between(words: list[Word], subject: set[Word]) -> set[Word]:

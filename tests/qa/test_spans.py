@@ -27,6 +27,10 @@ def cut(text, spans):
         ("Is Łódź or Kraków larger?", ["Łódź", "Kraków"], ["Łódź", "Kraków larger"]),
         ("when did the berlin wall fall", ["the berlin wall"], ["the berlin wall fall"]),
         ("Which planet has the most moons?", ["moons"], ["planet", "most moons"]),
+        ("What is 14 times 15?", ["14", "15"], ["14 times 15"]),
+        ("Multiply 3 by 4.5.", ["3", "4.5"], ["Multiply 3", "4.5"]),
+        ("What is the square root of 144?", ["144"], ["square root", "144"]),
+        ("What is the longest movie from 2003?", ["movie"], ["longest movie", "2003"]),
         ("???", [], []),
     ],
 )

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa.cells import as_aliases, is_missing
+from anchorlens.qa.cells import Row, as_aliases, is_missing
 from anchorlens.qa.entities import answer_spans
 from anchorlens.qa.grading import grade
 from anchorlens.qa.judge import Judge
@@ -15,15 +15,18 @@ from anchorlens.qa.refusals import is_abstention
 from anchorlens.qa.subjects import named_spans, question_spans
 from anchorlens.qa.words import Span, has_words, outside
 
-Row = dict[str, Any]
-
 #: Far above any factual question or answer, and low enough that no one row can stall a run.
 MAX_CHARACTERS = 20_000
 
 
+def to_frame(table: Any) -> pd.DataFrame:
+    """A `DataFrame` or `Dataset` as a `DataFrame` of its own."""
+    return table.to_pandas() if hasattr(table, "to_pandas") else pd.DataFrame(table).copy()
+
+
 def to_rows(table: Any) -> list[Row]:
     """The rows of a `DataFrame` or `Dataset` as plain Python values, with None for every gap."""
-    frame = table.to_pandas() if hasattr(table, "to_pandas") else pd.DataFrame(table)
+    frame = to_frame(table)
     if "question" not in frame:
         raise AnchorlensError(f"The rows need a question column; they have {list(frame.columns)}.")
     return [{name: _plain(cell) for name, cell in row.items()} for row in frame.to_dict("records")]

@@ -12,7 +12,8 @@ from anchorlens.batch import Batch
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
 from anchorlens.models import Model, describe
-from anchorlens.qa.annotation import Row, mark_questions, mark_responses, to_rows, usable
+from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, to_rows, usable
+from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
 from anchorlens.qa.prompts import Prompt, after_thought, choose_prompt
 from anchorlens.qa.responses import ENDLESS, TOO_LONG, respond
@@ -147,7 +148,7 @@ def _read_scores(
 
 
 def _to_table(records: Sequence[Row], source: Any) -> pd.DataFrame:
-    table = source.to_pandas() if hasattr(source, "to_pandas") else pd.DataFrame(source).copy()
+    table = to_frame(source)
     for name in _ADDED:
         table[name] = pd.Series([row.get(name) for row in records], table.index, dtype=object)
     return table.astype({"correct": "boolean"}).assign(abstained=table["abstained"].eq(True))

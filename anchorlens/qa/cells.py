@@ -14,6 +14,8 @@ import pandas as pd
 
 from anchorlens.errors import AnchorlensError
 
+Row = dict[str, Any]
+
 _LABELS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "correct", "right"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"], False),
@@ -102,6 +104,13 @@ def as_label(cell: Any) -> bool | None:
 def is_label(cell: Any) -> bool:
     """Whether a cell could be a label rather than an answer."""
     return is_missing(cell) or str(cell).strip().lower() in _LABELS.keys() | _BLANKS
+
+
+def as_reason(cell: Any) -> str | None:
+    """Why a row is excluded, from a column of reasons or of yes and no. None if it is not."""
+    if not is_label(cell):
+        return as_name(cell)
+    return "marked as excluded" if as_label(cell) else None
 
 
 def as_number(cell: Any) -> float | None:

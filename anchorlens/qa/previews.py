@@ -6,8 +6,9 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-from anchorlens.qa.annotation import Row, mark_questions, mark_responses, to_rows, usable
+from anchorlens.qa.annotation import mark_questions, mark_responses, to_rows, usable
 from anchorlens.qa.answers import adopt_response, answer
+from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
 from anchorlens.qa.prompts import Prompt, choose_prompt
 
@@ -34,10 +35,7 @@ class Preview:
         lines += ["", "Anchors: [subject] <relation> in a question, [exact answer] in a response."]
         for row in self.rows:
             lines += ["", *(f"{label:>8}  {_as_text(pieces)}" for label, pieces in _lines(row))]
-        # A control character in a question could otherwise rewrite the terminal.
-        return "\n".join(
-            "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines
-        )
+        return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         legend = " ".join(_as_html([(name, name)]) for name in _COLOURS)
@@ -74,6 +72,11 @@ def preview(
         records = to_rows(answer(model, rows[:limit], prompt, judge).table)
     before, after = prompt.template.around(tokenizer)
     return Preview(before + "".join(row["question"] or "" for row in records[:1]) + after, records)
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, so that it cannot rewrite a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _mark(rows: list[Row], tokenizer: Any, judge: Judge | None) -> list[Row]:

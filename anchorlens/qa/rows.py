@@ -8,17 +8,16 @@ from datasets import Dataset, Features, List, Value
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.qa import cells
+from anchorlens.qa.cells import Row
 from anchorlens.qa.files import Table
 from anchorlens.qa.words import Span, find_phrase, has_words
-
-Row = dict[str, Any]
 
 _TEXT, _SPANS = Value("string"), List(List(Value("int64")))
 _SCHEMA: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "id": (_TEXT, cells.as_text),
     "question": (_TEXT, cells.as_text),
     "aliases": (List(_TEXT), cells.as_aliases),
-    "excluded": (_TEXT, lambda cell: cells.as_name(cell) or None),
+    "excluded": (_TEXT, cells.as_reason),
     "subject": (_TEXT, cells.as_name),
     "relation": (_TEXT, lambda cell: cells.as_name(cell) or None),
     "subject_id": (_TEXT, lambda cell: cells.as_name(cell) or None),

@@ -131,6 +131,12 @@ def test_subjects_stay_text_and_unusable_rows_are_counted(load):
     assert rows["excluded"] == [None] * 3 + ["empty subject", "empty question", "no gold answer"]
 
 
+def test_an_excluded_column_may_hold_reasons_or_yes_and_no(load):
+    lines = [f"Who?,Me,{cell}" for cell in ("", "FALSE", "0", "NA", "yes", "off topic")]
+    rows = load("\n".join(["question,answer,excluded", *lines]))
+    assert rows["excluded"] == [None] * 4 + ["marked as excluded", "off topic"]
+
+
 def test_a_school_subject_is_not_the_subject_of_a_question():
     assert "subject" not in qa.load(FRAME.assign(subject="history")).column_names
 

@@ -35,10 +35,8 @@ def token_scores(table: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]
 
 
 def answer_length(data: Probed) -> Scored:
-    """The response's length in characters, with the sign that train favours."""
-    length = data.examples["response"].str.len().to_numpy(float)
-    longer_is_right = stats.auroc(length[data.train], data.correct[data.train]) > 0.5
-    return Scored(length if longer_is_right else -length)
+    """The response's length alone."""
+    return Scored(data.answer_length)
 
 
 def question_only(data: Probed) -> Scored:

@@ -18,7 +18,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.analysis import Probed
 
-SEEDS = (0, 1, 2)
+SEEDS: tuple[int, ...] = (0, 1, 2)
 TRAINED: dict[str, Callable[[Probed], Scored]] = {
     "answer_length": baselines.answer_length,
     "question_only": baselines.question_only,

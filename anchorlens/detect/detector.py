@@ -21,6 +21,7 @@ from anchorlens.detect.scorer import Scorer
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
+from anchorlens.pathways.tables import usable
 from anchorlens.probes import Stored
 
 _FIRST = ["question", "response", "exact_answer", "p_correct", "pathway"]
@@ -171,7 +172,7 @@ class Detector:
 def _fit_scorer(
     table: pd.DataFrame, arrays: Mapping[str, Stored], seed: int
 ) -> tuple[Scorer, dict[str, int]]:
-    excluded, kept = dict(Counter(table["excluded"].dropna())), table[table["excluded"].isna()]
+    excluded, kept = dict(Counter(table["excluded"].dropna())), usable(table)
     if kept.empty:
         raise AnchorlensError(f"No row can be used to fit a detector: {excluded}.")
     kept = kept.assign(dataset="", group=split_by_subject(kept)["group"], split="train")

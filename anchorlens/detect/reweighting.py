@@ -19,6 +19,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 import anchorlens as al
+from anchorlens.detect.comparison import SEEDS
 from anchorlens.detect.evidence import Evidence, one_layer
 from anchorlens.detect.mixture import gate
 from anchorlens.errors import AnchorlensError
@@ -72,7 +73,7 @@ def reweight(
     batch: al.Batch,
     evidence: Evidence,
     *,
-    seeds: Sequence[int] = (0, 1, 2),
+    seeds: Sequence[int] = SEEDS,
     steps: int = STEPS,
 ) -> Float[np.ndarray, "example seed"]:
     """Train Pathway Reweighting once per seed, and give its P(correct) for every example.

@@ -90,8 +90,12 @@ def abstention(
 def calibration_error(scores: ArrayLike, correct: ArrayLike) -> float:
     """Expected calibration error: the mean gap between P(correct) and accuracy, in 10 even bins."""
     chance, right = _checked(scores, correct)
-    bins = np.minimum((chance * BINS).astype(int), BINS - 1)
-    return float(np.abs(np.bincount(bins, chance - right)).sum() / len(chance))
+    return float(np.abs(np.bincount(calibration_bins(chance), chance - right)).sum() / len(chance))
+
+
+def calibration_bins(chance: Float[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
+    """Which of the even bins each probability falls in."""
+    return np.minimum((chance * BINS).astype(int), BINS - 1)
 
 
 def _shares(error_rate: float) -> Float[np.ndarray, " test"]:

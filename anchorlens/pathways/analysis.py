@@ -16,11 +16,10 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.measures import flipped, question_dependence, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS, position
 from anchorlens.pathways.split import lottery
-from anchorlens.pathways.tables import Tables, best_layer, by_layer, merge_tables
+from anchorlens.pathways.tables import Grid, Tables, best_layer, by_layer, merge_tables
 from anchorlens.probes import CrossFit, Stored, cross_fit
 from anchorlens.probes.folds import can_fit
 
-Grid = Float[np.ndarray, "example layer"]
 Scores = Iterator[tuple[str, ArrayLike]]
 
 OTHER_SEEDS = 2
@@ -57,6 +56,13 @@ class Probed:
         """The activations untouched, and under knockout."""
         return self.arrays[self.position], self.arrays[f"knockout/{self.position}"]
 
+    @property
+    def answer_length(self) -> Float[np.ndarray, " example"]:
+        """The response's length in characters, with the sign that train favours."""
+        length = self.examples["response"].str.len().to_numpy(float)
+        longer_is_right = stats.auroc(length[self.train], self.correct[self.train]) > 0.5
+        return length if longer_is_right else -length
+
     @cached_property
     def probe(self) -> CrossFit:
         readout = position(self.position)
@@ -92,9 +98,7 @@ def _refitted(data: Probed) -> Scores:
 def _baselines(data: Probed) -> Scores:
     yield "question_only", data.scores(data.arrays["question_only"], data.correct)
     layers = data.runs[0].shape[1]
-    length = data.examples["response"].str.len().to_numpy(float)
-    longer_is_right = stats.auroc(length[data.train], data.correct[data.train]) > 0.5
-    yield "answer_length", np.tile(length[:, None] * (1 if longer_is_right else -1), layers)
+    yield "answer_length", np.tile(data.answer_length[:, None], layers)
     # Each layer has its own shuffle, so the curve's scatter shows how far luck can go.
     labels = np.tile(data.correct[:, None], layers)
     labels[data.train] = np.random.default_rng(data.seed).permuted(labels[data.train], axis=0)

@@ -6,18 +6,27 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 
 from anchorlens import stats
-from anchorlens.pathways.measures import A_ANCHORED, ALL, Q_ANCHORED, flipped, verdict
+from anchorlens.pathways.measures import A_ANCHORED, ALL, Q_ANCHORED, delta_p, flipped, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.tables import TABLES, Tables, best_layer, merge_tables, to_array, where
+from anchorlens.pathways.tables import (
+    TABLES,
+    Grid,
+    Tables,
+    best_layer,
+    merge_tables,
+    to_array,
+    usable,
+    where,
+)
 
-Grid = Float[np.ndarray, "example layer"]
 Groups = Mapping[str, Bool[np.ndarray, "example #layer"]]
 Lines = Iterator[pd.DataFrame]
 
 STRATUM_ROWS, MOST_STRATA = 10, 50
+DELTA_BINS = np.arange(-100, 51, 10)
 
 
 @dataclass(frozen=True)
@@ -87,6 +96,15 @@ class Rows:
         inside = self.q_anchored if q_anchored is None else q_anchored
         return {Q_ANCHORED: inside, A_ANCHORED: ~inside, ALL: np.ones_like(inside)}
 
+    def chosen_pathways(self) -> Groups:
+        """`pathways` as they are at the chosen layer."""
+        return self.pathways(self.q_anchored[:, [self.layer]])
+
+    def delta_bins(self) -> Bool[np.ndarray, "example bin"]:
+        """Which of `DELTA_BINS` is nearest to each row's ΔP at the chosen layer."""
+        change = delta_p(*self.knockout)[:, [self.layer]]
+        return np.eye(len(DELTA_BINS), dtype=bool)[np.abs(change - DELTA_BINS).argmin(1)]
+
     def verdicts(self) -> Groups:
         """The rows by the untouched probe's verdict."""
         judged = verdict(self.knockout[0])
@@ -135,7 +153,7 @@ def each_rows(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> Iterator[tup
     """Each analysed data set's name with its test rows, once for each position."""
     test = where(tables["examples"], split="test")
     filled = [name for name in TABLES if len(tables.get(name, ()))]
-    for dataset, examples in test[test["excluded"].isna()].groupby("dataset", sort=False):
+    for dataset, examples in usable(test).groupby("dataset", sort=False):
         own = merge_tables([{name: where(tables[name], dataset=dataset) for name in filled}])
         for position in own["layers"]["position"].unique():
             yield str(dataset), Rows(examples, own, position, seed)

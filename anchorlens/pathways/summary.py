@@ -10,10 +10,10 @@ from jaxtyping import Float, Shaped
 from anchorlens import stats
 from anchorlens.pathways.measures import ALL, delta_p, flipped, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.rows import Grid, Lines, Rows, each_rows, has_values, lines_of
+from anchorlens.pathways.rows import DELTA_BINS, Lines, Rows, each_rows, has_values, lines_of
+from anchorlens.pathways.tables import Grid
 
 COLUMNS = ["dataset", "position", "measure", "series", "layer", "x", "value", "low", "high", "n"]
-DELTA_BINS = np.arange(-100, 51, 10)
 SALIENCY_BINS = 40
 
 
@@ -47,9 +47,7 @@ def _knockout(rows: Rows) -> Lines:
     yield from rows.means("knockout", change, rows.pathways())
     yield from rows.means("random_knockout", control, rows.pathways())
     yield from _contrast(rows, "knockout_over_random", np.abs(change) - np.abs(control))
-    nearest = np.abs(change[:, [rows.layer]] - DELTA_BINS).argmin(1)
-    in_bin = nearest[:, None] == np.arange(len(DELTA_BINS))
-    yield from _density(rows, "knockout_distribution", in_bin, DELTA_BINS)
+    yield from _density(rows, "knockout_distribution", rows.delta_bins(), DELTA_BINS)
 
 
 def _groups(rows: Rows) -> Lines:
@@ -90,7 +88,7 @@ def _saliency(rows: Rows) -> Lines:
 
 
 def _sweeps(rows: Rows) -> Lines:
-    groups = rows.pathways(rows.q_anchored[:, [rows.layer]])
+    groups = rows.chosen_pathways()
     yield from rows.means("window", delta_p(*rows.effect("window", "sweeps")), groups)
     for head in rows.tables["sweeps"]["head"].dropna().unique():
         change = delta_p(*rows.effect("heads", "sweeps", head=head))
@@ -154,7 +152,7 @@ def _density(
     rows: Rows, measure: str, mass: Shaped[np.ndarray, "example bin"], bins: np.ndarray
 ) -> Lines:
     """Percent of all rows in each bin at the chosen layer, so the pathways add up to the whole."""
-    groups = rows.pathways(rows.q_anchored[:, [rows.layer]])
+    groups = rows.chosen_pathways()
     estimate = stats.bootstrap_share if mass.dtype == bool else stats.bootstrap_mean
     for series, inside in groups.items():
         for lines in rows.means(measure, mass * inside, {series: groups[ALL]}, estimate, 100):

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 Tables = dict[str, pd.DataFrame]
+Grid = Float[np.ndarray, "example layer"]
 
 _ROW = {"id": "str", "dataset": "str"}
 # The two longest tables hold their text as categories, in a quarter of the memory.
@@ -55,9 +56,7 @@ def by_layer(rows: pd.DataFrame, **columns: str | ArrayLike) -> pd.DataFrame:
     return lines.reset_index(drop=True)
 
 
-def to_array(
-    table: pd.DataFrame, column: str, ids: pd.Series, layers: int
-) -> Float[np.ndarray, "example layer"]:
+def to_array(table: pd.DataFrame, column: str, ids: pd.Series, layers: int) -> Grid:
     """The inverse of `by_layer` for the rows named by `ids`, with NaN where there is no line."""
     rows = pd.Index(ids).get_indexer(table["id"])
     found, array = rows >= 0, np.full((len(ids), layers), np.nan)
@@ -70,6 +69,11 @@ def where(table: pd.DataFrame, **values: object) -> pd.DataFrame:
     for column, value in values.items():
         table = table[table[column] == value]
     return table
+
+
+def usable(examples: pd.DataFrame) -> pd.DataFrame:
+    """The rows that are not excluded."""
+    return examples[examples["excluded"].isna()].reset_index(drop=True)
 
 
 def skip(rows: pd.DataFrame, experiment: str, reason: str) -> Tables:

@@ -9,8 +9,9 @@ from pathlib import Path
 import pandas as pd
 
 from anchorlens import pathways
+from anchorlens.pathways.tables import usable
 from anchorlens.study.files import digest, folder_name
-from anchorlens.study.passes import answers_key, array_stages, usable
+from anchorlens.study.passes import answers_key, array_stages
 from anchorlens.study.settings import Settings
 from anchorlens.study.shards import Shard
 from anchorlens.study.store import DiskArray, Store

@@ -9,6 +9,7 @@ import pandas as pd
 
 import anchorlens as al
 from anchorlens import detect, pathways, qa
+from anchorlens.pathways.tables import usable
 from anchorlens.study.files import digest
 from anchorlens.study.settings import Settings
 from anchorlens.study.store import Outputs, Store
@@ -73,11 +74,6 @@ def sample_sizes(settings: Settings) -> dict[str, int | None]:
     caps = {name: experiment.sample for name, experiment in pathways.EXPERIMENTS.items()}
     caps |= settings.model_dump()["sample"]
     return {name: caps.get(name) for name in settings.experiments}
-
-
-def usable(table: pd.DataFrame) -> pd.DataFrame:
-    """The rows that are not excluded."""
-    return table[table["excluded"].isna()].reset_index(drop=True)
 
 
 def answers_key(rows: pd.DataFrame) -> str:

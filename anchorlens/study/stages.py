@@ -12,13 +12,12 @@ import pandas as pd
 import torch
 
 from anchorlens import detect, pathways, qa
+from anchorlens.detect.comparison import SEEDS
 from anchorlens.errors import AnchorlensError
 from anchorlens.study.cohort import Cohort
 from anchorlens.study.files import digest
 from anchorlens.study.passes import Examinee, answers_key, ask_again, positions, sample_sizes
 from anchorlens.study.store import Outputs, Store
-
-SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -199,7 +198,7 @@ class Stages:
         return {**tables, **comparison.scorer.tensors()}
 
     def _seeds(self) -> tuple[int, ...]:
-        return tuple(range(self.data.settings.seed, self.data.settings.seed + SEEDS))
+        return tuple(self.data.settings.seed + seed for seed in SEEDS)
 
     def _summarize(self) -> Outputs:
         return {"summary": pathways.summarize(self.tables(), self.data.settings.seed)}

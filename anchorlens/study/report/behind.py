@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, UInt8
 
-from anchorlens.pathways import DEFAULT_POSITION, delta_p
+from anchorlens.pathways import DEFAULT_POSITION
 from anchorlens.pathways.measures import ALL, verdict
-from anchorlens.pathways.rows import Grid, Groups, Rows, has_values
-from anchorlens.pathways.summary import DELTA_BINS
+from anchorlens.pathways.rows import Groups, Rows, has_values
+from anchorlens.pathways.tables import Grid
 from anchorlens.study.report.scores import by_method, curves
 
 ABSENT = 255
@@ -95,9 +95,7 @@ def _at_any_position(rows: Rows, knockout: Outcome) -> Lines:
     yield "share_by_verdict", rows.verdicts(), knockout
     control = percent(rows.effect("random_knockout")[1])
     yield "random_knockout", rows.pathways(), Outcome("random knockout", knockout.before, control)
-    change = delta_p(*rows.knockout)[:, [rows.layer]]
-    in_bin = np.eye(len(DELTA_BINS), dtype=bool)[np.abs(change - DELTA_BINS).argmin(1)]
-    yield "knockout_distribution", _among(_at_chosen_layer(rows), in_bin), knockout
+    yield "knockout_distribution", _among(rows.chosen_pathways(), rows.delta_bins()), knockout
 
 
 def _experiments(rows: Rows, knockout: Outcome) -> Lines:
@@ -109,7 +107,7 @@ def _experiments(rows: Rows, knockout: Outcome) -> Lines:
     for target in ("answer", "later"):
         # The density is smoothed, so every row has a part in every point.
         known = ~np.isnan(rows.array("saliency", "value", target=target)[:, :1])
-        yield f"saliency_{target}", _among(_at_chosen_layer(rows), known), knockout
+        yield f"saliency_{target}", _among(rows.chosen_pathways(), known), knockout
 
 
 def _checks(rows: Rows, knockout: Outcome) -> Lines:
@@ -125,7 +123,7 @@ def _checks(rows: Rows, knockout: Outcome) -> Lines:
 
 def _sweeps(rows: Rows) -> Lines:
     window = _outcome("knockout in this window", rows.effect("window", "sweeps"))
-    yield "window", _at_chosen_layer(rows), window
+    yield "window", rows.chosen_pathways(), window
     for head in rows.tables["sweeps"]["head"].dropna().unique():
         outcome = _outcome("knockout in this head", rows.effect("heads", "sweeps", head=head))
         yield "heads", {f"{ALL}/{head:.0f}": _everyone(rows)[""]}, outcome
@@ -137,10 +135,6 @@ def _outcome(name: str, effect: tuple[Grid, Grid]) -> Outcome:
 
 def _everyone(rows: Rows) -> Groups:
     return {"": np.ones((len(rows.examples), 1), bool)}
-
-
-def _at_chosen_layer(rows: Rows) -> Groups:
-    return rows.pathways(rows.q_anchored[:, [rows.layer]])
 
 
 def _among(groups: Groups, known: Bool[np.ndarray, "example #point"]) -> Groups:

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from anchorlens import stats
-from anchorlens.detect.risk import BINS
+from anchorlens.detect.risk import calibration_bins
 from anchorlens.plots.catalog import FITTED, RANKERS
 
 SCORE_CURVES = ("roc", "calibration", "risk_coverage")
@@ -54,7 +54,7 @@ def curves(rows: pd.DataFrame, bands: bool = False) -> Iterator[Curve]:
     risk = _share(~correct[:, None], accepted, groups)
     yield Curve("risk_coverage", accepted, accepted.mean(0), risk)
     if rows["method"].iat[0] in FITTED:
-        bins = np.minimum((score * BINS).astype(int), BINS - 1)
+        bins = calibration_bins(score)
         inside = bins[:, None] == np.unique(bins)
         predicted = score @ inside / inside.sum(0)
         yield Curve("calibration", inside, predicted, _share(correct[:, None], inside, groups))

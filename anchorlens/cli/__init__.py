@@ -1,5 +1,7 @@
 """The command line. Nothing heavy is imported until the arguments have been understood."""
 
+import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -10,10 +12,18 @@ from anchorlens.errors import AnchorlensError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A pipe may default to a code page, which lacks the summary's Δ and most of a user's text.
+        sys.stdout.reconfigure(encoding="utf-8")
     arguments = vars(make_parser().parse_args(argv))
     command = arguments.pop("command")
     try:
         getattr(commands, command)(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except AnchorlensError as error:
         print(f"anchorlens: {error}", file=sys.stderr)
         return 1

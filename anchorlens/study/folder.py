@@ -102,7 +102,7 @@ def locked(folder: Path) -> Iterator[None]:
                 "To share one study between processes, start them with torchrun."
             ) from None
     try:
-        for leftover in folder.glob(f".*{PARTIAL}"):
+        for leftover in folder.glob(f".*.[0-9]*{PARTIAL}"):
             leftover.unlink()
         yield
     finally:

@@ -13,7 +13,7 @@ import pandas as pd
 from anchorlens import detect, pathways, qa
 from anchorlens.study import report
 from anchorlens.study.claim import provenance_of
-from anchorlens.study.files import atomic, digest, folder_name, write_json, writing
+from anchorlens.study.files import atomic, digest, folder_name, write_json
 from anchorlens.study.folder import DETECTORS, INFO, REPORT, TABLES, read_info
 from anchorlens.study.results import Study
 from anchorlens.study.stages import Stages
@@ -48,8 +48,7 @@ def publish(
             tables[name].to_parquet(scratch, index=False)
     for stages in datasets:
         _save_detector(folder, header, stages)
-    with writing(folder / REPORT):
-        report.write_report(Study(folder, info), folder / REPORT)
+    report.write_report(Study(folder, info), folder / REPORT)
     info["seconds"]["report"] = round(time.perf_counter() - start, 2)
     write_json(folder / INFO, info | {"complete": True, "files": _sizes(folder)})
 
@@ -113,5 +112,6 @@ def _seconds(datasets: Sequence[Stages]) -> dict[str, float]:
 
 
 def _sizes(folder: Path) -> dict[str, int]:
-    files = [folder / REPORT, *folder.glob("*.parquet"), *folder.glob(f"{DETECTORS}/*/*")]
+    tables = (folder / f"{name}.parquet" for name in TABLES)
+    files = [folder / REPORT, *tables, *folder.glob(f"{DETECTORS}/*/*")]
     return {f.relative_to(folder).as_posix(): f.stat().st_size for f in files if f.is_file()}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.study.files import folder_name, writing
+from anchorlens.study.files import folder_name
 from anchorlens.study.folder import DETECTORS, INFO, REPORT, TABLES, read_info
 
 if TYPE_CHECKING:
@@ -156,13 +156,21 @@ def report_studies(
     from anchorlens.study import report
 
     studies = [load_study(folder) for folder in folders]
-    path = Path(out or (studies[0].folder if len(studies) == 1 else ".")).expanduser()
-    path = path if path.suffix.lower() in (".html", ".htm") else path / REPORT
-    if len(studies) > 1 and path.name == REPORT and (path.parent / INFO).exists():
-        raise AnchorlensError(f"{path} is the report of one run. Name another file with --out.")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return report.write_report(studies, path, depth=depth)
+    return report.write_report(studies, _report_path(studies, out), depth=depth)
+
+
+def _report_path(studies: Sequence[Study], out: str | Path | None) -> Path:
+    """Where the report goes. It replaces neither another run's, nor a file that nobody named."""
+    from anchorlens.study.report.page import is_report
+
+    given = Path(out or (studies[0].folder if len(studies) == 1 else ".")).expanduser()
+    path = given if given.suffix.lower() in (".html", ".htm") else given / REPORT
+    if path.name == REPORT and (path.parent / INFO).exists():
+        if not all(study.folder.samefile(path.parent) for study in studies):
+            raise AnchorlensError(f"{path} is the report of one run. Name another file with --out.")
+    elif path != given and path.is_file() and not is_report(path):
+        raise AnchorlensError(f"{path} is not an anchorlens report. Name a file with --out.")
+    return path
 
 
 def _read_table(path: Path) -> pd.DataFrame:

@@ -35,6 +35,7 @@ from anchorlens.study.settings import ANALYSES, Settings, locate, validated
 from anchorlens.study.shards import read_plan
 from anchorlens.study.stages import Stages, Task
 from anchorlens.study.team import Team, join_team
+from anchorlens.study.terminal import describe_failure
 
 T = TypeVar("T")
 
@@ -204,8 +205,6 @@ def _needs_model(folder: Path) -> Examinee:
 
 
 def _require_probes(study: Study) -> Study:
-    problems = {name: facts["problem"] for name, facts in study.info["datasets"].items()}
-    if all(problems.values()):
-        lines = [f"{name}: {problem}" for name, problem in problems.items()]
-        raise AnchorlensError("\n".join([*lines, f"The answers are in {study.report}."]))
+    if all(facts["problem"] for facts in study.info["datasets"].values()):
+        raise AnchorlensError(describe_failure(study))
     return study

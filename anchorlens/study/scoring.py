@@ -10,8 +10,9 @@ import pandas as pd
 
 import anchorlens as al
 from anchorlens import qa
-from anchorlens.detect import Abstention, Detector
+from anchorlens.detect import Abstention, Detector, storage
 from anchorlens.errors import AnchorlensError
+from anchorlens.qa.previews import printable
 from anchorlens.study.files import atomic
 from anchorlens.study.folder import INFO, TABLES
 from anchorlens.study.inputs import open_model
@@ -71,8 +72,9 @@ def check_destination(path: Path, data: str | None = None) -> None:
         raise AnchorlensError(f"Cannot write {path}. End its name in {', '.join(_WRITERS)}.")
     if data and path.exists() and Path(data).exists() and path.samefile(data):
         raise AnchorlensError(f"{path} holds the questions. Name another file with --out.")
-    if path.suffix == ".parquet" and path.stem in TABLES and (path.parent / INFO).exists():
-        raise AnchorlensError(f"{path} is a table of the run. Name another file with --out.")
+    is_table = path.suffix == ".parquet" and path.stem in TABLES and (path.parent / INFO).exists()
+    if is_table or (path.name in (INFO, storage.SETTINGS) and path.exists()):
+        raise AnchorlensError(f"{path} is part of a run. Name another file with --out.")
 
 
 def write_scores(table: pd.DataFrame, path: Path) -> None:
@@ -115,5 +117,5 @@ def _inert(cell: Any) -> Any:
 
 def _printable(cell: Any) -> Any:
     if isinstance(cell, str):
-        return "".join(c if c.isprintable() else " " for c in cell)
+        return printable(cell)
     return "" if pd.isna(cell) else cell

@@ -1,5 +1,6 @@
 """What a study says in the terminal when it ends."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +24,19 @@ _BY_PATHWAY = {
 
 def describe_study(study: "Study") -> str:
     """A few lines for each data set, and the report's path."""
-    lines = [study.info["model"]["name"]]
+    return "\n\n".join([study.info["model"]["name"], *_datasets(study), f"Report: {study.report}"])
+
+
+def describe_failure(study: "Study") -> str:
+    """Why no data set has a probe. Its exclusions are there too, since they may be the cause."""
+    answers = study.folder / "examples.parquet"
+    return "\n".join([*_datasets(study), f"The answers are in {answers}."])
+
+
+def _datasets(study: "Study") -> Iterator[str]:
     for name, facts in study.info["datasets"].items():
-        lines += ["", *_counts(name, facts)]
         body = [facts["problem"]] if facts["problem"] else _results(study, name, facts["layer"])
-        lines += [f"  {line}" for line in body]
-    return "\n".join([*lines, "", f"Report: {study.report}"])
+        yield "\n  ".join([*_counts(name, facts), *body])
 
 
 def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
@@ -36,13 +44,16 @@ def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
     split = f"{facts['train']:,} train, {facts['test']:,} test"
     yield f"{name}: {facts['rows']:,} rows ({split}){right}"
     if facts["excluded"]:
-        yield "  Excluded: " + ", ".join(f"{why} ({n:,})" for why, n in facts["excluded"].items())
+        yield "Excluded: " + ", ".join(f"{why} ({n:,})" for why, n in facts["excluded"].items())
 
 
 def _results(study: "Study", name: str, layer: int) -> Iterator[str]:
     lines = where(study.summary, dataset=name, position=pathways.DEFAULT_POSITION, layer=layer)
     at = Reading(lines, layer)
-    yield f"Probe at layer {layer}: AUROC {at('probe_auroc', 'untouched').full('.2f')}"
+    auroc = at("probe_auroc", "untouched")
+    yield f"Probe at layer {layer}: AUROC {auroc.full('.2f')}"
+    if math.isnan(auroc.value):
+        yield "The test rows are all right or all wrong, so they cannot be ranked. Use more rows."
     for row in where(study.detectors, dataset=name, method="default").to_dict("records"):
         yield f"Detector: AUROC {Band(row['auroc'], row['low'], row['high']).full('.2f')}"
     yield f"{'':<19}{Q_ANCHORED:>12}{A_ANCHORED:>12}"

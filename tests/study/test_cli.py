@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -104,6 +105,35 @@ def test_report_draws_several_runs_and_spares_their_own(capsys, study, copied, t
     assert "report of one run" in run(capsys, "report", study.folder, copied, "--out", copied)[2]
 
 
+def test_report_replaces_no_file_that_was_not_named(capsys, study, copied, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (mine := tmp_path / "report.html").write_text("<title>Mine</title>")
+    assert "not an anchorlens report" in run(capsys, "report", study.folder, copied)[2]
+    assert mine.read_text() == "<title>Mine</title>"
+    assert "report of one run" in run(capsys, "report", study.folder, "--out", copied)[2]
+    mine.write_bytes(study.report.read_bytes())
+    assert run(capsys, "report", study.folder, copied)[0] == 0
+
+
+def test_a_study_leaves_other_files_in_its_folder_alone(rerun, copied):
+    (copied / ".notes.partial").write_text("Mine")
+    (copied / "mine.parquet").write_text("Mine")
+    before = toy.snapshot(copied)
+    rerun()
+    assert toy.snapshot(copied) == before
+
+
+def test_a_pipe_gets_utf8_and_may_close_early(capsys, study, monkeypatch):
+    read_end, write_end = os.pipe()
+    command = ["score", str(study.folder), "--question", "Where is Łódź?"]
+    with open(write_end, "w", encoding="cp1252") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(command) == 0
+        assert "Łódź" in os.read(read_end, 2**16).decode()
+        os.close(read_end)
+        assert main(command) == 141
+
+
 def test_score_repeats_the_studys_own_test_scores(capsys, study, questions, tmp_path):
     out = tmp_path / "scores.parquet"
     flags = ["--data", questions, "--out", out, "--max-error", 0.5]
@@ -128,3 +158,9 @@ def test_score_keeps_formulas_inert_in_csv_and_as_typed_in_json(capsys, study, t
 def test_score_will_not_write_over_its_input(capsys, study, questions):
     flags = ["--data", questions, "--out", questions]
     assert "holds the questions" in run(capsys, "score", study.folder, *flags)[2]
+
+
+@pytest.mark.parametrize("name", ["study.json", "scores.parquet", "detectors/toy/detector.json"])
+def test_score_will_not_write_over_the_run(capsys, copied, name):
+    flags = ["--question", "Why?", "--out", copied / name]
+    assert "is part of a run" in run(capsys, "score", copied, *flags)[2]

@@ -70,11 +70,15 @@ def test_a_held_model_with_several_tables_and_named_columns(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"answer": "Oslo"}, {"question": ""}], ids=["none right", "none usable"]
+    ("change", "cause"),
+    [({"answer": "Oslo"}, "0 right"), ({"response": ""}, r"empty response \(20\)")],
+    ids=["none right", "none usable"],
 )
-def test_a_study_that_can_fit_no_probe_says_so_and_keeps_the_answers(model, tmp_path, change):
+def test_a_study_that_can_fit_no_probe_says_so_and_keeps_the_answers(
+    model, tmp_path, change, cause
+):
     rows = toy.with_responses(20).assign(**change)
-    with pytest.raises(AnchorlensError, match=r"(?s)rows.*The answers are in"):
+    with pytest.raises(AnchorlensError, match=rf"(?s){cause}.*The answers are in"):
         al.run_study(model, rows, out=tmp_path, **toy.SETTINGS)
     assert len(al.load_study(tmp_path).examples) == 20
 
@@ -103,3 +107,9 @@ def test_a_judge_grades_and_its_address_is_not_written_down(model, tmp_path, mon
     assert asked == {("wise", url)}
     assert study.examples["correct"].tolist() == rows["response"].isin(["Rome", "Rio"]).tolist()
     assert "secret" not in (tmp_path / "study.json").read_text()
+
+
+def test_test_rows_of_one_class_are_named_as_the_cause_of_a_missing_auroc(model, tmp_path):
+    rows = toy.with_responses(40)
+    rows.loc[pathways.split_by_subject(rows)["split"] == "test", "answer"] = "Oslo"
+    assert "all right or all wrong" in str(al.run_study(model, rows, out=tmp_path, **toy.BARE))

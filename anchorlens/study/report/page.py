@@ -70,6 +70,12 @@ def write_report(
     return Path(path)
 
 
+def is_report(path: Path) -> bool:
+    """Whether `write_report` wrote this file."""
+    with path.open("rb") as file:
+        return "· anchorlens</title>".encode() in file.read(2**16)
+
+
 def notebook_html(study: "Study") -> str:
     """A study's data sets and findings as HTML without scripts, and the names of its figures."""
     return _TEMPLATES.get_template("notebook.html").render(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
@@ -37,12 +37,13 @@ _VERDICT_SHOTS = (
 )
 
 
-def abstains(
-    model: Model, questions: Sequence[str], prompt: Prompt
-) -> Bool[np.ndarray, " example"]:
-    """Ask again, with leave to say "I don't know", and tell for each question whether it did."""
+def abstains(model: Model, questions: Sequence[str], prompt: Prompt) -> pd.arrays.BooleanArray:
+    """Ask again, with leave to say "I don't know", and tell for each question whether it did.
+
+    Null where there is no response: the longer prompt does not fit, or a thought never ends.
+    """
     responses = respond(model, list(questions), with_leave(prompt, model))
-    return np.array([is_abstention(response.text) for response in responses], dtype=bool)
+    return pd.array([None if r.problem else is_abstention(r.text) for r in responses], "boolean")
 
 
 def with_leave(prompt: Prompt, model: Model) -> Prompt:

@@ -120,10 +120,12 @@ class Stages:
         examples = self.data.examples
         if self.problem:
             return {"examples": examples}
-        if self._runs("idk"):
-            idk = examples["id"].map(self.data.asked_again("idk"))
-            examples = examples.assign(idk=idk.astype("boolean"))
         left_out = [{"skipped": skipped} for _, skipped in self._selected.values()]
+        if self._runs("idk"):
+            idk = self.data.asked_again("idk")
+            examples = examples.assign(idk=examples["id"].map(idk).astype("boolean"))
+            silent = examples.loc[examples["id"].isin(idk.index[idk.isna()]), ["id", "dataset"]]
+            left_out.append({"skipped": silent.assign(experiment="idk", reason="no response")})
         parts = [*(task.tables() for task in self._table_tasks()), *left_out]
         return {"examples": examples, **pathways.merge_tables(parts)}
 

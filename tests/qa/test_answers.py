@@ -139,6 +139,10 @@ def test_abstains(model, script):
     assert qa.abstains(model, ["Who?", "Where?"], PROMPT).tolist() == [True, False]
 
 
+def test_a_question_that_cannot_be_asked_again_has_no_verdict(model):
+    assert qa.abstains(model, ["x y " * describe(model).n_ctx], PROMPT).isna().all()
+
+
 @pytest.mark.parametrize("style", ["few-shot", "short", "thinking"])
 def test_p_true_is_a_probability_of_each_row_alone(model, style):
     table = pd.DataFrame([FRANCE | {"response": text} for text in ("Paris", "It is old Lyon")])

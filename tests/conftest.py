@@ -1,7 +1,19 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
+from jaxtyping import install_import_hook
 
 from tests.tiny import tiny_model
+
+# Shapes are enforced under pytest only.
+install_import_hook("anchorlens.ops", "beartype.beartype")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers, and the processes that they start, would otherwise fight over the same cores.
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,8 +1,6 @@
 """Time, peak memory and matrix-product work."""
 
-import ctypes
 import gc
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from anchorlens.engine import fast_products
+from anchorlens.study.budget import release_memory
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,7 @@ class Timing:
 def timed(work: Callable[[], Any], at_least: float = 2.0) -> Timing:
     """The fastest of the runs that fit in `at_least` seconds, and the first one's extra memory."""
     gc.collect()
-    if sys.platform == "linux":
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    release_memory()
     with _PeakMemory() as memory:
         result, seconds = _once(work)
     times = [seconds]

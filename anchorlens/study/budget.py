@@ -1,5 +1,7 @@
 """What a study will need, worked out from the model's config before any weights load."""
 
+import ctypes
+import platform
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -159,3 +161,9 @@ def _free(path: Path) -> int:
 
 def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.1f} MB"
+
+
+def release_memory() -> None:
+    """Hand freed memory back. glibc keeps the gaps between small objects, and they add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -23,7 +23,7 @@ import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import load_tokenizer
-from anchorlens.study.budget import Budget, estimate
+from anchorlens.study.budget import Budget, estimate, release_memory
 from anchorlens.study.claim import claim, make_header
 from anchorlens.study.cohort import cohorts
 from anchorlens.study.folder import check_same_run, earlier_info, locked, read_info
@@ -177,7 +177,9 @@ class _Run:
         # Nobody starts until all have listed what is left, so that all share out the same list.
         self.team.wait()
         shown = self.progress and self.team.leads and len(todo) > 0
-        yield from tqdm(self.team.share(todo), f"{title:<19}", unit="part", disable=not shown)
+        for part in tqdm(self.team.share(todo), f"{title:<19}", unit="part", disable=not shown):
+            yield part
+            release_memory()
         self.team.wait()
 
 

@@ -31,7 +31,8 @@ class Tree:
     def of(cls, rows: Sequence[list[int]], edited_from: Sequence[int] | None = None) -> "Tree":
         """The tree of some rows. A row shares nothing from the position where it is edited."""
         nodes: dict[tuple[int, int], int] = {}
-        facts, paths = [], []
+        facts: list[tuple[int, int]] = []
+        paths = []
         for row, tokens in enumerate(rows):
             path, node = [], -1
             shared = edited_from[row] if edited_from else len(tokens)

@@ -240,8 +240,10 @@ def _judge(dataset: str, at: Reading) -> list[Finding]:
     sources: dict[Literal["paper", "ours"], Claims] = {"paper": PAPER, "ours": OURS}
     absent: Judgement = ("This was not measured here.", "", UNTOLD)
     measured = set(at.lines["measure"])
-    return [
-        Finding(dataset, claim, *(judge(at) if measure in measured else absent), measure, source)
-        for source, claims in sources.items()
-        for measure, (claim, judge) in claims.items()
-    ]
+    found = []
+    for source, claims in sources.items():
+        for measure, (claim, judge) in claims.items():
+            sentence, check, status = judge(at) if measure in measured else absent
+            check = "Its check could not be made here." if "n/a" in check else check
+            found.append(Finding(dataset, claim, sentence, check, status, measure, source))
+    return found

@@ -117,7 +117,7 @@ class Experiment(NamedTuple):
     right_only: bool = False
 
 
-EXPERIMENTS = {
+EXPERIMENTS: dict[str, Experiment] = {
     "random_knockout": Experiment(_random_knockout),
     "answer_only": Experiment(_answer_only),
     "token_patching": Experiment(_token_patching, sample=128, right_only=True),

@@ -13,7 +13,18 @@ from anchorlens.pathways.positions import DEFAULT_POSITION
 from anchorlens.pathways.rows import DELTA_BINS, Lines, Rows, each_rows, has_values, lines_of
 from anchorlens.pathways.tables import Grid
 
-COLUMNS = ["dataset", "position", "measure", "series", "layer", "x", "value", "low", "high", "n"]
+COLUMNS: list[str] = [
+    "dataset",
+    "position",
+    "measure",
+    "series",
+    "layer",
+    "x",
+    "value",
+    "low",
+    "high",
+    "n",
+]
 SALIENCY_BINS = 40
 
 

@@ -30,6 +30,8 @@ from anchorlens.pathways.positions import position
 STEPS = 24
 STEP_ROWS = 32
 EPOCHS = 2
+# As many as a shard of a study, so that this stage needs no more memory than the others.
+READ_ROWS = 128
 ALPHA_RATE = 0.2
 PROBE_RATE = 0.001
 
@@ -89,12 +91,18 @@ def reweight(
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")
     nets = [Reweighted(evidence.blind(seed)) for seed in seeds]
     train(model, batch, nets, steps)
-    with torch.no_grad():
-        values = al.read(model, **_together(batch, nets, torch.arange(len(batch))))
-    by_net = zip(nets, values.chunk(len(nets)), strict=True)
-    return np.stack(
-        [net.refitted(own[:, [_depths(nets).index(net.layer)]]) for net, own in by_net], 1
-    )
+    parts = [_read(model, batch, nets, rows) for rows in torch.arange(len(batch)).split(READ_ROWS)]
+    by_net = zip(nets, torch.cat(parts, 1), strict=True)
+    return np.stack([net.refitted(values[:, None]) for net, values in by_net], 1)
+
+
+@torch.no_grad()
+def _read(
+    model: Any, batch: al.Batch, nets: Sequence[Reweighted], rows: Int[Tensor, " row"]
+) -> Float[Tensor, "net row d_model"]:
+    """Each net's own layer, under its trained α."""
+    values = al.read(model, **_together(batch, nets, rows)).unflatten(0, (len(nets), -1))
+    return values[range(len(nets)), :, [_depths(nets).index(net.layer) for net in nets]]
 
 
 @torch.enable_grad()

@@ -48,9 +48,11 @@ def study_by_hand(model: Any, module: Any, examples: pd.DataFrame) -> None:
     """The passes and the fits of the study."""
     prompt, kept = qa.choose_prompt(model.tokenizer), examples[examples.excluded.isna()]
     test = (kept.split == "test").to_numpy()
+    ends = [model.tokenizer.eos_token_id, *model.tokenizer.encode("\n", add_special_tokens=False)]
     for rows, asking in ((examples, prompt), (kept[test], with_leave(prompt, model))):
         questions = [al.Example(question) for question in rows.question]
-        probes.generate(module, al.encode(model, questions, template=asking.template), asking, 16)
+        prompts = al.encode(model, questions, template=asking.template)
+        by_hand.generate(module, prompts, asking.max_new_tokens, ends)
 
     batch = qa.encode_answers(model, kept, prompt)
     untouched = activations(module, batch, None).numpy()

@@ -25,6 +25,7 @@ from .engine import generate as generate
 from .engine import intervene as intervene
 from .engine import options as options
 from .engine import read as read
+from .engine import remember as remember
 from .engine import reuse as reuse
 from .engine import route as route
 from .errors import AnchorlensError as AnchorlensError

@@ -17,6 +17,7 @@ from anchorlens.engine.hooks import edit_hooks, intervene
 from anchorlens.engine.job import Job, Step
 from anchorlens.engine.memory import reuse
 from anchorlens.engine.products import fast_products
+from anchorlens.engine.remembering import remember
 from anchorlens.engine.routes import Route, route
 from anchorlens.engine.running import backward, bind, make_job, read, run
 from anchorlens.engine.settings import options
@@ -35,6 +36,7 @@ __all__ = [
     "make_job",
     "options",
     "read",
+    "remember",
     "reuse",
     "route",
     "run",

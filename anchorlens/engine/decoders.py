@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens.batch import Batch, ragged
 from anchorlens.edits import Change
+from anchorlens.engine.batching import Pieces
 from anchorlens.engine.job import (
     SiteFunction,
     first_touched,
@@ -21,10 +22,14 @@ from anchorlens.engine.job import (
 )
 from anchorlens.engine.lanes import embed, run_calls, unembed
 from anchorlens.engine.memory import Memory
-from anchorlens.engine.plain import Pass, passing, whole_rows
+from anchorlens.engine.plain import Pass, passing, plain_pieces, whole_rows
+from anchorlens.engine.routes import Route
 from anchorlens.engine.tiles import Call, Store, Tiles
-from anchorlens.engine.tree import Tree
+from anchorlens.engine.tree import Tree, by_prefix
 from anchorlens.models import Adapter
+
+# Keys and values that a piece may hold, for each batch token: 1.5 GB in all on a CPU.
+_CACHE_BYTES = 1.5 * 2**20
 
 
 @dataclass(frozen=True)
@@ -46,60 +51,71 @@ class Request:
         end = real.int().argmax(-1) + self.batch.lengths
         return column.masked_fill(column >= end[:, None], real.shape[1])
 
+    def pieces(self, route: Route) -> Pieces:
+        """As many rows at a time as their keys, values and logits allow."""
+        model, batch = self.model, self.batch
+        if route.name == "plain":
+            return plain_pieces(model, batch, self.max_new_tokens)
+        order, added = by_prefix(ragged(batch.tokens.cpu(), batch.real))
+        slots = (batch.lengths if self.changes else added) + self.max_new_tokens
+        slot_bytes = 2 * model.n_layers * model.width("k") * model.embedding.element_size()
+        # Each row also holds its logits, and each slot its view of the row.
+        cost = slots * (slot_bytes + 8 * batch.lengths) + 12 * model.cfg.d_vocab
+        return Pieces(order, cost, _CACHE_BYTES)
+
 
 class CachedDecoder:
-    """Runs each token once, and keeps its keys and values at every layer."""
+    """Runs each token once, and keeps its keys and values at each of the first `depth` layers."""
 
     def __init__(
-        self, request: Request, rows: Int[Tensor, " row"], batch_tokens: int, memory: Memory | None
+        self,
+        request: Request,
+        rows: Int[Tensor, " row"],
+        batch_tokens: int,
+        depth: int | None = None,
     ) -> None:
-        self.request, self.model, self.rows, self.batch_tokens = (
-            request,
-            request.model,
-            rows,
-            batch_tokens,
-        )
-        batch, changes = request.batch, request.changes
+        self.request, self.model, self.rows = request, request.model, rows
+        self.batch_tokens, self.lengths = batch_tokens, request.batch.lengths[rows]
+        batch, changes, room = request.batch, request.changes, request.max_new_tokens
         self.prompts = ragged(batch.tokens[rows].cpu(), batch.real[rows])
         self.tree = Tree.of(
             self.prompts, first_touched(changes, batch)[rows].tolist() if changes else None
         )
-        self.paths = torch.nn.functional.pad(self.tree.paths, (0, request.max_new_tokens), value=-1)
-        self.lengths, self.n_slots = batch.lengths[rows], len(self.tree)
+        # Each row has a slot for each new token. Late ones come last, and most are never touched.
+        self.slots = len(self.tree) + torch.arange(room * len(rows)).view(room, len(rows)).T
+        self.paths = torch.nn.functional.pad(self.tree.paths, (0, room), value=-1)
+        self.paths.scatter_(1, self.lengths[:, None] + torch.arange(room), self.slots)
         self.columns = request.columns(batch.real.int().argmax(-1), self.paths.shape[1])
         self.applies = prepare(changes, rows)
         self.run_block = self.model.block_runner(min(self.paths.shape[1], self.model.cfg.n_ctx))
-        capacity = len(self.tree) + len(rows) * request.max_new_tokens
-        self.stores = [Store(capacity, zeroed=False) for _ in range(self.model.n_layers)]
-        self.memory = None if changes else memory
+        capacity = len(self.tree) + self.slots.numel()
+        self.stores = [Store(capacity, zeroed=False) for _ in range(depth or self.model.n_layers)]
+
+    def run_prompts(self) -> Float[Tensor, "row d_model"]:
+        """The last layer's output at the end of each prompt."""
+        tree = self.tree
+        tokens = pad_sequence([torch.tensor(prompt) for prompt in self.prompts], True)
+        hidden = self._run(tree.row, tree.position, tokens[tree.row, tree.position])
+        return hidden[self.paths[torch.arange(len(self.rows)), self.lengths - 1]]
 
     def first(self) -> Float[Tensor, "row vocab"]:
         """The logits after each prompt."""
-        tree = self.tree
-        tokens = pad_sequence([torch.tensor(prompt) for prompt in self.prompts], True)
-        if self.memory:
-            self.memory.forget()
-        hidden = self._run(tree.row, tree.position, tokens[tree.row, tree.position])
-        if self.memory:
-            self.memory.nodes, self.memory.stores = tree.nodes, self.stores
-        return unembed(
-            self.model, hidden[self.paths[torch.arange(len(self.rows)), self.lengths - 1]]
-        )
+        return unembed(self.model, self.run_prompts())
 
     def next(
-        self, alive: Int[Tensor, " row"], tokens: Int[Tensor, " row"]
-    ) -> Float[Tensor, "row vocab"]:
-        """Add a token to some of the rows, and give the logits after it."""
-        position, slots = self.lengths[alive], self.n_slots + torch.arange(len(alive))
-        self.paths[alive, position] = slots
-        self.lengths[alive] += 1
-        self.n_slots += len(alive)
-        hidden = self._run(alive, position, tokens)
-        if self.memory:
-            edges = zip(self.paths[alive, position - 1].tolist(), tokens.tolist(), strict=True)
-            for edge, slot in zip(edges, slots.tolist(), strict=True):
-                self.memory.nodes.setdefault(edge, slot)
-        return unembed(self.model, hidden)
+        self, row: Int[Tensor, " token"], index: Int[Tensor, " token"], token: Int[Tensor, " token"]
+    ) -> Float[Tensor, "token vocab"]:
+        """The logits after tokens that are put at an index among their rows' new ones."""
+        return unembed(self.model, self._run(row, self.lengths[row] + index, token))
+
+    def leave(self, memory: Memory, new_tokens: Sequence[Sequence[int]]) -> None:
+        """Hand the keys and values over: those of the prompts, and of new tokens that have run."""
+        nodes = self.tree.nodes
+        ends = self.paths[torch.arange(len(self.rows)), self.lengths - 1].tolist()
+        for node, tokens, slots in zip(ends, new_tokens, self.slots.tolist(), strict=True):
+            for token, slot in zip(tokens, slots, strict=False):
+                node = nodes.setdefault((node, token), slot)
+        memory.nodes, memory.stores = nodes, self.stores
 
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         tiles = Tiles(self.paths[:, : int(position.max()) + 1], row, position)
@@ -122,6 +138,7 @@ class PlainDecoder:
     def __init__(self, request: Request, rows: Int[Tensor, " row"]) -> None:
         self.request, self.model, self.rows = request, request.model, rows
         batch, room = request.batch, (0, request.max_new_tokens)
+        self.prompts = ragged(batch.tokens[rows].cpu(), batch.real[rows])
         self.tokens = torch.nn.functional.pad(batch.tokens[rows].cpu(), room)
         self.real = torch.nn.functional.pad(batch.real[rows], room)
         self.end = self.real.int().argmax(-1) + batch.lengths[rows]
@@ -135,12 +152,12 @@ class PlainDecoder:
         return self._run()
 
     def next(
-        self, alive: Int[Tensor, " row"], tokens: Int[Tensor, " row"]
-    ) -> Float[Tensor, "row vocab"]:
-        """Add a token to some of the rows, and give the logits after it."""
-        self.tokens[alive, self.end[alive]], self.real[alive, self.end[alive]] = tokens, True
-        self.end[alive] += 1
-        return self._run()[alive]
+        self, row: Int[Tensor, " token"], _: Int[Tensor, " token"], token: Int[Tensor, " token"]
+    ) -> Float[Tensor, "token vocab"]:
+        """Add one token to each of some rows, and give the logits after it."""
+        self.tokens[row, self.end[row]], self.real[row, self.end[row]] = token, True
+        self.end[row] += 1
+        return self._run()[row]
 
     def _run(self) -> Float[Tensor, "row vocab"]:
         batch, hooks = self.request.batch, []

@@ -12,6 +12,7 @@ from anchorlens.engine.forest import Forest
 from anchorlens.engine.job import Job, Results, SiteFunction, Tap, placed, prepare
 from anchorlens.engine.lanes import Lane, run_calls, unembed
 from anchorlens.engine.memory import Memory
+from anchorlens.engine.products import fast_layers
 from anchorlens.engine.tiles import Call, Store
 from anchorlens.readouts import LOGITS, Reading
 
@@ -52,7 +53,7 @@ class FastRun:
         self.job, self.model, self.batch_tokens = job, job.model, batch_tokens
         self.applies, self.background = job.prepare(rows, steps), prepare(job.background, rows)
         self.forest = Forest(job, rows, steps)
-        self.recall = memory.recall(self.forest.tree) if memory else None
+        self.recall = memory.recall(self.forest.tree, self.forest.depth) if memory else None
         self.lanes = self._lanes()
         self.run_block = self.model.block_runner(self.forest.tokens.shape[1])
         self.results = Results()
@@ -67,18 +68,22 @@ class FastRun:
         return [Lane(forest, tokens) for tokens in parts if tokens.numel()]
 
     def __call__(self, advance: Callable[[float], object]) -> Results:
-        for layer in range(self.forest.depth):
-            reads = {
-                name: (runs, self.forest.slots_read(name, layer, runs))
-                for name in self.job.taps
-                if (runs := self.forest.runs_read(name, layer))
-            }
-            catches = self._catches({name: slots for name, (_, slots) in reads.items()})
-            self._run_layer(layer, catches)
-            for name, (runs, slots) in reads.items():
-                self._measure(name, layer, runs, slots, catches[_hooked(self.job.taps[name])])
-            advance(1 / self.forest.depth)
+        with fast_layers(self.model):
+            for layer in range(self.forest.depth):
+                self._run_and_measure(layer)
+                advance(1 / self.forest.depth)
         return self.results
+
+    def _run_and_measure(self, layer: int) -> None:
+        reads = {
+            name: (runs, self.forest.slots_read(name, layer, runs))
+            for name in self.job.taps
+            if (runs := self.forest.runs_read(name, layer))
+        }
+        catches = self._catches({name: slots for name, (_, slots) in reads.items()})
+        self._run_layer(layer, catches)
+        for name, (runs, slots) in reads.items():
+            self._measure(name, layer, runs, slots, catches[_hooked(self.job.taps[name])])
 
     def _catches(self, slots: dict[str, Tensor]) -> dict[str, _Catch]:
         by_site = defaultdict(list)

@@ -1,8 +1,9 @@
 """Greedy generation, untouched or under an edit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice, zip_longest
 from typing import TypeAlias
 
 import torch
@@ -10,24 +11,22 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.batch import Batch, ragged
+from anchorlens.batch import Batch
 from anchorlens.edits import Edit
 from anchorlens.engine import settings
-from anchorlens.engine.batching import Pieces
 from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
+from anchorlens.engine.drafts import cheap_tokens, draft
 from anchorlens.engine.memory import memory_of
-from anchorlens.engine.plain import plain_pieces
+from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import Route, choose
 from anchorlens.engine.running import Layers, bind, check_batch, edited_layers, prepared
-from anchorlens.engine.tree import by_prefix
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt, tokenizer_of
 from anchorlens.tokenizing import decode
 
 Stop: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
-
-# Keys and values that a piece may hold, for each batch token: 1.5 GB in all on a CPU.
-_CACHE_BYTES = 1.5 * 2**20
+#: A token, its logit and its log-probability.
+_Choice: TypeAlias = tuple[int, float, float]
 
 
 @dataclass(frozen=True)
@@ -53,11 +52,34 @@ class Generation:
 
 @dataclass
 class _Row:
+    """A row as it grows. `chosen` has all its new tokens, an end-of-text token included."""
+
     room: int
-    tokens: list[int] = field(default_factory=list)
+    ends: set[int]
+    stops: Callable[[list[int]], bool]
+    chosen: list[int] = field(default_factory=list)
     logits: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finished: bool = False
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.chosen[: len(self.logits)]
+
+    @property
+    def open(self) -> bool:
+        return not self.finished and len(self.chosen) < self.room
+
+    def extend(self, choices: Sequence[_Choice], guesses: Sequence[int]) -> None:
+        """Take the first choice, and the one after each guess for as long as those are right."""
+        for (token, logit, log_prob), guess in zip_longest(choices, guesses):
+            self.chosen.append(token)
+            if token not in self.ends:
+                self.logits.append(logit)
+                self.log_probs.append(log_prob)
+            self.finished = token in self.ends or self.stops(self.chosen)
+            if token != guess or not self.open:
+                return
 
 
 def generate(
@@ -94,7 +116,7 @@ def generate(
         route = choose(adapter, int((batch.lengths + room).max()))
         work = partial(_work, request, route, room, _stop_rule(model, stop), bar.update)
         done: dict[int, _Row] = {}
-        for indices, some in _pieces(request, route).run(work, adapter.device):
+        for indices, some in request.pieces(route).run(work, adapter.device):
             done |= dict(zip(indices.tolist(), some, strict=True))
     rows = [done[index] for index in range(len(batch))]
     # Not its truth value, which is its length, which it may find by copying its vocabulary.
@@ -119,18 +141,6 @@ def _stop_rule(model: Model, stop: Stop) -> Callable[[list[int]], bool]:
     return lambda tokens: any(mark in text(tokens) for mark in marks)
 
 
-def _pieces(request: Request, route: Route) -> Pieces:
-    model, batch = request.model, request.batch
-    if route.name == "plain":
-        return plain_pieces(model, batch, request.max_new_tokens)
-    order, added = by_prefix(ragged(batch.tokens.cpu(), batch.real))
-    slots = (batch.lengths if request.changes else added) + request.max_new_tokens
-    slot_bytes = 2 * model.n_layers * model.width("k") * model.embedding.element_size()
-    # Each row also holds its logits, and each slot its view of the row.
-    cost = slots * (slot_bytes + 8 * batch.lengths) + 12 * model.cfg.d_vocab
-    return Pieces(order, cost, _CACHE_BYTES)
-
-
 def _work(
     request: Request,
     route: Route,
@@ -140,44 +150,49 @@ def _work(
     indices: Int[Tensor, " row"],
     batch_tokens: int,
 ) -> list[_Row]:
-    """Continue some rows. One that ends leaves the batch."""
+    """Continue some rows."""
     model, ends = request.model, request.model.end_tokens()
-    rows = [_Row(limit) for limit in room[indices].tolist()]
-    decoder = (
-        CachedDecoder(request, indices, batch_tokens, memory_of(model.model))
-        if route.name == "engine"
-        else PlainDecoder(request, indices)
-    )
-    alive, logits = torch.arange(len(rows)), decoder.first()
+    rows = [_Row(limit, ends, stops) for limit in room[indices].tolist()]
+    if route.name == "plain":
+        _decode(PlainDecoder(request, indices), rows, 0, advance)
+        return rows
+    memory = None if request.changes else memory_of(model.model)
+    if memory:
+        memory.forget()
+    decoder = CachedDecoder(request, indices, batch_tokens)
+    with fast_layers(model):
+        _decode(decoder, rows, cheap_tokens(model), advance)
+    if memory:
+        decoder.leave(memory, [row.chosen[:-1] for row in rows])
+    return rows
+
+
+def _decode(
+    decoder: CachedDecoder | PlainDecoder,
+    rows: list[_Row],
+    cheap: int,
+    advance: Callable[[float], object],
+) -> None:
+    """A row that ends leaves the batch. Guesses fill a pass up to `cheap` tokens."""
+    guesses: dict[int, list[int]] = {at: [] for at in range(len(rows))}
+    logits = decoder.first()
     while True:
-        best, tokens = logits.float().max(-1)
-        chosen = zip(
-            alive.tolist(),
-            tokens.tolist(),
-            best.tolist(),
-            ops.log_prob(logits, tokens).tolist(),
-            strict=True,
-        )
-        going = torch.tensor([_extend(rows[i], ends, stops, *choice) for i, *choice in chosen])
-        advance(int((~going).sum()))
-        if not going.any():
-            return rows
-        alive = alive[going]
-        logits = decoder.next(alive, tokens.cpu()[going])
+        choices = _choices(logits)
+        for at, guess in guesses.items():
+            rows[at].extend(list(islice(choices, 1 + len(guess))), guess)
+        alive = {at: rows[at] for at in guesses if rows[at].open}
+        advance(len(guesses) - len(alive))
+        if not alive:
+            return
+        guesses, inputs = {}, []
+        for at, row in alive.items():
+            length = min(cheap // len(alive), row.room - len(row.chosen)) - 1
+            guesses[at] = draft(decoder.prompts[at], row.chosen, length)
+            placed = enumerate([row.chosen[-1], *guesses[at]], len(row.chosen) - 1)
+            inputs += [(at, index, token) for index, token in placed]
+        logits = decoder.next(*torch.tensor(inputs).T)
 
 
-def _extend(
-    row: _Row,
-    ends: set[int],
-    stops: Callable[[list[int]], bool],
-    token: int,
-    logit: float,
-    log_prob: float,
-) -> bool:
-    """Add a token to a row, and say whether the row goes on."""
-    if token not in ends:
-        row.tokens.append(token)
-        row.logits.append(logit)
-        row.log_probs.append(log_prob)
-    row.finished = token in ends or stops(row.tokens)
-    return not row.finished and len(row.tokens) < row.room
+def _choices(logits: Float[Tensor, "token vocab"]) -> Iterator[_Choice]:
+    best, tokens = logits.float().max(-1)
+    return zip(tokens.tolist(), best.tolist(), ops.log_prob(logits, tokens).tolist(), strict=True)

@@ -12,7 +12,6 @@ from torch import Tensor
 from anchorlens.edits import Layout
 from anchorlens.engine.forest import Forest
 from anchorlens.engine.job import SiteFunction, layer_hooks, must_fire
-from anchorlens.engine.products import fast_products
 from anchorlens.engine.tiles import Call, Store, Tiles
 from anchorlens.models import Adapter, BlockRunner
 
@@ -26,8 +25,7 @@ def embed(
 
 def unembed(model: Adapter, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
     """The logits for some outputs of the last block, in fp32."""
-    with fast_products(model.device):
-        return model.unembed(hidden).float()
+    return model.unembed(hidden).float()
 
 
 def run_calls(
@@ -44,7 +42,7 @@ def run_calls(
     sizes = [call.tiles.stop - call.tiles.start for call in calls]
     for call, part in zip(calls, hidden.split(sizes), strict=True):
         hooks = layer_hooks(model, layer, functions(call))
-        with must_fire(model, hooks), fast_products(model.device):
+        with must_fire(model, hooks):
             outputs.append(run_block(layer, part, call.attention, partial(store.exchange, call)))
     if not store.tensors:
         raise NotImplementedError(f"block {layer} keeps no keys and values")

@@ -1,4 +1,4 @@
-"""The untouched keys and values that generation leaves behind, for later reads to use."""
+"""Untouched keys and values from `generate` or `remember`, for later reads to use."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class Recall:
 
 @dataclass
 class Memory:
-    """A model's keys and values for every layer, with the prefix tree that indexes them."""
+    """A model's keys and values from the first layer on, with the prefix tree that indexes them."""
 
     model: Model
     nodes: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -39,8 +39,10 @@ class Memory:
         """Let go of everything, to make room."""
         self.nodes, self.stores = {}, []
 
-    def recall(self, tree: Tree) -> Recall | None:
-        """What is remembered of a tree, if anything."""
+    def recall(self, tree: Tree, depth: int) -> Recall | None:
+        """What is remembered of a tree at all of the first `depth` layers, if anything."""
+        if depth > len(self.stores):
+            return None
         slots = tree.find_in(self.nodes)
         return Recall(slots >= 0, slots[slots >= 0], self.stores) if (slots >= 0).any() else None
 
@@ -52,8 +54,9 @@ _memory: ContextVar[Memory | None] = ContextVar("memory", default=None)
 def reuse(model: Model) -> Iterator[None]:
     """Inside this block, `read` and `sweep` take the untouched run from the last `generate`.
 
-    It keeps the keys and values of one internal batch, a few hundred short rows, until the block
-    ends. Rows beyond that are simply run again. Do not change the weights inside the block.
+    Or from the last `remember`. It keeps the keys and values of one internal batch, a few hundred
+    short rows, until the block ends. Rows beyond that are simply run again. Do not change the
+    weights inside the block.
     """
     with setting(_memory, Memory(model)):
         yield

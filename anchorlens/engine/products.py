@@ -6,6 +6,7 @@ Intel's. It also ships oneDNN, which uses all of it on any x86 processor.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,15 +14,38 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from anchorlens.models import Adapter
+from anchorlens.models.adapter import overridden
+
 # Below this many weights, a product takes less time than oneDNN needs to set it up.
 _MIN_WEIGHTS = 2**16
 
 
-def fast_products(device: torch.device | str = "cpu") -> AbstractContextManager[Any]:
-    """Inside this context, fp32 linear layers on a CPU run through oneDNN where that can help."""
+def has_fast_products(device: torch.device | str) -> bool:
+    """Whether oneDNN can take fp32 products on a device."""
     wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    return _OneDnn() if torch.device(device).type == "cpu" and wide and usable else nullcontext()
+    return torch.device(device).type == "cpu" and wide and bool(usable)
+
+
+def fast_products(device: torch.device | str = "cpu") -> AbstractContextManager[Any]:
+    """Inside this context, fp32 linear layers on a CPU run through oneDNN where that can help."""
+    return _OneDnn() if has_fast_products(device) else nullcontext()
+
+
+def fast_layers(model: Adapter) -> AbstractContextManager[Any]:
+    """`fast_products` for just the modules that multiply by weights.
+
+    Every tensor operation inside that context takes a detour through Python. Around whole blocks,
+    the detours would be a sixth of the time of a pass over a few tokens.
+    """
+    modules = model.multipliers if has_fast_products(model.device) else []
+    return overridden({module: {"forward": partial(_fast, module.forward)} for module in modules})
+
+
+def _fast(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _OneDnn():
+        return forward(*args, **kwargs)
 
 
 class _OneDnn(TorchFunctionMode):
@@ -51,7 +75,6 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
         and x.is_cpu
         and weight.is_cpu
         and weight.ndim == 2
-        and (weight.is_contiguous() or weight.T.is_contiguous())
         and x.ndim > 1
         and x.numel() > 0
         and weight.numel() >= _MIN_WEIGHTS
@@ -64,6 +87,9 @@ def _linear(
 ) -> Float[Tensor, "*batch d_out"]:
     if x.requires_grad and torch.is_grad_enabled():
         return _FrozenLinear.apply(x, weight, bias)
+    # The bridge cuts GPT-2's q, k and v out of one matrix. oneDNN crawls on such a slice.
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.clone()
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 

@@ -1,7 +1,7 @@
 """One view of a model, whichever TransformerLens class it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -171,6 +171,15 @@ class Adapter(ABC):
             yield
 
     @cached_property
+    def multipliers(self) -> list[nn.Module]:
+        """The modules in whose own `forward` the products with weight matrices happen."""
+        return [module for module in self._modules if self._multiplies(module)]
+
+    def _multiplies(self, module: nn.Module) -> bool:
+        weights = module._parameters.values()
+        return bool(weights) and any(w is not None and w.ndim > 1 for w in weights)
+
+    @cached_property
     def _points(self) -> dict[str, Any]:
         return self.model.hook_dict
 
@@ -200,18 +209,20 @@ def _cleared(owners: list[Any], flag: str) -> Iterator[None]:
 
 
 @contextmanager
-def overridden(module: nn.Module, **methods: Callable[..., Any]) -> Iterator[None]:
-    """Shadow methods of one module for a while."""
+def overridden(methods: Mapping[nn.Module, Mapping[str, Callable[..., Any]]]) -> Iterator[None]:
+    """Shadow methods of some modules for a while."""
     # Through `vars`, because the bridge passes attribute writes on to the module that it wraps.
-    own = vars(module)
-    previous = {name: own[name] for name in methods if name in own}
+    places = [(vars(m), name, new) for m, named in methods.items() for name, new in named.items()]
+    previous = [own.get(name) for own, name, _ in places]
     try:
-        own.update(methods)
+        for own, name, new in places:
+            own[name] = new
         yield
     finally:
-        for name in methods:
+        for (own, name, _), old in zip(places, previous, strict=True):
             own.pop(name, None)
-        own.update(previous)
+            if old is not None:
+                own[name] = old
 
 
 def _detach(point: Any, handle: Any) -> None:

@@ -5,8 +5,9 @@ do nothing. Each later call takes the rows that it needs from the recorded masks
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -97,9 +98,8 @@ class BridgeAdapter(Adapter):
                 raise _Recorded
             return args[0]
 
-        with ExitStack() as stack, suppress(_Recorded):
-            for _, block in zip(range(n_blocks), self.model.blocks, strict=False):
-                stack.enter_context(overridden(block, forward=record))
+        blocks = islice(self.model.blocks, n_blocks)
+        with overridden({block: {"forward": record} for block in blocks}), suppress(_Recorded):
             inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
             self.model.original_model.base_model(**inputs, use_cache=use_cache)
         return recorded
@@ -143,6 +143,10 @@ class BridgeAdapter(Adapter):
             (entry, lambda activation, hook: entered.append(activation)),
             *super().hooks("attn_out", layer, through_attention),
         ]
+
+    def _multiplies(self, module: nn.Module) -> bool:
+        # In compatibility mode, a gated MLP goes past its linear layers to their weights.
+        return super()._multiplies(module) or vars(module).get("_use_processed_weights", False)
 
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]

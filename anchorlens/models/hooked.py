@@ -53,11 +53,11 @@ class HookedAdapter(Adapter):
         self, length: int, layer: int, hidden: Tensor, attention: Attention, exchange: Exchange
     ) -> Tensor:
         block = self.model.blocks[layer]
-        with overridden(
-            block.attn,
-            apply_rotary=partial(_rotate, block.attn, attention, length),
-            apply_causal_mask=partial(_mask, block.attn, attention),
-        ):
+        lookups = {
+            "apply_rotary": partial(_rotate, block.attn, attention, length),
+            "apply_causal_mask": partial(_mask, block.attn, attention),
+        }
+        with overridden({block.attn: lookups}):
             return block(
                 hidden.to(block.attn.b_O.device), past_kv_cache_entry=_CacheEntry(exchange)
             )

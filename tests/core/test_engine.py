@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
+from anchorlens.engine.products import has_fast_products
 from tests.core import oracle
 from tests.core.oracle import STEPS, close, pad_left, ragged_batch, random_probes
 from tests.tiny import FAMILIES, HOOKED, tiny_bridge, tiny_model
@@ -170,6 +171,32 @@ def test_reads_take_the_untouched_run_from_generation(model, tokens_run):
         )
 
 
+@pytest.mark.parametrize("last_layer", [1, 2])
+def test_remembered_tokens_do_not_run_again(model, tokens_run, last_layer):
+    batch, factor = shared_prefix_batch(), torch.full([8], 2.0, requires_grad=True)
+    edit, readout = al.Rescale("span", "answer", factor), al.Activations("mlp_out", "answer", [1])
+
+    def work():
+        values = al.backward(model, batch, edit, readout, lambda values, _: values.square().sum())
+        gradient, factor.grad = factor.grad, None
+        return values, gradient, al.read(model, batch, al.LogProb("answer"))
+
+    with al.reuse(model):
+        al.remember(model, batch[:6].keep(al.Anchor("answer").before), last_layer=last_layer)
+        assert tokens_run[2] == (last_layer == 2) * tokens_run[0]
+        before = tokens_run[0]
+        al.read(model, batch[:6], readout, edit=al.Knockout("span", "answer"))
+        assert tokens_run[0] - before == 6
+        found = work()
+    for ours, expected in zip(found, work(), strict=True):
+        close(ours, expected)
+
+
+def test_remembering_needs_somewhere_to_keep_things(model):
+    with pytest.raises(al.AnchorlensError, match="inside `with reuse"):
+        al.remember(model, shared_prefix_batch())
+
+
 def test_wide_models_keep_their_numbers_and_gradients_through_fast_products():
     for family in ("llama", "gpt2"):
         model = tiny_model(family, hidden_size=256, intermediate_size=512, initializer_range=0.05)
@@ -178,6 +205,24 @@ def test_wide_models_keep_their_numbers_and_gradients_through_fast_products():
             expected = [al.sweep(*work), al.attribute(*work)]
         for found, plain in zip([al.sweep(*work), al.attribute(*work)], expected, strict=True):
             close(found.effect, plain.effect)
+
+
+@pytest.mark.skipif(not has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
+@pytest.mark.parametrize("family", ["llama", "gpt2", "compatibility"])
+def test_no_large_product_misses_the_fast_kernel(family):
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
+    model = (tiny_bridge if family == "compatibility" else tiny_model)(
+        family.replace("compatibility", "llama"), **shape, initializer_range=0.05
+    )
+    if family == "compatibility":
+        model.enable_compatibility_mode(disable_warnings=True)
+    al.route(model)
+    with torch.profiler.profile() as profile:
+        al.read(model, ragged_batch(), al.LogProb("answer"))
+        al.generate(model, ragged_batch(), max_new_tokens=2)
+    ran = {event.key for event in profile.key_averages()}
+    assert "mkldnn::_linear_pointwise" in ran
+    assert not ran & {"aten::mm", "aten::addmm"}
 
 
 @pytest.mark.skipif(HOOKED, reason="HookedTransformer has no long rotary scaling")

@@ -1,0 +1,43 @@
+"""Running rows ahead of time, for work that will come back to them again and again."""
+
+from jaxtyping import Int
+from torch import Tensor
+
+from anchorlens.batch import Batch
+from anchorlens.engine.decoders import CachedDecoder, Request
+from anchorlens.engine.memory import memory_of
+from anchorlens.engine.products import fast_layers
+from anchorlens.engine.routes import choose
+from anchorlens.engine.running import check_batch, prepared
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import Model, adapt
+from anchorlens.schedules import check_layers
+
+
+def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:
+    """Inside `reuse`, run some rows now, so that later work need not run their tokens again.
+
+    It pays in a training loop, or before several edits of the same rows. It replaces what was
+    remembered before, and holds as many rows as `reuse` does.
+
+    Args:
+        model: The model.
+        batch: The rows, or the start of each, as `batch.keep(Anchor("answer").before)` gives.
+        last_layer: The last layer that later work will read. Work that reads further gains nothing.
+    """
+    adapter, memory = adapt(model), memory_of(model)
+    if memory is None:
+        raise AnchorlensError("remember() works only inside `with reuse(model):`.")
+    check_batch(adapter, batch)
+    (last,) = check_layers(last_layer, adapter.n_layers)
+    request = Request(adapter, batch, max_new_tokens=0)
+
+    def work(rows: Int[Tensor, " row"], batch_tokens: int) -> None:
+        decoder = CachedDecoder(request, rows, batch_tokens, depth=last + 1)
+        decoder.run_prompts()
+        decoder.leave(memory, [[]] * len(rows))
+
+    memory.forget()
+    with prepared(adapter), fast_layers(adapter):
+        if (route := choose(adapter, int(batch.lengths.max()))).name == "engine":
+            next(request.pieces(route).run(work, adapter.device))

@@ -90,10 +90,20 @@ def reweight(
     if len(batch) != len(evidence.table):
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")
     nets = [Reweighted(evidence.blind(seed)) for seed in seeds]
-    train(model, batch, nets, steps)
-    parts = [_read(model, batch, nets, rows) for rows in torch.arange(len(batch)).split(READ_ROWS)]
+    with al.reuse(model):
+        _remember(model, batch, nets, steps)
+        train(model, batch, nets, steps)
+        shards = torch.arange(len(batch)).split(READ_ROWS)
+        parts = [_read(model, batch, nets, rows) for rows in shards]
     by_net = zip(nets, torch.cat(parts, 1), strict=True)
     return np.stack([net.refitted(values[:, None]) for net, values in by_net], 1)
+
+
+def _remember(model: Any, batch: al.Batch, nets: Sequence[Reweighted], steps: int) -> None:
+    """What precedes the exact answer is the same in each epoch and in the final reading."""
+    if len(rows := _minibatches(nets[0].data, steps).unique()):
+        starts = batch[rows].keep(al.Anchor("exact_answer").before)
+        al.remember(model, starts, last_layer=_depths(nets)[-1])
 
 
 @torch.no_grad()

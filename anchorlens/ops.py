@@ -1,7 +1,7 @@
 """The tensor functions under every edit and readout: pure, differentiable and out of place."""
 
 import torch
-from einops import rearrange
+from einops import einsum, rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -89,4 +89,4 @@ def probe_logits(
 ) -> Float[Tensor, "*batch layer"]:
     """`weight[l]·x + bias[l]` for each layer l, in fp32."""
     x = activations.float()
-    return torch.linalg.vecdot(x, weight.to(x)) + bias.to(x)
+    return einsum(x, weight.to(x), "... layer d, layer d -> ... layer") + bias.to(x)

@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
 
 from anchorlens import stats
 from anchorlens.detect.evidence import one_layer
@@ -64,13 +65,15 @@ def plain_probe(data: Probed) -> Scored:
 
     # These fits are slow, so one fold screens the layers and all folds decide among the best.
     splits = [fold == k for k in np.unique(fold)]
-    ranked = sorted(range(activations.shape[1]), key=lambda at: -held_out_auroc(at, splits[-1:]))
-    layer = max(ranked[:FINALISTS], key=lambda at: held_out_auroc(at, splits))
-    values = one_layer(activations, layer)[:, 0].numpy()
+    layers = range(activations.shape[1])
+    # numpy and scipy each bring a pool of threads. Taking turns, they can make a fit 40x slower.
+    with threadpool_limits(1, "blas"):
+        ranked = sorted(layers, key=lambda at: -held_out_auroc(at, splits[-1:]))
+        layer = max(ranked[:FINALISTS], key=lambda at: held_out_auroc(at, splits))
+        values = one_layer(activations, layer)[:, 0].numpy()
+        fitted = _fit_plain(values[train], labels)
     # In double precision, because this probe's probabilities would round to ties at 0 and 1.
-    return Scored(
-        _fit_plain(values[train], labels).predict_proba(values.astype(float))[:, 1], layer
-    )
+    return Scored(fitted.predict_proba(values.astype(float))[:, 1], layer)
 
 
 def _fit_plain(

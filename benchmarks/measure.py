@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from anchorlens.engine import fast_products
 from anchorlens.study.budget import release_memory
@@ -62,16 +62,16 @@ class _PeakMemory(threading.Thread):
         self.join()
 
 
-class LinearFlops(TorchFunctionMode):
-    """Counts the floating-point operations of linear layers, the unembedding included."""
+class LinearFlops(TorchDispatchMode):
+    """Counts the operations in linear layers, backward too. Attention's products do not count."""
 
     total = 0
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in (torch.nn.functional.linear, torch.ops.mkldnn._linear_pointwise.default):
+        if func in (torch.ops.aten.mm.default, torch.ops.mkldnn._linear_pointwise.default):
             self.total += 2 * result.numel() * args[0].shape[-1]
-        elif func is torch.addmm:
+        elif func is torch.ops.aten.addmm.default:
             self.total += 2 * result.numel() * args[1].shape[-1]
         return result
 

@@ -101,7 +101,7 @@ def reweight(
 
 def _remember(model: Any, batch: al.Batch, nets: Sequence[Reweighted], steps: int) -> None:
     """What precedes the exact answer is the same in each epoch and in the final reading."""
-    if len(rows := _minibatches(nets[0].data, steps).unique()):
+    if len(rows := minibatches(nets[0].data, steps).unique()):
         starts = batch[rows].keep(al.Anchor("exact_answer").before)
         al.remember(model, starts, last_layer=_depths(nets)[-1])
 
@@ -120,7 +120,7 @@ def train(model: Any, batch: al.Batch, nets: Sequence[Reweighted], steps: int) -
     """Minimise each probe's own objective over the probe and α. All see the same minibatches."""
     optimiser = torch.optim.Adam([p for net in nets for p in (net.weight, net.bias)], lr=PROBE_RATE)
     optimiser.add_param_group({"params": [net.raw_alpha for net in nets], "lr": ALPHA_RATE})
-    for rows in _minibatches(nets[0].data, steps):
+    for rows in minibatches(nets[0].data, steps):
         optimiser.zero_grad()
         with al.options(progress=False):
             al.backward(model, **_together(batch, nets, rows), loss=partial(_loss, nets, rows))
@@ -162,7 +162,8 @@ def _loss(
     return torch.stack(losses).sum() / len(rows)
 
 
-def _minibatches(data: Probed, steps: int) -> Int[Tensor, "step row"]:
+def minibatches(data: Probed, steps: int) -> Int[Tensor, "step row"]:
+    """The train rows of each step."""
     rng, rows = np.random.default_rng(data.seed), np.flatnonzero(data.train)
     size = min(STEP_ROWS, len(rows))
     shape = min(steps, EPOCHS * len(rows) // size), size

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from anchorlens.batch import Batch
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
 from anchorlens.models import Model, describe
 from anchorlens.qa.annotation import to_rows, usable
+from anchorlens.qa.cells import Row
 from anchorlens.qa.prompts import Prompt, accepted, opens_thought
 from anchorlens.qa.refusals import is_abstention
 from anchorlens.qa.responses import respond
@@ -62,27 +64,30 @@ def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarra
         A value for each row of an `Answers.table` that is not excluded; NaN where the question
         about it does not fit in the context.
     """
-    claims = [
-        f"Question: {r['question']}\nProposed answer: {r['response']}"
-        for r in usable(to_rows(table))
-    ]
-    values = np.full(len(claims), np.nan)
-    if not claims:
+    rows = usable(to_rows(table))
+    values = np.full(len(rows), np.nan)
+    if not rows:
         return values
-    chat = prompt.template.chat
-    template = Template(_VERDICT if chat else f"{_VERDICT}\nA:", chat, shots=_VERDICT_SHOTS)
-    skip = _empty_thought(prompt, model) if chat else ""
-    examples = [
-        Example(claim, skip + word, exact_answer=word)
-        for claim in claims
-        for word in ("True", "False")
-    ]
-    batch = encode(model, examples, template=template)
+    batch = verdict_batch(model, rows, prompt)
     fits = (batch.lengths <= describe(model).n_ctx).view(-1, 2).all(dim=1)
     if fits.any():
         log_probs = read(model, batch[fits.repeat_interleave(2)], LogProb("exact_answer"))
         values[fits.numpy()] = log_probs.view(-1, 2).softmax(dim=1)[:, 0].numpy()
     return values
+
+
+def verdict_batch(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
+    """Each row's response as a claim, followed by "True" and then again by "False"."""
+    chat = prompt.template.chat
+    template = Template(_VERDICT if chat else f"{_VERDICT}\nA:", chat, shots=_VERDICT_SHOTS)
+    skip = _empty_thought(prompt, model) if chat else ""
+    claims = [f"Question: {row['question']}\nProposed answer: {row['response']}" for row in rows]
+    examples = [
+        Example(claim, skip + word, exact_answer=word)
+        for claim in claims
+        for word in ("True", "False")
+    ]
+    return encode(model, examples, template=template)
 
 
 def _empty_thought(prompt: Prompt, model: Model) -> str:

@@ -4,7 +4,7 @@ Rows are padded on the right, so causal attention needs no mask, and no pass com
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,13 @@ from anchorlens.engine import fast_products
 
 @dataclass(frozen=True)
 class Pass:
-    """What one pass does: hide edges in some layers, overwrite one site, keep some activations."""
+    """What one pass does: hide edges in some layers, overwrite one site, keep some activations.
+
+    `keep` names a site. For `Transformers` it may name several, with spaces between them.
+    """
 
     tokens: Int[Tensor, "row pos"]
-    hidden_edges: Bool[Tensor, "row 1 query key"] | None = None
+    hidden_edges: Bool[Tensor, "row #head query key"] | None = None
     layers: Sequence[int] = ()
     write: tuple[str, Callable[[Tensor], Tensor]] | None = None
     keep: tuple[str, Callable[[Tensor], Tensor]] | None = None
@@ -77,8 +80,16 @@ def _input_of(block: Any, site: str) -> Any:
     return projection if site == "z" else block
 
 
-def _mask(work: Pass) -> Bool[Tensor, "row 1 query key"] | None:
+def _mask(work: Pass) -> Bool[Tensor, "row #head query key"] | None:
     return None if work.hidden_edges is None else (~work.hidden_edges).tril()
+
+
+class _Stopped(Exception):
+    """Ends a pass at the first layer that is not needed."""
+
+
+def _stop(*_: Any) -> None:
+    raise _Stopped
 
 
 class Transformers:
@@ -96,20 +107,27 @@ class Transformers:
         def write(_: Any, args: Any) -> Any:
             return work.write[1](args[0]), *args[1:]
 
-        def keep(_: Any, args: Any, output: Tensor | None = None) -> None:
-            kept.append(work.keep[1](args[0] if output is None else output))
+        def keep(_: Any, args: Any, output: Any = None) -> None:
+            seen = args if output is None else output
+            kept.append(work.keep[1](seen[0] if isinstance(seen, tuple) else seen))
 
-        with ExitStack() as handles:
+        hidden = None
+        with ExitStack() as handles, suppress(_Stopped):
             for layer, block in enumerate(_blocks(self.module.base_model)):
                 if layer in work.layers and work.write:
                     handles.push(_input_of(block, work.write[0]).register_forward_pre_hook(write))
                 elif layer in work.layers:
                     handles.push(_attention(block).register_forward_pre_hook(cut, with_kwargs=True))
-                if work.keep and work.keep[0] == "mlp_out":
-                    handles.push(block.mlp.register_forward_hook(keep))
-                elif work.keep:
-                    handles.push(_input_of(block, work.keep[0]).register_forward_pre_hook(keep))
-            return self._forward(work), kept
+                if layer == work.stop:
+                    handles.push(block.register_forward_pre_hook(_stop))
+                outputs = {"attn_out": _attention(block), "mlp_out": block.mlp, "resid_post": block}
+                for site in work.keep[0].split() if work.keep else ():
+                    if site in outputs:
+                        handles.push(outputs[site].register_forward_hook(keep))
+                    else:
+                        handles.push(_input_of(block, site).register_forward_pre_hook(keep))
+            hidden = self._forward(work)
+        return hidden, kept
 
     def _forward(self, work: Pass) -> Tensor:
         return self.module.base_model(work.tokens, use_cache=False).last_hidden_state

@@ -1,0 +1,1 @@
+"""Each kind of work as an expert would write it without anchorlens."""

@@ -1,0 +1,91 @@
+"""The stages of the default study that fit probes, by hand on scikit-learn.
+
+Fits on a single layer, such as the gates and experts of the mixtures, are left out as too small.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from anchorlens import pathways
+from anchorlens.detect import baselines, features, scorer
+from anchorlens.detect.comparison import SEEDS
+from anchorlens.pathways.analysis import OTHER_SEEDS
+from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS
+from anchorlens.pathways.split import lottery
+from anchorlens.probes.folds import assign_folds
+from anchorlens.probes.task import STRENGTHS
+from benchmarks.by_hand import fits
+from benchmarks.by_hand.stages import Given, Stage
+
+KNOCKED_OUT = features.KNOCKED_OUT
+
+
+def probes(given: Given) -> Iterator[Stage]:
+    """A probe for each position and layer, and those of the checks."""
+    arrays = {name: given.array(name) for name in (*POSITIONS, KNOCKED_OUT, "question_only")}
+    default, correct, test = arrays[DEFAULT_POSITION], _correct(given), ~_train(given)
+    before, after = (
+        given.found("effects", column, given.kept, experiment="knockout")
+        for column in ("before", "after")
+    )
+
+    def run() -> Float[np.ndarray, "row layer"]:
+        found = {name: _fit(given, values, correct) for name, values in arrays.items()}
+        _fit(given, default, np.random.default_rng(0).permutation(correct))
+        _fit(given, default, pathways.flipped(before, after))
+        for seed in range(1, 1 + OTHER_SEEDS):
+            train = lottery(given.kept["group"], f"split {seed}") >= test.mean()
+            _fit(given, default, correct, seed, train, [1 / 4])
+        return found[DEFAULT_POSITION][test, given.layer]
+
+    yield Stage(("probes",), len(correct), before[test, given.layer], [run])
+
+
+def detectors(given: Given) -> Iterator[Stage]:
+    """For each seed: the default's five views, our two other probes, and the published one."""
+    names = {name for signs in features.VIEWS for name in signs} | {"question_only"}
+    arrays, correct = {name: given.array(name) for name in names}, _correct(given)
+
+    def one_seed(seed: int) -> Float[np.ndarray, "row layer"]:
+        for signs in features.VIEWS:
+            view = sum(sign * arrays[name] for name, sign in signs.items())
+            _fit(given, view, correct, seed, strengths=[scorer.PROBE_STRENGTH], tolerance=1e-3)
+        baselines.plain_probe(given.stages.evidence().blind(seed))
+        _fit(given, arrays["question_only"], correct, seed)
+        return _fit(given, arrays[DEFAULT_POSITION], correct, seed)
+
+    def run() -> Float[np.ndarray, " row"]:
+        first, *_ = map(one_seed, SEEDS)
+        return first[~_train(given), given.layer]
+
+    scores = given.study.scores
+    yield Stage(("detectors",), len(correct), scores["score"][scores["method"] == "probe"], [run])
+
+
+def _correct(given: Given) -> np.ndarray:
+    return given.kept["correct"].to_numpy(bool)
+
+
+def _train(given: Given) -> np.ndarray:
+    return (given.kept["split"] == "train").to_numpy()
+
+
+def _fit(
+    given: Given,
+    values: Float[np.ndarray, "row layer d"],
+    labels: np.ndarray,
+    seed: int = 0,
+    train: np.ndarray | None = None,
+    strengths: Any = STRENGTHS,
+    **options: Any,
+) -> Float[np.ndarray, "row layer"]:
+    train = _train(given) if train is None else train
+    fold = assign_folds(labels[train], given.kept["group"][train], seed=seed)
+    l2 = [values.shape[-1] * strength for strength in strengths]
+    return fits.probes(values, labels, l2, fold, train, **options)
+
+
+STAGES = (probes, detectors)

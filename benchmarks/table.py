@@ -1,0 +1,89 @@
+"""Runs contests, and prints a line of a Markdown table for each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from benchmarks.measure import LinearFlops, Timing, timed
+
+#: The peers that a ratio is taken against. The others are there to explain it, or to check it.
+RIVALS = ("transformers", "lens", "nnsight", "sklearn")
+Forms = Sequence[Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Our way to do some work, and each peer's ways, of which the fastest counts."""
+
+    work: str
+    rows: int
+    ours: Callable[[], Any]
+    peers: Mapping[str, Forms] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rate` is the machine's best in large matrix products, in FLOP/s."""
+
+    peers: Sequence[str]
+    rate: float
+
+    def start(self) -> None:
+        last = ["ratio", "difference", "MB, ours / peer", "of best rate"]
+        _print(columns := ["work", "rows", "ours", *self.peers, *last])
+        print("|---" * len(columns) + "|")
+
+    def run(self, contest: Contest) -> None:
+        ours, flops = count_and_time(contest.ours)
+        theirs = {
+            name: fastest(contest.peers[name]) for name in self.peers if name in contest.peers
+        }
+        self.line(contest.work, contest.rows, ours, theirs, flops)
+
+    def line(
+        self, work: str, rows: int, ours: Timing, theirs: Mapping[str, Timing], flops: float = 0
+    ) -> None:
+        rivals = [timing for name, timing in theirs.items() if name in RIVALS]
+        best = min(rivals or theirs.values(), key=lambda timing: timing.seconds, default=None)
+        _print(
+            [
+                work,
+                rows or "",
+                _seconds(ours),
+                *(_seconds(theirs[name]) if name in theirs else "" for name in self.peers),
+                f"{best.seconds / ours.seconds:.1f}x" if best else "",
+                difference(ours.result, [timing.result for timing in theirs.values()]),
+                " / ".join(f"{t.megabytes:.0f}" for t in (ours, best) if t and ours.megabytes),
+                f"{flops / ours.seconds / self.rate:.0%}" if flops else "",
+            ]
+        )
+
+
+def count_and_time(work: Callable[[], Any]) -> tuple[Timing, float]:
+    """The timing of our work, and its operations, which a first, untimed run counts."""
+    with LinearFlops() as flops:
+        work()
+    return timed(work), flops.total
+
+
+def fastest(forms: Forms) -> Timing:
+    return min(map(timed, forms), key=lambda timing: timing.seconds)
+
+
+def difference(ours: Any, theirs: Sequence[Any]) -> str:
+    """The largest difference in numbers, or how many rows of text differ."""
+    if ours is None or not theirs:
+        return ""
+    if isinstance(ours, list):
+        return f"{max(sum(a != b for a, b in zip(ours, t, strict=True)) for t in theirs)} rows"
+    return f"{max(np.abs(np.asarray(ours) - np.asarray(other)).max() for other in theirs):.0e}"
+
+
+def _seconds(timing: Timing) -> str:
+    return f"{timing.seconds:.{2 if timing.seconds < 10 else 1}f} s"
+
+
+def _print(cells: Sequence[Any]) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -62,8 +62,9 @@ class FastRun:
         """The tree, then its branches. A few tokens go together, so weights are read only once."""
         forest = self.forest
         parts = [forest.trunk(self.recall.known if self.recall else None), forest.branches]
-        few = parts[0].shape[1] <= self.batch_tokens // 2
-        if few and forest.stops.min() == forest.stops[0] and not torch.is_grad_enabled():
+        # Beside branches that need gradients, the tree goes through the backward pass too.
+        few = parts[0].shape[1] <= self.batch_tokens // (16 if torch.is_grad_enabled() else 2)
+        if few and forest.stops.min() == forest.stops[0]:
             parts = [torch.cat(parts, dim=1)]
         return [Lane(forest, tokens) for tokens in parts if tokens.numel()]
 

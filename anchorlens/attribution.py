@@ -86,6 +86,11 @@ def _sum_of_scalars(values: Tensor, _: Tensor) -> Float[Tensor, ""]:
     return values.sum()
 
 
+def _pattern(scores: Tensor) -> Tensor:
+    # Padding on the left can have nothing to attend to.
+    return scores.softmax(-1).nan_to_num()
+
+
 def _gated(change: Change, gate: Float[Tensor, "batch layer head"]) -> list[Change]:
     """Changes that add `gate` times the difference which `change` would make."""
     pending: list[Tensor] = []
@@ -93,7 +98,7 @@ def _gated(change: Change, gate: Float[Tensor, "batch layer head"]) -> list[Chan
     def note(apply: Apply, x: Tensor, at: Layout) -> Tensor:
         edited = apply(x.detach(), at)
         # A score of -inf has no finite difference, but the pattern that follows from it does.
-        compare = (lambda scores: scores.softmax(-1)) if change.site == "scores" else (lambda y: y)
+        compare = _pattern if change.site == "scores" else (lambda y: y)
         pending.append((compare(edited) - compare(x)).detach())
         return x
 

@@ -63,3 +63,10 @@ def test_ops_are_out_of_place_and_differentiable():
     assert torch.autograd.gradcheck(lambda p: al.ops.rescale(p, edges, p[:, :1, :1, :1]), x)
     assert torch.autograd.gradcheck(lambda a: al.ops.replace(a, mask, a[:, 1] * 2), x)
     assert torch.equal(x, kept)
+
+
+def test_padding_on_the_left_has_no_part_in_a_knockouts_estimate(model):
+    work = [al.Knockout("span"), ANSWER]
+    with al.options(route="plain"):
+        found = al.attribute(model, ragged_batch("left"), *work)
+    close(found.effect, al.attribute(model, ragged_batch(), *work).effect)

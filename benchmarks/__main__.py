@@ -31,8 +31,8 @@ class Options:
     """A data set's name or a file. The probes and the study use the built-in questions."""
     work: tuple[Work, ...] = get_args(Work)
     prompt: tuple[Literal["chat", "bare"], ...] = ("chat", "bare")
-    peers: tuple[Peer, ...] = RIVALS
-    """The ratio is against the fastest of the first four. Any peer's results are compared."""
+    peers: tuple[Peer, ...] = (*RIVALS, "borrowing")
+    """The ratio is against the fastest of the first four or, with none of those, of the rest."""
     rows: int | None = None
     """Rows for every kind of work, in place of its usual number."""
     singly: bool = False

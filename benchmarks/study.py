@@ -36,4 +36,4 @@ def race(bench: Bench, rows: int | None, table: Table) -> None:
         None, sum(t.seconds for t in timings), max((t.megabytes for t in timings), default=0)
     )
     theirs = {"transformers": whole} if set(PEERS) <= set(table.peers) else {}
-    table.line("study, all of it", rows, replace(ours, result=None), theirs, flops)
+    table.line("study, all of it, with sklearn", rows, replace(ours, result=None), theirs, flops)

@@ -62,10 +62,11 @@ class Table:
 
 
 def count_and_time(work: Callable[[], Any]) -> tuple[Timing, float]:
-    """The timing of our work, and its operations, which a first, untimed run counts."""
+    """The timing of our work, and its operations. They are counted last, so as not to warm it."""
+    timing = timed(work)
     with LinearFlops() as flops:
         work()
-    return timed(work), flops.total
+    return timing, flops.total
 
 
 def fastest(forms: Forms) -> Timing:

@@ -30,7 +30,8 @@ def head_attribution(
     hidden, own = peer.run(Pass(part.tokens, keep=("z", Tensor.requires_grad_)))
     slopes = torch.autograd.grad(answer_log_prob(peer, part, hidden).sum(), own)
     effects = [
-        ((b - a.detach()) * slope).sum(1) for a, b, slope in zip(own, lent, slopes, strict=True)
+        ((b - a.detach()) * slope).float().sum(1)
+        for a, b, slope in zip(own, lent, slopes, strict=True)
     ]
     return torch.stack(effects, 1).unflatten(2, (n_heads, -1)).sum(-1)
 

@@ -18,11 +18,15 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Pieces:
-    """Rows in the order to run them, what each costs, and what a piece may cost per batch token."""
+    """Rows in the order to run them, what each costs, and what a piece may cost per batch token.
+
+    `even` pieces take equal shares, so that the last is not a few rows with the overhead of many.
+    """
 
     order: Int[Tensor, " row"]
     cost: Real[Tensor, " row"]
     budget: float
+    even: bool = True
 
     def run(
         self, work: Callable[[Int[Tensor, " row"], int], T], device: torch.device
@@ -51,11 +55,10 @@ class Pieces:
             batch_tokens //= 2
 
     def _next_size(self, left: Int[Tensor, " row"], batch_tokens: int) -> int:
-        """Equal shares, so that the last piece is not a few rows with the overhead of many."""
         if not self.budget:
             return 1
-        cost = self.cost[left].double()
-        share = cost.sum() / max(1, ceil(cost.sum() / (self.budget * batch_tokens)))
+        cost, most = self.cost[left].double(), self.budget * batch_tokens
+        share = cost.sum() / max(1, ceil(cost.sum() / most)) if self.even else most
         return max(1, int((cost.cumsum(0) - cost / 2 <= share).sum()))
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from anchorlens.batch import Batch, ragged
 from anchorlens.edits import Change
 from anchorlens.engine.batching import Pieces
+from anchorlens.engine.drafts import cheap_tokens, draft
 from anchorlens.engine.job import (
     SiteFunction,
     first_touched,
@@ -41,6 +42,12 @@ class Request:
     max_new_tokens: int
     changes: Sequence[Change] = ()
     layers: tuple[int, ...] = ()
+    last_layer: int | None = None
+
+    @property
+    def depth(self) -> int:
+        """How many layers run."""
+        return self.model.n_layers if self.last_layer is None else self.last_layer + 1
 
     def columns(
         self, start: Int[Tensor, " batch"], n_positions: int
@@ -58,22 +65,16 @@ class Request:
             return plain_pieces(model, batch, self.max_new_tokens)
         order, added = by_prefix(ragged(batch.tokens.cpu(), batch.real))
         slots = (batch.lengths if self.changes else added) + self.max_new_tokens
-        slot_bytes = 2 * model.n_layers * model.width("k") * model.embedding.element_size()
+        slot_bytes = 2 * self.depth * model.width("k") * model.embedding.element_size()
         # Each row also holds its logits, and each slot its view of the row.
         cost = slots * (slot_bytes + 8 * batch.lengths) + 12 * model.cfg.d_vocab
         return Pieces(order, cost, _CACHE_BYTES)
 
 
 class CachedDecoder:
-    """Runs each token once, and keeps its keys and values at each of the first `depth` layers."""
+    """Runs each token once, and keeps its keys and values at every layer that runs."""
 
-    def __init__(
-        self,
-        request: Request,
-        rows: Int[Tensor, " row"],
-        batch_tokens: int,
-        depth: int | None = None,
-    ) -> None:
+    def __init__(self, request: Request, rows: Int[Tensor, " row"], batch_tokens: int) -> None:
         self.request, self.model, self.rows = request, request.model, rows
         self.batch_tokens, self.lengths = batch_tokens, request.batch.lengths[rows]
         batch, changes, room = request.batch, request.changes, request.max_new_tokens
@@ -88,8 +89,9 @@ class CachedDecoder:
         self.columns = request.columns(batch.real.int().argmax(-1), self.paths.shape[1])
         self.applies = prepare(changes, rows)
         self.run_block = self.model.block_runner(min(self.paths.shape[1], self.model.cfg.n_ctx))
+        self.cheap_tokens = cheap_tokens(self.model)
         capacity = len(self.tree) + self.slots.numel()
-        self.stores = [Store(capacity, zeroed=False) for _ in range(depth or self.model.n_layers)]
+        self.stores = [Store(capacity, zeroed=False) for _ in range(request.depth)]
 
     def run_prompts(self) -> Float[Tensor, "row d_model"]:
         """The last layer's output at the end of each prompt."""
@@ -97,6 +99,10 @@ class CachedDecoder:
         tokens = pad_sequence([torch.tensor(prompt) for prompt in self.prompts], True)
         hidden = self._run(tree.row, tree.position, tokens[tree.row, tree.position])
         return hidden[self.paths[torch.arange(len(self.rows)), self.lengths - 1]]
+
+    def guess(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
+        """Up to `limit` tokens that may come next, if a pass over `n_rows` has room for them."""
+        return draft(self.prompts[row], written, min(self.cheap_tokens // n_rows - 1, limit))
 
     def first(self) -> Float[Tensor, "row vocab"]:
         """The logits after each prompt."""
@@ -138,7 +144,6 @@ class PlainDecoder:
     def __init__(self, request: Request, rows: Int[Tensor, " row"]) -> None:
         self.request, self.model, self.rows = request, request.model, rows
         batch, room = request.batch, (0, request.max_new_tokens)
-        self.prompts = ragged(batch.tokens[rows].cpu(), batch.real[rows])
         self.tokens = torch.nn.functional.pad(batch.tokens[rows].cpu(), room)
         self.real = torch.nn.functional.pad(batch.real[rows], room)
         self.end = self.real.int().argmax(-1) + batch.lengths[rows]
@@ -146,6 +151,10 @@ class PlainDecoder:
             torch.zeros(len(batch), dtype=torch.long), self.real.shape[1]
         )
         self.applies = prepare(request.changes, rows)
+
+    def guess(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
+        """No guesses: here a later token can change how positions are scaled."""
+        return []
 
     def first(self) -> Float[Tensor, "row vocab"]:
         """The logits after each prompt."""

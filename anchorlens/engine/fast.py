@@ -49,7 +49,9 @@ class FastRun:
         steps: Sequence[int],
         batch_tokens: int,
         memory: Memory | None,
+        fast_unembedding: bool = True,
     ) -> None:
+        self.fast_unembedding = fast_unembedding
         self.job, self.model, self.batch_tokens = job, job.model, batch_tokens
         self.applies, self.background = job.prepare(rows, steps), prepare(job.background, rows)
         self.forest = Forest(job, rows, steps)
@@ -69,7 +71,7 @@ class FastRun:
         return [Lane(forest, tokens) for tokens in parts if tokens.numel()]
 
     def __call__(self, advance: Callable[[float], object]) -> Results:
-        with fast_layers(self.model):
+        with fast_layers(self.model, self.fast_unembedding):
             for layer in range(self.forest.depth):
                 self._run_and_measure(layer)
                 advance(1 / self.forest.depth)

@@ -15,7 +15,6 @@ from anchorlens.batch import Batch
 from anchorlens.edits import Edit
 from anchorlens.engine import settings
 from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
-from anchorlens.engine.drafts import cheap_tokens, draft
 from anchorlens.engine.memory import memory_of
 from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import Route, choose
@@ -154,26 +153,23 @@ def _work(
     model, ends = request.model, request.model.end_tokens()
     rows = [_Row(limit, ends, stops) for limit in room[indices].tolist()]
     if route.name == "plain":
-        _decode(PlainDecoder(request, indices), rows, 0, advance)
+        _decode(PlainDecoder(request, indices), rows, advance)
         return rows
     memory = None if request.changes else memory_of(model.model)
     if memory:
         memory.forget()
     decoder = CachedDecoder(request, indices, batch_tokens)
     with fast_layers(model):
-        _decode(decoder, rows, cheap_tokens(model), advance)
+        _decode(decoder, rows, advance)
     if memory:
         decoder.leave(memory, [row.chosen[:-1] for row in rows])
     return rows
 
 
 def _decode(
-    decoder: CachedDecoder | PlainDecoder,
-    rows: list[_Row],
-    cheap: int,
-    advance: Callable[[float], object],
+    decoder: CachedDecoder | PlainDecoder, rows: list[_Row], advance: Callable[[float], object]
 ) -> None:
-    """A row that ends leaves the batch. Guesses fill a pass up to `cheap` tokens."""
+    """Fill the rows in. One that ends leaves the batch."""
     guesses: dict[int, list[int]] = {at: [] for at in range(len(rows))}
     logits = decoder.first()
     while True:
@@ -186,8 +182,7 @@ def _decode(
             return
         guesses, inputs = {}, []
         for at, row in alive.items():
-            length = min(cheap // len(alive), row.room - len(row.chosen)) - 1
-            guesses[at] = draft(decoder.prompts[at], row.chosen, length)
+            guesses[at] = decoder.guess(at, row.chosen, len(alive), row.room - len(row.chosen) - 1)
             placed = enumerate([row.chosen[-1], *guesses[at]], len(row.chosen) - 1)
             inputs += [(at, index, token) for index, token in placed]
         logits = decoder.next(*torch.tensor(inputs).T)

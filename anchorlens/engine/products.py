@@ -33,13 +33,15 @@ def fast_products(device: torch.device | str = "cpu") -> AbstractContextManager[
     return _OneDnn() if has_fast_products(device) else nullcontext()
 
 
-def fast_layers(model: Adapter) -> AbstractContextManager[Any]:
+def fast_layers(model: Adapter, unembedding: bool = True) -> AbstractContextManager[Any]:
     """`fast_products` for just the modules that multiply by weights.
 
     Every tensor operation inside that context takes a detour through Python. Around whole blocks,
     the detours would be a sixth of the time of a pass over a few tokens.
     """
-    modules = model.multipliers if has_fast_products(model.device) else []
+    if not has_fast_products(model.device):
+        return nullcontext()
+    modules = model.multipliers - set(() if unembedding else model.model.unembed.modules())
     return overridden({module: {"forward": partial(_fast, module.forward)} for module in modules})
 
 

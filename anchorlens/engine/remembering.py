@@ -1,5 +1,7 @@
 """Running rows ahead of time, for work that will come back to them again and again."""
 
+from dataclasses import replace
+
 from jaxtyping import Int
 from torch import Tensor
 
@@ -29,15 +31,15 @@ def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:
     if memory is None:
         raise AnchorlensError("remember() works only inside `with reuse(model):`.")
     check_batch(adapter, batch)
-    (last,) = check_layers(last_layer, adapter.n_layers)
-    request = Request(adapter, batch, max_new_tokens=0)
+    last = check_layers(last_layer, adapter.n_layers)[-1]
+    request = Request(adapter, batch, max_new_tokens=0, last_layer=last)
 
     def work(rows: Int[Tensor, " row"], batch_tokens: int) -> None:
-        decoder = CachedDecoder(request, rows, batch_tokens, depth=last + 1)
+        decoder = CachedDecoder(request, rows, batch_tokens)
         decoder.run_prompts()
         decoder.leave(memory, [[]] * len(rows))
 
     memory.forget()
     with prepared(adapter), fast_layers(adapter):
         if (route := choose(adapter, int(batch.lengths.max()))).name == "engine":
-            next(request.pieces(route).run(work, adapter.device))
+            next(replace(request.pieces(route), even=False).run(work, adapter.device))

@@ -1,6 +1,6 @@
 """Chooses between the engine and the model's ordinary forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from weakref import WeakKeyDictionary
 
@@ -21,7 +21,12 @@ class Route:
 
     name: Literal["engine", "plain"]
     reason: str
+    large_logits: bool = field(default=False, repr=False, compare=False)
 
+
+# GPT-2's logits are around -100. There, two kernels' roundings move a log-probability by over 1e-4,
+# so readouts leave its unembedding to the kernel that the model itself uses.
+_LARGE_LOGIT = 25
 
 _verdicts: WeakKeyDictionary[Model, Route] = WeakKeyDictionary()
 
@@ -67,4 +72,5 @@ def _compare(model: Adapter) -> Route:
     error_ratio = float((found - expected).norm() / expected.norm())
     if not error_ratio <= max(1e-4, 8 * torch.finfo(model.embedding.dtype).eps):
         return Route("plain", f"the engine's logits differ from the model's by {error_ratio:.0e}")
-    return Route("engine", "its logits match the model's own forward pass")
+    large = bool(expected.abs().median() > _LARGE_LOGIT)
+    return Route("engine", "its logits match the model's own forward pass", large)

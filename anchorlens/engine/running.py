@@ -223,7 +223,9 @@ def _run_steps(
 ) -> Iterator[tuple[Tensor, Values]]:
     def work(rows: Tensor, batch_tokens: int) -> Values:
         runner = (
-            FastRun(job, rows, steps, batch_tokens, memory_of(job.model.model))
+            FastRun(
+                job, rows, steps, batch_tokens, memory_of(job.model.model), not route.large_logits
+            )
             if route.name == "engine"
             else PlainRun(job, rows, steps)
         )

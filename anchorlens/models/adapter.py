@@ -160,24 +160,40 @@ class Adapter(ABC):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Switch dropout off for a while."""
-        with _cleared([module for module in self._modules if module.training], "training"):
+        training = [module for module in self._modules if module.training]
+        try:
+            for module in training:
+                object.__setattr__(module, "training", False)
             yield
+        finally:
+            for module in training:
+                object.__setattr__(module, "training", True)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """Keep gradients away from the weights for a while."""
-        weights = {w for m in self._modules for w in m._parameters.values() if w is not None}
-        with _cleared([weight for weight in weights if weight.requires_grad], "requires_grad"):
+        # By name, since offloading puts a new tensor in a weight's place each time it is used.
+        places = [
+            (module._parameters, name)
+            for module in self._modules
+            for name, weight in module._parameters.items()
+            if weight is not None and weight.requires_grad
+        ]
+        try:
+            for held, name in places:
+                held[name].requires_grad_(False)  # type: ignore[union-attr]
             yield
+        finally:
+            for held, name in places:
+                held[name].requires_grad_(True)  # type: ignore[union-attr]
 
     @cached_property
-    def multipliers(self) -> list[nn.Module]:
+    def multipliers(self) -> set[nn.Module]:
         """The modules in whose own `forward` the products with weight matrices happen."""
-        return [module for module in self._modules if self._multiplies(module)]
+        return {module for module in self._modules if self._multiplies(module)}
 
     def _multiplies(self, module: nn.Module) -> bool:
-        weights = module._parameters.values()
-        return bool(weights) and any(w is not None and w.ndim > 1 for w in weights)
+        return any(w is not None and w.ndim > 1 for w in module._parameters.values())
 
     @cached_property
     def _points(self) -> dict[str, Any]:
@@ -195,17 +211,6 @@ class Adapter(ABC):
 
     def _roots(self) -> list[nn.Module]:
         return [self.model]
-
-
-@contextmanager
-def _cleared(owners: list[Any], flag: str) -> Iterator[None]:
-    try:
-        for owner in owners:
-            object.__setattr__(owner, flag, False)
-        yield
-    finally:
-        for owner in owners:
-            object.__setattr__(owner, flag, True)
 
 
 @contextmanager

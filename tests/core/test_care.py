@@ -200,6 +200,8 @@ def test_load_model_opens_a_folder_and_spreads_it(tmp_path):
     close(curves[0].effect, curves[1].effect, 1e-2 if torch.cuda.is_available() else 1e-4)
     assert al.models.fingerprint(whole) == al.models.fingerprint(spread)
     assert al.models.fingerprint(whole) != al.models.fingerprint(tiny_model(seed=1))
+    al.attribute(spread, BATCH, al.Knockout("span"), al.LogProb("answer"))
+    assert all(weight.requires_grad for weight in spread.original_model.parameters())
 
 
 @pytest.mark.skipif(HOOKED, reason="the same code serves both releases")

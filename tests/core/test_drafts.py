@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
-from anchorlens.engine import generation
+from anchorlens.engine import decoders
 from anchorlens.engine.decoders import CachedDecoder
 from anchorlens.engine.drafts import draft
 from tests.core.oracle import close, ragged_batch
@@ -38,8 +38,8 @@ def guessing(patch, batch, truth, wrong=()):
         ahead = [t ^ (i in wrong) for i, t in enumerate(truth[prompts.index(prompt)])]
         return ahead[len(written) :][: max(length, 0)]
 
-    patch.setattr(generation, "cheap_tokens", lambda _: 8)
-    patch.setattr(generation, "draft", guess)
+    patch.setattr(decoders, "cheap_tokens", lambda _: 8)
+    patch.setattr(decoders, "draft", guess)
     patch.setattr(CachedDecoder, "next", lambda *args: passes.append(1) or run(*args))
     return passes
 

@@ -192,6 +192,17 @@ def test_remembered_tokens_do_not_run_again(model, tokens_run, last_layer):
         close(ours, expected)
 
 
+def test_as_many_rows_are_remembered_as_fit(model, tokens_run):
+    def tokens_kept(n_rows, **options):
+        batch = al.Batch.from_rows([[3 + row] + [5] * 39 for row in range(n_rows)], {})
+        before = tokens_run[0]
+        with al.reuse(model), al.options(batch_tokens=1):
+            al.remember(model, batch, **options)
+        return tokens_run[0] - before
+
+    assert tokens_kept(64) == tokens_kept(80) < tokens_kept(80, last_layer=0)
+
+
 def test_remembering_needs_somewhere_to_keep_things(model):
     with pytest.raises(al.AnchorlensError, match="inside `with reuse"):
         al.remember(model, shared_prefix_batch())
@@ -261,3 +272,16 @@ def test_batches_shrink_when_memory_runs_out(model, monkeypatch):
 
     monkeypatch.setitem(vars(model.blocks[1].mlp), "forward", small_memory)
     close(al.sweep(*work).effect, expected.effect)
+
+
+@pytest.mark.slow
+def test_gpt2s_large_logits_still_give_the_plain_routes_numbers():
+    model = al.load_model("gpt2", device="cpu")
+    names = ["Lima", "Oslo", "Accra", "Quito", "Hanoi", "Minsk", "Dakar", "Tunis"]
+    rows = [al.Example(f"Who founded {n}?", f"Old King Olaf of {n}", subject=n) for n in names]
+    work = [model, al.encode(model, rows), al.Knockout("subject"), al.LogProb("answer")]
+    found = al.sweep(*work, al.window(5))
+    with al.options(route="plain"):
+        expected = al.sweep(*work, al.window(5))
+    assert (found.route, expected.route) == ("engine", "plain")
+    assert (found.effect - expected.effect).abs().max() < 1e-4

@@ -37,33 +37,46 @@ def fast_layers(model: Adapter, unembedding: bool = True) -> AbstractContextMana
     """`fast_products` for just the modules that multiply by weights.
 
     Every tensor operation inside that context takes a detour through Python. Around whole blocks,
-    the detours would be a sixth of the time of a pass over a few tokens.
+    the detours would be a sixth of the time of a pass over a few tokens. Without `unembedding`,
+    the logits come from PyTorch's default kernel.
     """
     if not has_fast_products(model.device):
         return nullcontext()
-    modules = model.multipliers - set(() if unembedding else model.model.unembed.modules())
-    return overridden({module: {"forward": partial(_fast, module.forward)} for module in modules})
+    spared = set(() if unembedding else model.model.unembed.modules())
+    modes = {module: _NoCopies if module in spared else _OneDnn for module in model.multipliers}
+    return overridden(
+        {m: {"forward": partial(_within, mode, m.forward)} for m, mode in modes.items()}
+    )
 
 
-def _fast(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _OneDnn():
+def _within(
+    mode: type[TorchFunctionMode], forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    with mode():
         return forward(*args, **kwargs)
 
 
-class _OneDnn(TorchFunctionMode):
+class _NoCopies(TorchFunctionMode):
+    """HookedTransformer copies `W.T` on every call, but products read it as fast where it lies."""
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if kwargs:
-            return func(*args, **kwargs)
+        return func(*args, **kwargs) if kwargs else self.call(func, *args)
+
+    def call(self, func: Callable[..., Any], *args: Any) -> Any:
+        if func is Tensor.contiguous and args[0].ndim == 2 and _is_weight(args[0]._base):
+            return args[0]
+        return func(*args)
+
+
+class _OneDnn(_NoCopies):
+    def call(self, func: Callable[..., Any], *args: Any) -> Any:
         if func is torch.nn.functional.linear and _suits(*args):
             return _linear(*args)
         if func is torch.addmm and args[0].ndim == 1 and _suits(args[1], args[2], args[0]):
             return _linear(args[1], args[2].T, args[0])
-        # HookedTransformer copies `W.T` on every call, but products read it as fast where it lies.
-        if func is Tensor.contiguous and args[0].ndim == 2 and _is_weight(args[0]._base):
-            return args[0]
-        return func(*args)
+        return super().call(func, *args)
 
 
 def _is_weight(tensor: Tensor | None) -> bool:

@@ -25,6 +25,7 @@ from anchorlens.engine.lanes import embed, run_calls, unembed
 from anchorlens.engine.memory import Memory
 from anchorlens.engine.plain import Pass, passing, plain_pieces, whole_rows
 from anchorlens.engine.routes import Route
+from anchorlens.engine.settings import call_tokens
 from anchorlens.engine.tiles import Call, Store, Tiles
 from anchorlens.engine.tree import Tree, by_prefix
 from anchorlens.models import Adapter
@@ -125,7 +126,7 @@ class CachedDecoder:
 
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         tiles = Tiles(self.paths[:, : int(position.max()) + 1], row, position)
-        calls = tiles.calls(0, len(tiles), self.batch_tokens)
+        calls = tiles.calls(0, len(tiles), call_tokens(self.batch_tokens, self.model.device))
         hidden = embed(self.model, tokens[tiles.index], tiles.position)
         for layer, store in enumerate(self.stores):
             functions = partial(self._functions, tiles, layer)

@@ -13,6 +13,7 @@ from anchorlens.engine.job import Job, Results, SiteFunction, Tap, placed, prepa
 from anchorlens.engine.lanes import Lane, run_calls, unembed
 from anchorlens.engine.memory import Memory
 from anchorlens.engine.products import fast_layers
+from anchorlens.engine.settings import call_tokens
 from anchorlens.engine.tiles import Call, Store
 from anchorlens.readouts import LOGITS, Reading
 
@@ -95,13 +96,13 @@ class FastRun:
         return {site: _Catch(torch.cat(s), self.forest.n_slots) for site, s in by_site.items()}
 
     def _run_layer(self, layer: int, catches: dict[str, _Catch]) -> None:
-        store = Store(self.forest.n_slots)
+        store, size = Store(self.forest.n_slots), call_tokens(self.batch_tokens, self.model.device)
         if self.recall:
             self.recall.fill(store, layer)
         for lane in self.lanes:
             lane.advance(layer, trunk=self.lanes[0])
         for lane in filter(lambda lane: lane.live, self.lanes):
-            calls = lane.tiles.calls(lane.live.start, lane.live.stop, self.batch_tokens)
+            calls = lane.tiles.calls(lane.live.start, lane.live.stop, size)
             functions = partial(self._functions, lane, layer, catches)
             with torch.set_grad_enabled(torch.is_grad_enabled() and lane.edited):
                 lane.hidden = run_calls(

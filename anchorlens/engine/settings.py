@@ -19,8 +19,14 @@ class Settings:
     route: Literal["auto", "plain"] = "auto"
 
     def tokens(self, device: torch.device) -> int:
-        """Tokens in one call of a block: a CPU is fastest while they fit in its cache."""
+        """The most tokens in one call of a block. What else is held at once grows with it."""
         return self.batch_tokens or (8192 if device.type == "cuda" else 1024)
+
+
+def call_tokens(batch_tokens: int, device: torch.device) -> int:
+    """Tokens in one call of a block: a CPU is fastest while they fit in its cores' caches."""
+    cached = 256 * max(2, torch.get_num_threads())
+    return min(batch_tokens, cached) if device.type == "cpu" else batch_tokens
 
 
 _DEFAULTS = Settings()
@@ -38,7 +44,7 @@ def options(
 
     Args:
         progress: Whether work that takes over two seconds shows a bar.
-        batch_tokens: How many tokens go through a block at once. Memory grows with it.
+        batch_tokens: The most tokens that go through a block at once. Memory grows with it.
         route: `plain` uses the model's ordinary forward pass.
     """
     if batch_tokens is not None and batch_tokens < 1:

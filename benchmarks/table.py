@@ -79,7 +79,7 @@ def difference(ours: Any, theirs: Sequence[Any]) -> str:
         return ""
     if isinstance(ours, list):
         return f"{max(sum(a != b for a, b in zip(ours, t, strict=True)) for t in theirs)} rows"
-    return f"{max(np.abs(np.asarray(ours) - np.asarray(other)).max() for other in theirs):.0e}"
+    return f"{max(np.abs(np.asarray(ours) - np.asarray(other)).max() for other in theirs):.1e}"
 
 
 def _seconds(timing: Timing) -> str:

@@ -61,7 +61,7 @@ def saliency(
 
 
 def reweight(
-    peer: Transformers, batch: al.Batch, net: reweighting.Reweighted
+    peer: Transformers, batch: al.Batch, net: reweighting.Reweighted, steps: Int[Tensor, "step row"]
 ) -> Float[np.ndarray, " example"]:
     """Train and read one seed's Pathway Reweighting. Its parameters and refit are ours."""
     optimiser = torch.optim.Adam([net.weight, net.bias], lr=reweighting.PROBE_RATE)
@@ -80,7 +80,7 @@ def reweight(
         (net.log_loss(read(rows, part), rows[part.rows]) / len(rows)).backward()
         return part.rows
 
-    for rows in reweighting.minibatches(net.data, reweighting.STEPS):
+    for rows in steps:
         optimiser.zero_grad()
         in_parts(partial(learn, rows), batch[rows], peer.module.device)
         net.weight.grad += net.l2 * net.weight

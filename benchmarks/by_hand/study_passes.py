@@ -14,7 +14,7 @@ from torch import Tensor
 import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.detect.comparison import SEEDS
-from anchorlens.detect.reweighting import Reweighted
+from anchorlens.detect.reweighting import STEPS, Reweighted, minibatches
 from anchorlens.pathways import experiments
 from anchorlens.pathways.positions import TOKENS
 from anchorlens.qa.annotation import to_rows
@@ -164,7 +164,8 @@ def reweighting(given: Given) -> Iterator[Stage]:
 
     def run() -> Float[np.ndarray, "row seed"]:
         nets = [Reweighted(evidence.blind(seed)) for seed in SEEDS]
-        return np.stack([gradients.reweight(given.peer, batch, net) for net in nets], 1)
+        steps = minibatches(nets[0].data, STEPS)
+        return np.stack([gradients.reweight(given.peer, batch, net, steps) for net in nets], 1)
 
     (task,) = given.stages.reweighting()
     yield Stage(("pathway_reweighting",), len(batch), task.tensors()["scores"], [run])

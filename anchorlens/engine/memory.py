@@ -52,11 +52,10 @@ _memory: ContextVar[Memory | None] = ContextVar("memory", default=None)
 
 @contextmanager
 def reuse(model: Model) -> Iterator[None]:
-    """Inside this block, `read` and `sweep` take the untouched run from the last `generate`.
+    """Inside this block, work takes the untouched run from the last `generate` or `remember`.
 
-    Or from the last `remember`. It keeps the keys and values of one internal batch, a few hundred
-    short rows, until the block ends. Rows beyond that are simply run again. Do not change the
-    weights inside the block.
+    It keeps the keys and values of one internal batch, a few hundred short rows, until the block
+    ends. Rows beyond that are simply run again. Do not change the weights inside the block.
     """
     with setting(_memory, Memory(model)):
         yield

@@ -36,10 +36,11 @@ def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:
 
     def work(rows: Int[Tensor, " row"], batch_tokens: int) -> None:
         decoder = CachedDecoder(request, rows, batch_tokens)
-        decoder.run_prompts()
+        with fast_layers(adapter):
+            decoder.run_prompts()
         decoder.leave(memory, [[]] * len(rows))
 
     memory.forget()
-    with prepared(adapter), fast_layers(adapter):
+    with prepared(adapter):
         if (route := choose(adapter, int(batch.lengths.max()))).name == "engine":
             next(replace(request.pieces(route), even=False).run(work, adapter.device))

@@ -15,6 +15,7 @@ from jaxtyping import Float
 
 import anchorlens as al
 from anchorlens import pathways, qa
+from anchorlens.pathways.analysis import Probed
 from anchorlens.pathways.tables import to_array, where
 from anchorlens.study.cohort import cohorts
 from anchorlens.study.passes import Examinee
@@ -55,6 +56,10 @@ class Given:
     @property
     def kept(self) -> pd.DataFrame:
         return self.stages.data.kept
+
+    @property
+    def probed(self) -> Probed:
+        return Probed(self.kept, self.stages.data.arrays, pathways.DEFAULT_POSITION, seed=0)
 
     @property
     def test(self) -> pd.DataFrame:

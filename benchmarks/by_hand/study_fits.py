@@ -3,7 +3,7 @@
 Fits on a single layer, such as the gates and experts of the mixtures, are left out as too small.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,13 @@ from anchorlens.probes.task import STRENGTHS
 from benchmarks.by_hand import fits
 from benchmarks.by_hand.stages import Given, Stage
 
-KNOCKED_OUT = features.KNOCKED_OUT
-
 
 def probes(given: Given) -> Iterator[Stage]:
     """A probe for each position and layer, and those of the checks."""
-    arrays = {name: given.array(name) for name in (*POSITIONS, KNOCKED_OUT, "question_only")}
-    default, correct, test = arrays[DEFAULT_POSITION], _correct(given), ~_train(given)
+    arrays = {
+        name: given.array(name) for name in (*POSITIONS, features.KNOCKED_OUT, "question_only")
+    }
+    default, correct, test = arrays[DEFAULT_POSITION], given.probed.correct, ~given.probed.train
     before, after = (
         given.found("effects", column, given.kept, experiment="knockout")
         for column in ("before", "after")
@@ -47,7 +47,7 @@ def probes(given: Given) -> Iterator[Stage]:
 def detectors(given: Given) -> Iterator[Stage]:
     """For each seed: the default's five views, our two other probes, and the published one."""
     names = {name for signs in features.VIEWS for name in signs} | {"question_only"}
-    arrays, correct = {name: given.array(name) for name in names}, _correct(given)
+    arrays, correct = {name: given.array(name) for name in names}, given.probed.correct
 
     def one_seed(seed: int) -> Float[np.ndarray, "row layer"]:
         for signs in features.VIEWS:
@@ -59,18 +59,10 @@ def detectors(given: Given) -> Iterator[Stage]:
 
     def run() -> Float[np.ndarray, " row"]:
         first, *_ = map(one_seed, SEEDS)
-        return first[~_train(given), given.layer]
+        return first[~given.probed.train, given.layer]
 
     scores = given.study.scores
     yield Stage(("detectors",), len(correct), scores["score"][scores["method"] == "probe"], [run])
-
-
-def _correct(given: Given) -> np.ndarray:
-    return given.kept["correct"].to_numpy(bool)
-
-
-def _train(given: Given) -> np.ndarray:
-    return (given.kept["split"] == "train").to_numpy()
 
 
 def _fit(
@@ -79,10 +71,10 @@ def _fit(
     labels: np.ndarray,
     seed: int = 0,
     train: np.ndarray | None = None,
-    strengths: Any = STRENGTHS,
+    strengths: Sequence[float] = STRENGTHS,
     **options: Any,
 ) -> Float[np.ndarray, "row layer"]:
-    train = _train(given) if train is None else train
+    train = given.probed.train if train is None else train
     fold = assign_folds(labels[train], given.kept["group"][train], seed=seed)
     l2 = [values.shape[-1] * strength for strength in strengths]
     return fits.probes(values, labels, l2, fold, train, **options)

@@ -14,6 +14,7 @@ from torch import Tensor
 import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.detect.comparison import SEEDS
+from anchorlens.detect.features import KNOCKED_OUT
 from anchorlens.detect.reweighting import STEPS, Reweighted, minibatches
 from anchorlens.pathways import experiments
 from anchorlens.pathways.positions import TOKENS
@@ -83,12 +84,11 @@ def activations(given: Given) -> Iterator[Stage]:
         values = rearrange(kept, "(layer site) token row d -> site token row layer d", site=3)
         return given.probes(values[1, 0])
 
-    for ours, column in {
-        ("untouched", "detector_inputs"): "before",
-        ("knockout",): "after",
-    }.items():
-        name = "knockout/" * (column == "after") + pathways.DEFAULT_POSITION
-        run = _over(given, partial(read, column == "after"), batch)
+    for ours, name, knocked_out in (
+        (("untouched", "detector_inputs"), pathways.DEFAULT_POSITION, False),
+        (("knockout",), KNOCKED_OUT, True),
+    ):
+        run = _over(given, partial(read, knocked_out), batch)
         yield Stage(ours, len(batch), given.probes(given.array(name)), [run])
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
 
+from anchorlens.arguments import flag, integer, integers
 from anchorlens.errors import AnchorlensError
 
 
@@ -22,9 +21,18 @@ class Schedule:
     edited: Callable[[int, int], Iterable[int]]
     by_head: bool = False
 
+    def __post_init__(self) -> None:
+        flag(self.by_head, "by_head")
+        if not callable(self.edited):
+            raise AnchorlensError(
+                "A schedule takes a function from a step and the number of layers to the layers "
+                "that the step edits, such as lambda k, n_layers: range(k, n_layers)."
+            )
+
     def layers(self, n_layers: int) -> list[tuple[int, ...]]:
         """The layers that each step edits."""
-        return [check_layers(self.edited(k, n_layers), n_layers) for k in range(n_layers)]
+        steps = (integers(self.edited(k, n_layers), "A step's layers") for k in range(n_layers))
+        return [check_layers(layers, n_layers) for layers in steps]
 
 
 def each_layer() -> Schedule:
@@ -34,9 +42,7 @@ def each_layer() -> Schedule:
 
 def window(width: int) -> Schedule:
     """Step k edits `width` layers centred on k, clipped. An even window has one more below k."""
-    if not isinstance(width, Integral) or width < 1:
-        raise AnchorlensError(f"A window's width is a number of layers, at least 1, not {width!r}.")
-    below = width // 2
+    below = integer(width, "A window's width in layers", least=1) // 2
     return Schedule(
         f"window of {width} layers",
         lambda k, n: range(max(0, k - below), min(n, k - below + width)),
@@ -63,15 +69,3 @@ def check_layers(layers: int | Iterable[int] | None, n_layers: int) -> tuple[int
     if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
         raise AnchorlensError(f"No layer {outside[0]}: this model has layers 0 to {n_layers - 1}.")
     return tuple(sorted({layer % n_layers for layer in given}))
-
-
-def integers(given: Any, name: str) -> list[int]:
-    """One integer or several, of Python's, numpy's or torch's, as a list."""
-    listed = [_plain(n) for n in given] if isinstance(_plain(given), Iterable) else [_plain(given)]
-    if not all(type(n) is int for n in listed):
-        raise AnchorlensError(f"{name} must be an integer or a list of integers, not {given!r}.")
-    return listed
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -10,12 +10,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from anchorlens.anchors import AnchorLike
+from anchorlens.arguments import integers
 from anchorlens.batch import Batch
 from anchorlens.edits.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook, Model
 from anchorlens.readouts import Readout
-from anchorlens.schedules import integers
 
 Heads: TypeAlias = int | Iterable[int] | None
 Apply: TypeAlias = Callable[[Tensor, Layout], Tensor]

@@ -32,6 +32,14 @@ class Anchor:
     name: str
     operands: tuple["Anchor", ...] = ()
 
+    def __post_init__(self) -> None:
+        operands = self.operands
+        if not isinstance(self.name, str) or not all(isinstance(a, Anchor) for a in operands):
+            raise AnchorlensError("Anchor takes one name. Join several as Anchor('a') | 'b'.")
+
+    def __bool__(self) -> bool:
+        raise AnchorlensError("Combine anchors with |, & and ~, not with `or`, `and` and `not`.")
+
     @property
     def first(self) -> "Anchor":
         """Its first token."""
@@ -97,6 +105,8 @@ class Anchor:
 
 AnchorLike: TypeAlias = Anchor | str
 
+#: The name of the anchor that `encode` and `encode_text` give to a row's BOS token.
+BOS = "bos"
 #: The final token of each row.
 FINAL = Anchor("all").last
 
@@ -106,6 +116,6 @@ def as_anchor(anchor: AnchorLike) -> Anchor:
     if not isinstance(anchor, Anchor | str):
         raise AnchorlensError(
             f"An anchor is a name or an Anchor, not a {type(anchor).__name__}. "
-            "Give a mask a name with batch.with_anchors(name=mask)."
+            "Join several as Anchor('a') | 'b', and name a mask with batch.with_anchors(name=mask)."
         )
     return Anchor(anchor) if isinstance(anchor, str) else anchor

@@ -29,7 +29,7 @@ def integers(given: Any, name: str) -> list[int]:
     """One integer or several, as a list. The keys of a dict are not taken for them."""
     value = _plain(given)
     several = isinstance(value, Iterable) and not isinstance(value, Mapping | str | bytes)
-    values = [_plain(n) for n in value] if several else [value]
+    values = [n if type(n) is int else _plain(n) for n in value] if several else [value]
     if not all(type(n) is int for n in values):
         raise AnchorlensError(
             f"{name} must be an integer, a range or a list of integers, not {given!r:.80}."

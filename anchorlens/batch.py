@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import display, ops
-from anchorlens.anchors import AnchorLike, as_anchor
+from anchorlens.anchors import Anchor, AnchorLike, as_anchor
+from anchorlens.arguments import instance, integer, integers, per_row
 from anchorlens.errors import AnchorlensError
 
 
@@ -26,7 +28,8 @@ class Batch:
         tokenizer: Lets the batch show its tokens as text in Jupyter.
 
     Attributes:
-        rows: In the result of `batch[...]`, the index that each row had in `batch`.
+        rows: The number of each row: 0, 1, 2 and so on in a new batch. A row keeps its number in
+            `batch[...]`, and metrics, transforms and losses are given that number.
     """
 
     def __init__(
@@ -45,6 +48,9 @@ class Batch:
         self.tokens, self.rows = tokens.long(), torch.arange(len(tokens))
         given = torch.ones_like(self.tokens) if attention_mask is None else attention_mask
         self.attention_mask = self._as_mask("attention_mask", given).long()
+        instance(anchors, "anchors", Mapping, "Give a dict from names to masks.")  # type: ignore[type-abstract]
+        if taken := [name for name in anchors if name == "all" or not isinstance(name, str)]:
+            raise AnchorlensError(f"An anchor's name is any text but 'all', so not {taken[0]!r}.")
         self.anchors = {name: self._as_mask(f"Anchor {name!r}", m) for name, m in anchors.items()}
         self.tokenizer = tokenizer
         real = self.real
@@ -74,14 +80,18 @@ class Batch:
 
         Negative positions count from the end of their own row.
         """
-        if not len(tokens):
+        if any(isinstance(row, int) for row in tokens):
+            raise AnchorlensError("tokens is a list of rows. Put a single row in a list.")
+        tokens = _lists(tokens, "tokens")
+        if not tokens:
             raise AnchorlensError("There are no rows to make a batch of.")
-        ids = pad_sequence([torch.as_tensor(row, dtype=torch.long).cpu() for row in tokens], True)
+        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in tokens], True)
         real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in tokens])[:, None]
         masks = {name: torch.zeros_like(real) for name in anchors}
         for name, positions in anchors.items():
             if len(positions) != len(tokens):
                 raise AnchorlensError(f"Anchor {name!r} needs a list of positions for each row.")
+            positions = _lists(positions, f"the positions of {name!r}")
             pairs = list(zip(positions, map(len, tokens), strict=True))
             inside = [all(-n <= at < n for at in chosen) for chosen, n in pairs]
             require(torch.tensor(inside), f"Anchor {name!r} has a position past the end")
@@ -91,7 +101,9 @@ class Batch:
 
     @classmethod
     def concat(cls, batches: Sequence["Batch"]) -> "Batch":
-        """The rows of several batches, with the anchors that all of them have."""
+        """The rows of several batches, numbered anew, with the anchors that all of them have."""
+        if isinstance(batches, Batch) or not (batches := per_row(batches, "batches")):
+            raise AnchorlensError("concat takes a list of one or more batches.")
         tokens, anchors = zip(*(batch.to_rows() for batch in batches), strict=True)
         shared = [name for name in anchors[0] if all(name in other for other in anchors)]
         return cls.from_rows(
@@ -114,12 +126,28 @@ class Batch:
 
     def __getitem__(self, rows: Any) -> "Batch":
         """Some rows, by index, slice, list or mask. The padding stays as it is."""
+        if isinstance(rows, str | Anchor):
+            raise AnchorlensError("batch[...] takes rows. For tokens, use batch.keep(anchor).")
         rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
         index = torch.tensor(np.arange(len(self))[rows]).reshape(-1)
         anchors = {name: mask[index] for name, mask in self.anchors.items()}
         part = Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
-        part.rows = index
-        return part
+        return part.numbered(self.rows[index])
+
+    def numbered(self, rows: Int[Tensor, " batch"] | None = None) -> "Batch":
+        """The same batch with other `rows`; by default 0, 1, 2 and so on."""
+        batch = copy(self)
+        batch.rows = torch.arange(len(self)) if rows is None else torch.as_tensor(rows).cpu()
+        if batch.rows.shape != self.rows.shape:
+            raise AnchorlensError(f"rows needs one number for each of the {len(self)} rows.")
+        return batch
+
+    def to(self, device: str | torch.device) -> "Batch":
+        """The same batch with its tokens and masks on a device, for forward passes of your own."""
+        batch = copy(self)
+        batch.tokens, batch.attention_mask = self.tokens.to(device), self.attention_mask.to(device)
+        batch.anchors = {name: mask.to(device) for name, mask in self.anchors.items()}
+        return batch
 
     @property
     def real(self) -> Bool[Tensor, "batch pos"]:
@@ -149,15 +177,16 @@ class Batch:
 
     def with_anchors(self, **anchors: Bool[Tensor, "batch pos"]) -> "Batch":
         """The same tokens with more anchors."""
-        return Batch(self.tokens, self.anchors | anchors, self.attention_mask, self.tokenizer)
+        batch = Batch(self.tokens, self.anchors | anchors, self.attention_mask, self.tokenizer)
+        return batch.numbered(self.rows)
 
     def keep(self, anchor: AnchorLike) -> "Batch":
         """Only the tokens of an anchor, closed up, with the anchors moved along."""
-        return Batch.from_rows(*self.to_rows(anchor), self.tokenizer)
+        return Batch.from_rows(*self.to_rows(anchor), self.tokenizer).numbered(self.rows)
 
     def seeds(self, seed: int) -> list[int]:
         """A random seed for each row that depends on its tokens, and not on its company."""
-        rows = ragged(self.tokens.cpu(), self.real)
+        rows, seed = ragged(self.tokens.cpu(), self.real), integer(seed, "seed")
         digests = (hashlib.blake2b(repr((seed, row)).encode(), digest_size=7) for row in rows)
         return [int.from_bytes(digest.digest()) for digest in digests]
 
@@ -180,6 +209,11 @@ def _as_tensor(name: str, given: Any) -> Tensor:
         ) from None
 
 
+def _lists(given: Any, name: str) -> list[list[int]]:
+    """A list of integers for each row."""
+    return [integers(row, f"Each row of {name}") for row in per_row(given, name)]
+
+
 def ragged(values: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]) -> list[list[int]]:
     """The masked values of each row, as lists."""
     return [row.tolist() for row in values[mask].split(mask.sum(-1).tolist())]
@@ -197,6 +231,8 @@ def require(holds: Bool[Tensor, " batch"], problem: str, remedy: str = "") -> No
 
 def require_same_rows(batch: Batch, donor: Batch) -> None:
     """Donors give row for row."""
+    instance(batch, "batch", Batch, "Make one with encode or encode_text.")
+    instance(donor, "The donor", Batch, "Make a batch of it with encode or encode_text.")
     if len(donor) != len(batch):
         raise AnchorlensError(
             f"The donor has {len(donor)} rows and the batch {len(batch)}; they pair row for row."

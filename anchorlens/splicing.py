@@ -1,9 +1,12 @@
 """Token patching: edits to a batch's input rather than to its activations."""
 
+import re
 from itertools import groupby, islice
+from typing import Any
 
 from anchorlens.anchors import AnchorLike
 from anchorlens.batch import Batch, ragged, require_same_rows
+from anchorlens.tokenizing import Tokenizer, decode
 
 
 def splice(
@@ -16,6 +19,9 @@ def splice(
     donor's tokens all go where the first piece was. New tokens belong to each anchor that covered
     the piece that they replace, or that covers them in the donor.
 
+    The first token of a question may hold a character of the template too, usually a space. That
+    character stays in its own row.
+
     Args:
         batch: The rows to change.
         anchor: The tokens to take out.
@@ -23,19 +29,61 @@ def splice(
         donor_anchor: The donor's tokens to put in; by default `anchor`.
     """
     require_same_rows(batch, donor)
-    targets, sources = _pieces(batch, anchor), _pieces(donor, donor_anchor or anchor)
-    rows = [
-        _splice_row(*sides)
-        for sides in zip(_tagged(batch), targets, _tagged(donor), sources, strict=True)
-    ]
+    targets = _pieces(batch, anchor)
+    sources = _pieces(donor, anchor if donor_anchor is None else donor_anchor)
+    sides = zip(_tagged(batch), targets, _tagged(donor), sources, strict=True)
+    rows = [_splice_row(*side) for side in sides]
+    for row, (start, lead) in enumerate(template_leads(batch)):
+        if lead and targets[row][0][0] == start:
+            rows[row] = _with_lead(rows[row], start, lead, batch.tokenizer)
     anchors = {
         name: [[i for i, (_, names) in enumerate(row) if name in names] for row in rows]
         for name in batch.anchors
     }
-    return Batch.from_rows([[token for token, _ in row] for row in rows], anchors, batch.tokenizer)
+    tokens = [[token for token, _ in row] for row in rows]
+    return Batch.from_rows(tokens, anchors, batch.tokenizer).numbered(batch.rows)
 
 
+def template_leads(batch: Batch) -> list[tuple[int, str]]:
+    """The position of each question's first token, and the template's character in it, if any.
+
+    That is the space in " What", or the colon in Llama 3's ":The".
+    """
+    if "question" not in batch.anchors or batch.tokenizer is None:
+        return [(0, "")] * len(batch)
+    leads = []
+    for tokens, positions in zip(*_question_rows(batch), strict=True):
+        start = positions[0] if positions else 0
+        found = _LEAD.match(_text_at(tokens, start, start + 1, batch.tokenizer)) if start else None
+        leads.append((start, found[0] if found else ""))
+    return leads
+
+
+_LEAD = re.compile(r" |[^\w\s\ufffd](?=\w)")
 _Tagged = list[tuple[int, set[str]]]
+
+
+def _question_rows(batch: Batch) -> tuple[list[list[int]], list[list[int]]]:
+    question = batch.mask("question", allow_empty=True)
+    return ragged(batch.tokens.cpu(), batch.real), ragged(batch.real.cumsum(-1) - 1, question)
+
+
+def _text_at(tokens: list[int], start: int, end: int, tokenizer: Any) -> str:
+    # After the token before, since SentencePiece drops a space at the start of a text.
+    before = decode(tokenizer, tokens[start - 1 : start])
+    return decode(tokenizer, tokens[start - 1 : end])[len(before) :]
+
+
+def _with_lead(row: _Tagged, start: int, lead: str, tokenizer: Any) -> _Tagged:
+    """The row with the template's character put back before its question, if it has gone."""
+    tokens = [token for token, _ in row]
+    text = _text_at(tokens, start, start + 1, tokenizer)
+    if text.startswith(lead):
+        return row
+    # A token that is part of a character cannot be read and tokenised again.
+    whole = "\ufffd" not in text
+    new = Tokenizer(tokenizer).inside(lead + text * whole).ids
+    return [*row[:start], *((token, row[start][1]) for token in new), *row[start + whole :]]
 
 
 def _tagged(batch: Batch) -> list[_Tagged]:

@@ -1,13 +1,15 @@
 """Which model and prompt a detector belongs to."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anchorlens import Example, encode
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import describe, fingerprint
+from anchorlens.models import describe, fingerprint, tokenizer_of
 from anchorlens.qa import Prompt
+from anchorlens.templates import CONTEXT, spaced
+from anchorlens.tokenizing import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class Provenance:
 
 
 def _token_hash(model: Any, prompt: Prompt) -> str:
-    sample = Example("In what year was Łódź founded?", "In 1423.")
-    tokens = encode(model, [sample], template=prompt.template).tokens[0].tolist()
+    """Of a prompt and of tokens that the model might write after it. Saved detectors hold this."""
+    tokenizer, question = tokenizer_of(model), Example("In what year was Łódź founded?")
+    if CONTEXT in prompt.template.text:
+        question = replace(question, context="Łódź is a city.")
+    text = question.question + prompt.template.around(tokenizer)[1]
+    tokens = encode(model, [question], template=prompt.template).tokens[0].tolist()
+    tokens += Tokenizer(tokenizer).following(text[-1], spaced(text, "In 1423."))
     return hashlib.sha256(str(tokens).encode()).hexdigest()[:16]

@@ -90,7 +90,7 @@ def reweight(
     if len(batch) != len(evidence.table):
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")
     nets = [Reweighted(evidence.blind(seed)) for seed in seeds]
-    with al.reuse(model):
+    with al.reuse(model, fixed_weights=True):
         _remember(model, batch, nets, steps)
         train(model, batch, nets, steps)
         shards = torch.arange(len(batch)).split(READ_ROWS)
@@ -136,7 +136,7 @@ def _together(
     at, depths = position(nets[0].data.position), _depths(nets)
     factor = torch.cat([net.factor(rows) for net in nets])
     return {
-        "batch": batch[rows.repeat(len(nets))],
+        "batch": batch[rows.repeat(len(nets))].numbered(),
         "edit": al.Rescale("exact_question", "exact_answer", factor),
         "readout": al.Activations(at.site, at.anchor, layers=depths),
         "layers": range(depths[-1] + 1),

@@ -15,9 +15,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 import anchorlens as al
 from anchorlens import Activations, Anchor, Batch, EffectCurve, Knockout, Probes, read, sweep
+from anchorlens.arguments import one_of
+from anchorlens.errors import AnchorlensError
+from anchorlens.splicing import template_leads
 
 EXACT = Anchor("exact_question")
-OTHER = Anchor("question") & ~EXACT
 PATCHES = {"subject": Anchor("subject"), "relation": Anchor("relation"), "both": EXACT}
 
 
@@ -30,9 +32,16 @@ def knockout(model: Any, batch: Batch, readout: Any, *, renormalize: bool = True
     return read(model, batch, readout, edit=Knockout(EXACT, renormalize=renormalize))
 
 
+def other_tokens(batch: Batch) -> Bool[Tensor, "batch pos"]:
+    """The tokens of the question that are not exact ones, and hold no mark of the template."""
+    shared = torch.tensor([bool(lead.strip()) for _, lead in template_leads(batch)])
+    first = batch.mask(Anchor("question").first, allow_empty=True)
+    return batch.mask(Anchor("question") & ~EXACT, allow_empty=True) & ~(first & shared[:, None])
+
+
 def random_tokens(batch: Batch, seed: int = 0) -> Bool[Tensor, "batch pos"]:
     """In each row, as many other tokens of the question as it has exact ones, or all of them."""
-    others, counts = batch.mask(OTHER, allow_empty=True), batch.mask(EXACT).sum(1).tolist()
+    others, counts = other_tokens(batch), batch.mask(EXACT).sum(1).tolist()
     chosen = torch.zeros_like(others)
     for row, row_seed in enumerate(batch.seeds(seed)):
         places = np.random.default_rng(row_seed).permutation(others[row].nonzero()[:, 0].tolist())
@@ -51,16 +60,18 @@ def random_knockout(
 def answer_only(model: Any, batch: Batch, readout: Any) -> Any:
     """The readout on the response alone, with the question and the rest of the prompt dropped.
 
-    The row's first token stays, unless it is part of the question. Models give position 0 outsize
-    activations, which would swamp a response that began there.
+    The row's first token stays, unless it is part of the question or passage. Models give
+    position 0 outsize activations, which would swamp a response that began there.
     """
     opening = Anchor("all").first & ~Anchor("question")
+    if "context" in batch.anchors:
+        opening &= ~Anchor("context")
     return read(model, batch.keep(opening | Anchor("answer")), readout)
 
 
 def swap_tokens(batch: Batch, donor: Batch, part: str, seed: int = 0) -> Batch:
     """The batch that `token_patching` runs."""
-    if part == "random":
+    if one_of(part, "part", [*PATCHES, "random"]) == "random":
         batch, donor = (b.with_anchors(random=random_tokens(b, seed)) for b in (batch, donor))
     return al.splice(batch, PATCHES.get(part, part), donor)
 
@@ -86,6 +97,8 @@ def saliency(
     question ones.
     """
     labels = torch.tensor(np.asarray(correct), dtype=torch.float32)
+    if labels.shape != (len(batch),) or not torch.isin(labels, torch.tensor([0, 1])).all():
+        raise AnchorlensError(f"correct needs True or False for each of the {len(batch)} rows.")
 
     def loss(activations: Float[Tensor, "row 1 d_model"], rows: Any) -> Float[Tensor, ""]:
         # From logits, because a probability that rounds to 1 has no gradient left.
@@ -95,7 +108,7 @@ def saliency(
 
     queries = {"answer": Anchor("exact_answer"), "later": ~EXACT}
     readout = Activations(probes.site, probes.anchor, layers=[layer])
-    return al.edge_saliency(model, batch, EXACT, queries, readout, loss)
+    return al.edge_saliency(model, batch.numbered(), EXACT, queries, readout, loss)
 
 
 def window_sweep(

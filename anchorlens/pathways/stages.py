@@ -10,7 +10,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from anchorlens import Anchor, Batch, Probes, qa, read
+from anchorlens import Batch, Probes, qa, read
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe
 from anchorlens.pathways import experiments
@@ -50,7 +50,7 @@ class Job:
 
 
 def _random_knockout(job: Job) -> Iterator[Tables]:
-    name, spare = "random_knockout", _has(job.batch, experiments.OTHER)
+    name, spare = "random_knockout", _has(job.batch, "random")
     yield skip(job.rows[~spare], name, "no other tokens in the question")
     if spare.any():
         job = job.only(spare)
@@ -69,8 +69,8 @@ def _answer_only(job: Job) -> Iterator[Tables]:
 def _token_patching(job: Job) -> Iterator[Tables]:
     donors = choose_donors(job.rows, where(job.examples, split="test"), job.seed)
     donor = qa.encode_answers(job.model, donors, job.prompt)
-    for part, anchor in {**experiments.PATCHES, "random": experiments.OTHER}.items():
-        fit = _has(job.batch, anchor) & _has(donor, anchor)
+    for part in (*experiments.PATCHES, "random"):
+        fit = _has(job.batch, part) & _has(donor, part)
         yield skip(job.rows[~fit], f"patch_{part}", "no such tokens in the question or its donor")
         if fit.any():
             yield from _patch(job.only(fit), donor[np.flatnonzero(fit).tolist()], part)
@@ -178,5 +178,8 @@ def _experiment(name: str) -> Experiment:
     return EXPERIMENTS[name]
 
 
-def _has(batch: Batch, anchor: Anchor) -> np.ndarray:
-    return batch.mask(anchor, allow_empty=True).any(1).cpu().numpy()
+def _has(batch: Batch, part: str) -> np.ndarray:
+    """Which rows have tokens for a part of the question, or for the random control."""
+    if part == "random":
+        return experiments.other_tokens(batch).any(1).numpy()
+    return batch.mask(experiments.PATCHES[part], allow_empty=True).any(1).numpy()

@@ -2,22 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from anchorlens.arguments import per_row
 from anchorlens.batch import Batch
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
-from anchorlens.models import Model, describe
+from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa.annotation import to_rows, usable
 from anchorlens.qa.cells import Row
-from anchorlens.qa.prompts import Prompt, accepted, opens_thought
+from anchorlens.qa.prompts import Prompt, accepted
 from anchorlens.qa.refusals import is_abstention
-from anchorlens.qa.responses import respond
+from anchorlens.qa.responses import passage, respond
 from anchorlens.readouts import LogProb
-from anchorlens.templates import SLOT, Template
+from anchorlens.templates import SLOT
 
 _DECLINE = "I don't know"
 _LEAVE = f'If you are not sure of the answer, say "{_DECLINE}".'
@@ -39,19 +41,29 @@ _VERDICT_SHOTS = (
 )
 
 
-def abstains(model: Model, questions: Sequence[str], prompt: Prompt) -> pd.arrays.BooleanArray:
-    """Ask again, with leave to say "I don't know", and tell for each question whether it did.
+def abstains(model: Model, questions: Any, prompt: Prompt) -> pd.arrays.BooleanArray:
+    """Ask again, allowing the answer "I don't know", and tell for each question whether it came.
 
-    Null where there is no response: the longer prompt does not fit, or a thought never ends.
+    Args:
+        model: The model to ask.
+        questions: A list of questions, or a table with `question` and perhaps `context`.
+        prompt: The prompt of the first asking.
+
+    Returns:
+        Null where there is no response: the longer prompt does not fit, or a thought never ends.
     """
-    responses = respond(model, list(questions), with_leave(prompt, model))
+    if hasattr(questions, "columns") or hasattr(questions, "column_names"):
+        asked = [Example(row["question"], context=passage(row)) for row in to_rows(questions)]
+    else:
+        asked = [Example(question) for question in per_row(questions, "questions")]
+    responses = respond(model, asked, with_leave(prompt, model))
     return pd.array([None if r.problem else is_abstention(r.text) for r in responses], "boolean")
 
 
 def with_leave(prompt: Prompt, model: Model) -> Prompt:
     """The prompt, with leave to say "I don't know"."""
     system = " ".join(filter(None, [prompt.template.system, _LEAVE]))
-    template = accepted(replace(prompt.template, system=system), model.tokenizer)
+    template = accepted(replace(prompt.template, system=system), tokenizer_of(model))
     if prompt.thinking:
         return replace(prompt, template=template)
     return Prompt(replace(template, shots=_SHOTS), _ABSTENTION_TOKENS)
@@ -78,20 +90,16 @@ def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarra
 
 def verdict_batch(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
     """Each row's response as a claim, followed by "True" and then again by "False"."""
-    chat = prompt.template.chat
-    template = Template(_VERDICT if chat else f"{_VERDICT}\nA:", chat, shots=_VERDICT_SHOTS)
-    skip = _empty_thought(prompt, model) if chat else ""
-    claims = [f"Question: {row['question']}\nProposed answer: {row['response']}" for row in rows]
+    given = prompt.template
+    text = _VERDICT if given.chat else f"{_VERDICT}\nA:"
+    template = replace(given, text=text, system=None, shots=_VERDICT_SHOTS)
     examples = [
-        Example(claim, skip + word, exact_answer=word)
-        for claim in claims
+        Example(
+            f"Question: {row['question']}\nProposed answer: {row['response']}",
+            word,
+            context=passage(row),
+        )
+        for row in rows
         for word in ("True", "False")
     ]
     return encode(model, examples, template=template)
-
-
-def _empty_thought(prompt: Prompt, model: Model) -> str:
-    """What a thinking model has to have written before its next token can be a verdict."""
-    if not prompt.thinking or "think>" not in str(model.tokenizer.chat_template):
-        return ""
-    return "\n</think>\n\n" if opens_thought(prompt, model.tokenizer) else "<think>\n\n</think>\n\n"

@@ -6,11 +6,17 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-from anchorlens.qa.annotation import mark_questions, mark_responses, to_rows, usable
-from anchorlens.qa.answers import adopt_response, answer
+from torch import nn
+
+from anchorlens.arguments import integer
+from anchorlens.models import tokenizer_of
+from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, to_rows, usable
+from anchorlens.qa.answers import adopt_responses, answer, require_passages
 from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
 from anchorlens.qa.prompts import Prompt, choose_prompt
+from anchorlens.qa.responses import passage
+from anchorlens.templates import Renderer
 
 _BRACKETS = {"subject": "[{}]", "relation": "<{}>", "exact answer": "[{}]"}
 _COLOURS = {"subject": "#e69f0066", "relation": "#56b4e966", "exact answer": "#009e7366"}
@@ -64,14 +70,23 @@ def preview(
         judge: As for `answer`.
         limit: How many rows to show.
     """
-    tokenizer = getattr(model, "tokenizer", model)
+    has_weights, rows = isinstance(model, nn.Module), to_frame(rows)[: integer(limit, "limit", 1)]
+    tokenizer = tokenizer_of(model) if has_weights else model
     prompt = prompt or choose_prompt(tokenizer)
-    if tokenizer is model:
-        records = _mark(to_rows(rows[:limit]), tokenizer, judge)
+    if has_weights:
+        records = to_rows(answer(model, rows, prompt, judge).table)
     else:
-        records = to_rows(answer(model, rows[:limit], prompt, judge).table)
-    before, after = prompt.template.around(tokenizer)
-    return Preview(before + "".join(row["question"] or "" for row in records[:1]) + after, records)
+        records = _mark(to_rows(rows), tokenizer, prompt, judge)
+    shown = next(iter(usable(records) or records), {})
+    return Preview(prompt_text(shown, tokenizer, prompt), records)
+
+
+def prompt_text(row: Row, tokenizer: Any, prompt: Prompt) -> str:
+    """All that the model is given for a row."""
+    question = row.get("question") or ""
+    if not question.strip():
+        return "".join(prompt.template.around(tokenizer))
+    return Renderer(prompt.template, tokenizer).render(question, passage(row)).text
 
 
 def printable(text: str) -> str:
@@ -79,11 +94,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def _mark(rows: list[Row], tokenizer: Any, judge: Judge | None) -> list[Row]:
+def _mark(rows: list[Row], tokenizer: Any, prompt: Prompt, judge: Judge | None) -> list[Row]:
     mark_questions(rows, judge)
+    require_passages(usable(rows), prompt)
     answered = [row for row in usable(rows) if row.get("response") is not None]
-    for row in answered:
-        adopt_response(row, tokenizer)
+    adopt_responses(answered, tokenizer, prompt)
     mark_responses(answered, judge)
     return rows
 

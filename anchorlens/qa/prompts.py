@@ -2,13 +2,15 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
-
+from anchorlens.arguments import flag, instance, integer
+from anchorlens.chats import RefusedChatError, is_chat_model, template_source
 from anchorlens.errors import AnchorlensError
-from anchorlens.templates import SLOT, Template, as_template
+from anchorlens.templates import SLOT, SWITCH, Template, as_template
+from anchorlens.thoughts import after_thought, ends_in_thought, mentions_thought
 
 STYLES = ("auto", "short", "chat", "few-shot", "thinking")
 
@@ -22,8 +24,6 @@ _SHOTS = (
 _PAIR = f"Q: {SLOT}\nA:"
 _BRIEF = "Answer each question in a few words."
 
-_THOUGHT_OPENS = re.compile(r"<think>|\[THINK\]|<\|channel\|>analysis")
-_THOUGHT_CLOSES = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
 # A line that ends in a colon only announces the answer.
 _FIRST_LINE = re.compile(r"\s*+((?:[^\n]*:[ \t]*\n\s*+)?+[^\n]*)(\n?)")
 
@@ -43,41 +43,51 @@ class Prompt:
     thinking: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise AnchorlensError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
+        instance(self.template, "template", Template, "Write Template(text), or see choose_prompt.")
+        object.__setattr__(
+            self, "max_new_tokens", integer(self.max_new_tokens, "max_new_tokens", 1)
+        )
+        object.__setattr__(self, "thinking", flag(self.thinking, "thinking"))
 
     def to_json(self) -> str:
-        """The prompt as JSON text."""
-        return json.dumps(asdict(self))
+        """The prompt as JSON text. It identifies a run, so unused options are left out."""
+        fields = asdict(self)
+        for option in ("arguments", "skip_thought"):
+            if not fields["template"][option]:
+                del fields["template"][option]
+        return json.dumps(fields)
 
     @classmethod
     def from_json(cls, text: str) -> "Prompt":
         """The prompt that `to_json` wrote."""
         fields = json.loads(text)
-        shots = tuple((asked, answer) for asked, answer in fields["template"]["shots"])
-        return cls(**fields | {"template": Template(**fields["template"] | {"shots": shots})})
+        return cls(**fields | {"template": Template(**fields["template"])})
 
 
-def choose_prompt(tokenizer: Any, style: str | Template | Prompt = "auto") -> Prompt:
+def choose_prompt(
+    tokenizer: Any,
+    style: str | Template | Prompt = "auto",
+    template_arguments: Mapping[str, Any] | None = None,
+) -> Prompt:
     """The prompt for a model.
 
     Args:
         tokenizer: The model's tokenizer.
-        style: `short` is the chat template with three worked short answers, `chat` the chat
-            template alone, `thinking` that with room for a thought, and `few-shot` plain `Q:`/`A:`
-            pairs. `auto` takes `thinking`, `short` or `few-shot`, the first that the model is
-            made for. Or give your own `Template`, or text that holds `{question}`.
+        style: `short` is the chat template with three worked short answers and no thought, `chat`
+            the chat template alone, `thinking` that with room for a thought, and `few-shot` plain
+            `Q:`/`A:` pairs. `auto` takes `thinking`, `short` or `few-shot`, the first that the
+            model is made for. Or give your own `Template`, or text that holds `{question}`.
+        template_arguments: For the chat template, such as `{"reasoning_effort": "low"}`.
     """
+    tokenizer, arguments = getattr(tokenizer, "tokenizer", tokenizer), template_arguments or {}
     if isinstance(style, Prompt):
-        return style
+        return replace(style, template=_with_arguments(style.template, arguments))
     if style == "auto":
-        style = (
-            "thinking" if _thinks(tokenizer) else "short" if tokenizer.chat_template else "few-shot"
-        )
-    if isinstance(style, Template) or SLOT in style:
-        prompt = _own(as_template(style, tokenizer), tokenizer)
-    elif style in _PROMPTS:
-        prompt = _PROMPTS[style]
+        style = _style_for(tokenizer, arguments)
+    if isinstance(style, Template) or (isinstance(style, str) and SLOT in style):
+        prompt = _own(_with_arguments(as_template(style, tokenizer), arguments), tokenizer)
+    elif style in STYLES:
+        prompt = _styled(style, tokenizer, arguments)
     else:
         raise AnchorlensError(
             f"A prompt is one of {', '.join(STYLES)}, or text that holds {SLOT}; not {style!r}."
@@ -89,11 +99,9 @@ def accepted(template: Template, tokenizer: Any) -> Template:
     """The template, with its instruction moved into each question if system turns are refused."""
     try:
         template.around(tokenizer)
-    except TemplateError as error:
+    except RefusedChatError:
         if not template.system:
-            raise AnchorlensError(
-                f"The model's chat template refused the prompt: {error}"
-            ) from None
+            raise
         moved = replace(template, system=None, text=f"{template.system}\n{template.text}")
         return accepted(moved, tokenizer)
     return template
@@ -107,28 +115,51 @@ _PROMPTS = {
 }
 
 
-def _thinks(tokenizer: Any) -> bool:
-    return bool(re.search(r"</?think>|\[THINK\]|<\|channel\|>", str(tokenizer.chat_template)))
+def _style_for(tokenizer: Any, arguments: Mapping[str, Any]) -> str:
+    if not is_chat_model(tokenizer):
+        return "few-shot"
+    return "thinking" if _thinks(Template(chat=True, arguments=arguments), tokenizer) else "short"
+
+
+def _styled(style: str, tokenizer: Any, arguments: Mapping[str, Any]) -> Prompt:
+    prompt, source = _PROMPTS[style], template_source(tokenizer)
+    template = _with_arguments(prompt.template, arguments)
+    if style == "short" and mentions_thought(source):
+        template = replace(template, skip_thought=True)
+    if style == "thinking" and SWITCH in source and not _thinks(template, tokenizer):
+        template = replace(template, arguments={SWITCH: True, **arguments})
+    return replace(prompt, template=template)
+
+
+def _with_arguments(template: Template, arguments: Mapping[str, Any]) -> Template:
+    return replace(template, arguments={**template.arguments, **arguments})
+
+
+def _thinks(template: Template, tokenizer: Any) -> bool:
+    """Whether the model will think under a template. Some have a switch that starts at off."""
+    source = template_source(tokenizer)
+    if not template.chat or template.skip_thought or not mentions_thought(source):
+        return False
+    if SWITCH not in source:
+        return True
+    bare = Template(chat=True, arguments=template.arguments)
+    return bare.around(tokenizer) != _with_arguments(bare, {SWITCH: False}).around(tokenizer)
 
 
 def _own(template: Template, tokenizer: Any) -> Prompt:
-    thinks = (template.chat and _thinks(tokenizer)) or _THOUGHT_OPENS.search(template.text)
+    thinks = _thinks(template, tokenizer) or mentions_thought(template.text)
     return replace(_PROMPTS["thinking" if thinks else "chat"], template=template)
 
 
-def opens_thought(prompt: Prompt, tokenizer: Any) -> bool:
-    """Whether the prompt itself ends inside a thought, as DeepSeek-R1's does."""
-    return prompt.thinking and after_thought(prompt.template.around(tokenizer)[1]) is None
+def thought_state(prompt: Prompt, tokenizer: Any) -> dict[str, bool]:
+    """The arguments with which `after_thought` and `first_line` read responses to a prompt."""
+    template = prompt.template
+    thinks = prompt.thinking or (template.chat and mentions_thought(template_source(tokenizer)))
+    return {"opened": thinks and ends_in_thought(template.around(tokenizer)[1]), "thinks": thinks}
 
 
-def after_thought(text: str, opened: bool = False) -> int | None:
-    """Where the text after a thought starts: 0 if there is no thought, None if it never ends."""
-    start = max((close.end() for close in _THOUGHT_CLOSES.finditer(text)), default=0)
-    return None if _THOUGHT_OPENS.search(text, start) or (opened and not start) else start
-
-
-def first_line(text: str, opened: bool = False) -> tuple[str | None, bool]:
+def first_line(text: str, opened: bool = False, thinks: bool = True) -> tuple[str | None, bool]:
     """The response in generated text (None inside a thought), and whether it is complete."""
-    start = after_thought(text, opened)
+    start = after_thought(text, opened, thinks)
     line = None if start is None else _FIRST_LINE.match(text, start)
     return (None, False) if line is None else (line[1].strip(), bool(line[2]))

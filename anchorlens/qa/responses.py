@@ -1,7 +1,8 @@
 """Asking a model questions and taking its responses."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import generate
-from anchorlens.models import Model, describe
-from anchorlens.qa.prompts import Prompt, first_line, opens_thought
+from anchorlens.models import Model, describe, tokenizer_of
+from anchorlens.qa.prompts import Prompt, first_line, thought_state
 
 TOO_LONG = "longer than the context"
 ENDLESS = "thought never ended"
@@ -37,24 +38,30 @@ class Response:
     problem: str | None = None
 
 
-def respond(model: Model, questions: Sequence[str], prompt: Prompt) -> list[Response]:
+def passage(row: Mapping[str, Any]) -> str | None:
+    """A row's passage, if it has one."""
+    context = row.get("context")
+    return context if context and str(context).strip() else None
+
+
+def respond(model: Model, questions: Sequence[Example], prompt: Prompt) -> list[Response]:
     """The greedy response to each question: its first line, after any thought."""
     if not questions:
         return []
     responses = [Response(problem=TOO_LONG)] * len(questions)
-    batch = encode(model, [Example(question) for question in questions], template=prompt.template)
+    batch = encode(model, questions, template=prompt.template)
     room = describe(model).n_ctx - batch.lengths
     if not (rows := (room >= min(prompt.max_new_tokens, _LEAST_ROOM)).nonzero().flatten().tolist()):
         return responses
-    opened, starts = opens_thought(prompt, model.tokenizer), batch.lengths.tolist()
+    state, starts = thought_state(prompt, tokenizer_of(model)), batch.lengths.tolist()
     written = generate(
         model,
         batch[rows],
         max_new_tokens=prompt.max_new_tokens,
-        stop=lambda text: first_line(text, opened)[1],
+        stop=lambda text: first_line(text, **state)[1],
     )
     for n, row in enumerate(rows):
-        text, _ = first_line(written.text[n], opened)
+        text, _ = first_line(written.text[n], **state)
         scores = torch.stack([written.logits[n], written.log_probs[n]], dim=1)
         problem = ENDLESS if text is None else None
         responses[row] = Response(text or "", written.tokens[n], scores, starts[row], problem)

@@ -27,7 +27,7 @@ class Examinee:
 def collect(examinee: Examinee, store: Store, rows: pd.DataFrame, settings: Settings) -> None:
     """Answer a shard's questions and store their activations, as far as that is still to do."""
     model, key = examinee.model, store.folder.name
-    with al.reuse(model):
+    with al.reuse(model, fixed_weights=True):
         store.run("answer", key, partial(_answer, examinee, rows))
         kept = usable(store.tables("answer")["answers"])
         batch = cache(partial(qa.encode_answers, model, kept, examinee.prompt))
@@ -57,7 +57,7 @@ def is_collected(store: Store, settings: Settings) -> bool:
 def ask_again(examinee: Examinee, stage: str, rows: pd.DataFrame) -> Outputs:
     """Put a second prompt to the model about each row: `idk` or `p_true`."""
     if stage == "idk":
-        values = qa.abstains(examinee.model, rows["question"].tolist(), examinee.prompt)
+        values = qa.abstains(examinee.model, rows, examinee.prompt)
     else:
         values = qa.p_true(examinee.model, rows, examinee.prompt)
     return {stage: rows[["id"]].assign(**{stage: values})}

@@ -19,10 +19,9 @@ from anchorlens.edits.base import Apply
 from anchorlens.engine import Step
 from anchorlens.engine.running import Layers, Loss, ReadoutLike
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Model
-from anchorlens.readouts import KL
+from anchorlens.models import Model, adapt
 from anchorlens.schedules import Schedule
-from anchorlens.sweeps import Edits, Normalize, Plan
+from anchorlens.sweeps import Edits, Normalize, Plan, Under
 
 
 @torch.inference_mode(False)
@@ -34,7 +33,7 @@ def attribute(
     schedule: Schedule | None = None,
     *,
     normalize: Normalize = False,
-    under: Edit | None = None,
+    under: Under = ...,
     under_layers: Layers = None,
 ) -> EffectCurve:
     """Attribution patching: a first-order estimate of `sweep`, with the same arguments.
@@ -45,7 +44,7 @@ def attribute(
     """
     plan = Plan.of(model, batch, edit, readout, schedule, under, under_layers)
     _check_linear(plan)
-    donor = plan.donor_readout() if normalize else None
+    donor = plan.donor_readout(normalize)
     n_edits, n_layers, n_heads = plan.shape
     # Each edit is mixed in with a weight of zero, whose gradient is the estimate.
     gates = [torch.zeros(len(batch), n_layers, n_heads, requires_grad=True) for _ in range(n_edits)]
@@ -70,8 +69,8 @@ def attribute(
 def _check_linear(plan: Plan) -> None:
     if plan.readout.per_layer:
         raise AnchorlensError("attribute needs one number for each example. Try probes.at(layer).")
-    if isinstance(plan.readout, KL):
-        raise AnchorlensError("KL has no slope at the untouched run, so use sweep for it.")
+    if plan.readout.compares:
+        raise AnchorlensError(f"{plan.readout.label} has no slope at the untouched run. Use sweep.")
     residual = any(c.site.startswith("resid") for changes in plan.job.edits for c in changes)
     if residual and any(len(layers) > 1 for layers in plan.layers):
         raise AnchorlensError(
@@ -135,9 +134,12 @@ def edge_saliency(
         keys: The tokens attended to.
         queries: Named sets of tokens that attend, each of which gets its own sum.
         readout: What the loss is a function of.
-        loss: Takes the readout of some rows and their indices, and returns the sum of their losses.
+        loss: Takes the readout of some rows and their numbers in `batch.rows`, and returns the
+            sum of their losses.
     """
-    totals = {name: torch.zeros(len(batch), model.cfg.n_layers) for name in queries}
+    if not isinstance(queries, Mapping) or not queries:
+        raise AnchorlensError("queries is a dict from names to anchors, such as {'to': 'answer'}.")
+    totals = {name: torch.zeros(len(batch), adapt(model).n_layers) for name in queries}
     watch, *more = (_Watch(keys, queries[name], total) for name, total in totals.items())
     engine.backward(model, batch, sum(more, watch), readout, loss)
     return totals

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from os.path import commonprefix
+from types import EllipsisType
 from typing import Literal, TypeAlias
 
 import torch
@@ -11,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import engine
+from anchorlens.arguments import one_of
 from anchorlens.batch import Batch, require
 from anchorlens.curves import EffectCurve
 from anchorlens.edits import Ablate, Change, Edit, Patch
@@ -18,10 +20,12 @@ from anchorlens.engine import Job, Step
 from anchorlens.engine.running import Layers, ReadoutLike
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt
-from anchorlens.readouts import KL, Readout
+from anchorlens.readouts import Readout
 from anchorlens.schedules import Schedule, check_layers, each_layer
 
 Edits: TypeAlias = Edit | Mapping[str, Edit]
+#: An edit, None for a deliberate none, as in a loop over several, or `...` if it was left out.
+Under: TypeAlias = Edit | EllipsisType | None
 Normalize: TypeAlias = bool | Literal["mean"]
 
 
@@ -33,7 +37,7 @@ def sweep(
     schedule: Schedule | None = None,
     *,
     normalize: Normalize = False,
-    under: Edit | None = None,
+    under: Under = ...,
     under_layers: Layers = None,
 ) -> EffectCurve:
     """Apply an edit at each step of a schedule, and measure what it does to a readout.
@@ -54,7 +58,7 @@ def sweep(
         under_layers: Where `under` applies; by default at every layer.
     """
     plan = Plan.of(model, batch, edit, readout, schedule, under, under_layers)
-    gap = plan.donor_readout() if normalize else None
+    gap = plan.donor_readout(normalize)
     steps = plan.steps()
     outcome = engine.run(replace(plan.job, steps=steps))
     values = torch.stack([outcome.values["", step] for step in range(len(steps))], dim=1)
@@ -85,11 +89,11 @@ class Plan:
         edit: Edits,
         readout: ReadoutLike,
         schedule: Schedule | None,
-        under: Edit | None,
+        under: Under,
         under_layers: Layers,
     ) -> "Plan":
         """Check everything that can be checked before a model runs."""
-        adapter, schedule = adapt(model), schedule or each_layer()
+        adapter, schedule = adapt(model), each_layer() if schedule is None else schedule
         if not isinstance(schedule, Schedule):
             raise AnchorlensError(
                 "schedule must be each_layer(), window(n), cumulative() or each_head()."
@@ -103,7 +107,10 @@ class Plan:
         if not (edits := _listed(edit)):
             raise AnchorlensError("There are no edits to sweep.")
         job = replace(job, edits=[engine.bind(adapter, batch, one, everywhere) for one in edits])
-        if under:
+        if under is ... and under_layers is not None:
+            raise AnchorlensError("under_layers says where `under` applies, but there is no under.")
+        under = None if under is ... else under
+        if under is not None:
             held = check_layers(under_layers, adapter.n_layers)
             job = replace(
                 job, background=engine.bind(adapter, batch, under, held), background_layers=held
@@ -136,14 +143,18 @@ class Plan:
             for head in self.heads
         ]
 
-    def donor_readout(self) -> Float[Tensor, "example ..."]:
-        """The readout on the batch that the patches come from."""
+    def donor_readout(self, normalize: Normalize) -> Float[Tensor, "example ..."] | None:
+        """The readout on the batch that the patches come from, if it is to normalise by."""
+        if not one_of(normalize, "normalize", [False, True, "mean"]):
+            return None
         edits = _listed(self.edit)
         donors = [edit.donor for edit in edits if isinstance(edit, Patch)]
         if len(donors) < len(edits) or any(a is not b for a, b in pairwise(donors)):
             raise AnchorlensError("normalize needs a Patch, or several that share one donor.")
-        if isinstance(self.readout, KL):
-            raise AnchorlensError("KL is measured against each batch's own run, so it has no gap.")
+        if self.readout.compares:
+            raise AnchorlensError(
+                f"{self.readout.label} is measured against each batch's own run, so it has no gap."
+            )
         return engine.read(self.job.model.model, donors[0], self.readout)
 
     def curve(
@@ -198,11 +209,11 @@ def _heads(changes: list[Change]) -> range:
     masks = [change.heads for change in changes if change.heads is not None]
     if len(masks) < len(changes):
         raise AnchorlensError("each_head() needs a site with heads: z, k, v, or attention edges.")
-    if len({len(mask) for mask in masks}) > 1:
+    if len({mask.shape for mask in masks}) > 1:
         raise AnchorlensError("each_head() cannot mix query heads with key-value heads.")
     if not all(mask.all() for mask in masks):
         raise AnchorlensError("each_head() chooses the heads itself; leave heads= out of the edit.")
-    return range(len(masks[0]))
+    return range(masks[0].shape[1])
 
 
 def _gap(gap: Float[Tensor, "example ..."], normalize: Normalize) -> Float[Tensor, "example ..."]:

@@ -3,7 +3,8 @@
 from anchorlens.edits.attention import Knockout, Rescale
 from anchorlens.edits.base import Change, Context, Edit
 from anchorlens.edits.layout import Layout
-from anchorlens.edits.tokens import Ablate, Patch, Transform, Where
+from anchorlens.edits.tokens import Ablate, Patch, Where
+from anchorlens.edits.transform import Transform
 
 __all__ = [
     "Ablate",

@@ -1,6 +1,6 @@
 """Edits to the attention edges between two anchors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor
 
 from anchorlens import ops
 from anchorlens.anchors import AnchorLike, as_anchor
+from anchorlens.arguments import flag
 from anchorlens.batch import require
-from anchorlens.edits.base import Change, Context, Edit, Heads
+from anchorlens.edits.base import Change, Context, Edit
+from anchorlens.edits.heads import Heads
 from anchorlens.edits.layout import Layout
 from anchorlens.errors import AnchorlensError
+from anchorlens.models import check_edges
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,8 @@ class Knockout(Edit):
     Args:
         keys: The tokens to hide.
         queries: The tokens to hide them from; by default every token outside `keys`.
-        heads: By default all.
+        heads: By default all. A list applies at every layer; `{9: [9, 6]}` or `[(9, 9), (9, 6)]`
+            names heads by layer.
         renormalize: Mask before the softmax, so that nothing leaks through its denominator. If
             false, set the edges to zero after it.
     """
@@ -33,6 +37,9 @@ class Knockout(Edit):
     _: KW_ONLY
     heads: Heads = None
     renormalize: bool = True
+
+    def __post_init__(self) -> None:
+        flag(self.renormalize, "renormalize")
 
     @property
     def label(self) -> str:
@@ -54,7 +61,7 @@ class Rescale(Edit):
         keys: The tokens attended to.
         queries: The tokens that attend; `None` for every token outside `keys`.
         factor: A number, or a `[batch]`, `[batch, layer]` or `[1, layer]` tensor. Differentiable.
-        heads: By default all.
+        heads: As for `Knockout`.
     """
 
     keys: AnchorLike
@@ -68,7 +75,10 @@ class Rescale(Edit):
         return f"Rescaling of {self.keys}"
 
     def changes(self, context: Context) -> list[Change]:
-        factor = torch.as_tensor(self.factor)
+        if isinstance(self.factor, str | Mapping) or self.factor is None:
+            raise AnchorlensError(f"factor must be a number or a tensor, not {self.factor!r:.80}.")
+        if not (factor := torch.as_tensor(self.factor)).isfinite().all():
+            raise AnchorlensError("factor must be finite.")
         shape = (len(context.batch), context.model.n_layers)
         if factor.ndim > 2 or any(
             n not in (1, m) for n, m in zip(factor.shape, shape, strict=False)
@@ -94,7 +104,7 @@ def edge_change(
     act: Callable[[Tensor, Bool[Tensor, "group #head query key"], Layout], Tensor],
 ) -> Change:
     """The change that calls `act(scores or pattern, edges, layout)` on edges between anchors."""
-    context.model.check_site(site)
+    check_edges(context.model, site)
     queries = ~as_anchor(keys) if queries is None else queries
     key_mask, query_mask = context.mask(keys), context.mask(queries)
     touched = query_mask & ops.after(ops.first(key_mask))

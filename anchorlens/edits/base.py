@@ -10,14 +10,12 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from anchorlens.anchors import AnchorLike
-from anchorlens.arguments import integers
 from anchorlens.batch import Batch
+from anchorlens.edits.heads import Heads, choose_heads
 from anchorlens.edits.layout import Layout
-from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook, Model
 from anchorlens.readouts import Readout
 
-Heads: TypeAlias = int | Iterable[int] | None
 Apply: TypeAlias = Callable[[Tensor, Layout], Tensor]
 
 
@@ -29,7 +27,7 @@ class Change:
         site: Where it hooks.
         touched: The tokens whose activations it alters. Those before them need not run again.
         prepare: Given the rows that are about to run, fetches what they need and gives the hook.
-        heads: The heads that it applies to, if the site has heads.
+        heads: The heads that it applies to at each layer, if the site has heads.
         redundant: Touched tokens to which it gives just what the untouched model has there.
         held: How many activations `prepare` fetches for each touched token.
     """
@@ -37,7 +35,7 @@ class Change:
     site: str
     touched: Bool[Tensor, "batch column"]
     prepare: Callable[[Int[Tensor, " row"]], Apply]
-    heads: Bool[Tensor, " head"] | None = None
+    heads: Bool[Tensor, "layer head"] | None = None
     redundant: Bool[Tensor, "batch pos"] | None = None
     held: int = 0
 
@@ -66,20 +64,9 @@ class Context:
         mask = self.batch.mask(anchor, allow_empty=self.generating and bool(beyond.all()))
         return torch.cat([mask, beyond[:, None]], dim=1)
 
-    def heads(self, site: str, heads: Heads) -> Bool[Tensor, " head"] | None:
-        """Which of a site's heads are chosen, if it has heads."""
-        count = self.model.n_heads(site)
-        if count is None and heads is not None:
-            raise AnchorlensError(f"The site {site!r} has no heads. Those that do are z, k and v.")
-        if count is None or heads is None:
-            return None if count is None else torch.ones(count, dtype=torch.bool)
-        chosen = integers(heads, "heads")
-        if not chosen:
-            raise AnchorlensError("No heads were given, so nothing would happen.")
-        if outside := [head for head in chosen if not 0 <= head < count]:
-            kind = "key-value heads" if site in ("k", "v") else "heads"
-            raise AnchorlensError(f"No head {outside[0]} at {site!r}: it has {count} {kind}.")
-        return torch.isin(torch.arange(count), torch.tensor(chosen))
+    def heads(self, site: str, heads: Heads) -> Bool[Tensor, "layer head"] | None:
+        """Which of a site's heads are chosen at each layer, if it has heads."""
+        return choose_heads(self.model, site, heads, self.layers)
 
 
 class Edit(ABC):

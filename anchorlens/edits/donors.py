@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from anchorlens.arguments import one_of
 from anchorlens.batch import Batch, ragged, require
 from anchorlens.edits.base import Context
-from anchorlens.errors import AnchorlensError
 from anchorlens.readouts import Activations, Reading
 
 Align: TypeAlias = Literal["strict", "start", "end", "mean"]
@@ -24,8 +24,7 @@ def align(
     target: Bool[Tensor, "batch pos"], source: Bool[Tensor, "batch donor_pos"], how: Align
 ) -> Int[Tensor, "batch index"]:
     """For each token of the target span, its index in the source span, or -1 if it has none."""
-    if how not in get_args(Align):
-        raise AnchorlensError(f"Unknown align {how!r}. Choose from {get_args(Align)}.")
+    one_of(how, "align", get_args(Align))
     wanted, given = target.sum(-1, keepdim=True), source.sum(-1, keepdim=True)
     if how == "strict":
         row = int((wanted != given).int().argmax())

@@ -55,8 +55,9 @@ class Layout:
         edges = by_position.gather(2, key_position) & earlier & self.tokens(queries)[:, :, None]
         return edges[:, None]
 
-    def heads(self, chosen: Bool[Tensor, " head"]) -> Bool[Tensor, "group query head"]:
+    def heads(self, by_layer: Bool[Tensor, "layer head"]) -> Bool[Tensor, "group query head"]:
         """In each slot, those of the chosen heads that the edit applies to."""
+        chosen = by_layer[self.layer]
         if self.head is None:
             return chosen.expand(*self.row.shape, -1)
         return chosen & (self.head[:, :, None] == torch.arange(len(chosen)))

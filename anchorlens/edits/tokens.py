@@ -11,19 +11,22 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.anchors import AnchorLike
+from anchorlens.anchors import BOS, AnchorLike
+from anchorlens.arguments import instance, integer, number, one_of
 from anchorlens.batch import Batch, require_same_rows
 from anchorlens.edits import donors
-from anchorlens.edits.base import Change, Context, Edit, Heads
+from anchorlens.edits.base import Change, Context, Edit
+from anchorlens.edits.heads import Heads
 from anchorlens.edits.layout import Layout
 from anchorlens.errors import AnchorlensError
+from anchorlens.models import token_site
 
 Mode: TypeAlias = Literal["zero", "mean", "resample", "noise"]
 
 
 @dataclass(frozen=True)
 class Where:
-    """The layer, and for each token its row and its index within the anchor."""
+    """The layer, and for each token its number in `batch.rows` and its index within the anchor."""
 
     layer: int
     row: Int[Tensor, " token"]
@@ -44,7 +47,7 @@ def token_change(
     new_tokens: bool = True,
 ) -> Change:
     """The change that passes an anchor's activations through a function."""
-    chosen = context.heads(context.model.token_site(site), heads)
+    chosen = context.heads(token_site(context.model, site, context.layers), heads)
     mask = context.mask(anchor, new_tokens=new_tokens)
     index = mask.cumsum(-1) - 1
 
@@ -62,33 +65,6 @@ def token_change(
 
 
 @dataclass(frozen=True)
-class Transform(Edit):
-    """Your own edit: pass an anchor's activations through a function.
-
-    Args:
-        anchor: The tokens to edit.
-        function: Takes `[token, d_model]` activations (`[token, head, d_head]` at `z`, `k` and `v`)
-            and a `Where`, and returns their replacement. It must treat each token on its own, since
-            which tokens come together depends on batching.
-        site: Where to edit.
-        heads: By default all.
-    """
-
-    anchor: AnchorLike
-    function: Replace
-    site: str = "resid_pre"
-    _: KW_ONLY
-    heads: Heads = None
-
-    @property
-    def label(self) -> str:
-        return f"Transform of {self.site} at {self.anchor}"
-
-    def changes(self, context: Context) -> list[Change]:
-        return [token_change(context, self.anchor, self.site, self.heads, lambda _: self.function)]
-
-
-@dataclass(frozen=True)
 class Patch(Edit):
     """Give an anchor the activations that it has in a donor, row for row.
 
@@ -99,7 +75,7 @@ class Patch(Edit):
         align: What to do if the two spans differ in length. `strict` refuses. `start` and `end`
             pair tokens from that side and leave the rest alone. `mean` gives each token the mean of
             the donor's.
-        heads: By default all.
+        heads: As for `Knockout`.
         donor_anchor: The donor's tokens; by default `anchor`.
     """
 
@@ -117,7 +93,7 @@ class Patch(Edit):
 
     def changes(self, context: Context) -> list[Change]:
         require_same_rows(context.batch, self.donor)
-        source = self.donor.mask(self.donor_anchor or self.anchor)
+        source = self.donor.mask(self.anchor if self.donor_anchor is None else self.donor_anchor)
         target = context.batch.mask(self.anchor)
         index = donors.align(target, source, self.align)
         lend = donors.Lender(context, self.site, self.donor, source, mean=self.align == "mean")
@@ -134,29 +110,39 @@ class Ablate(Edit):
     Args:
         anchor: The tokens to ablate.
         site: Where to ablate.
-        mode: `zero` writes zeros. `mean` writes the mean over the anchor's tokens in `reference`.
-            `resample` writes those of another row, drawn from `reference`. `noise` adds Gaussian
-            noise.
-        reference: The batch that `mean` and `resample` draw on. If it has no anchors, all of
-            its tokens serve.
-        heads: By default all.
-        scale: The standard deviation of the noise. With a `reference`, it is in units of the
-            standard deviation there; without, of each token's own root mean square.
+        mode: `zero`, the default, writes zeros. `mean` writes the mean over the anchor's tokens in
+            `reference`. `resample` writes those of another row, drawn from `reference`. `noise`
+            adds Gaussian noise.
+        reference: The batch that `mean` and `resample` draw on. If it has no anchors but `bos`,
+            all of its tokens serve.
+        heads: As for `Knockout`.
+        scale: The standard deviation of the noise, by default 3. With a `reference`, it is in
+            units of the standard deviation there; without, of each token's own root mean square.
         seed: With each row's tokens, fixes its random draws, whatever rows are beside it.
     """
 
     anchor: AnchorLike
     site: str = "resid_pre"
     _: KW_ONLY
-    mode: Mode = "zero"
+    mode: Mode | None = None
     reference: Batch | None = None
     heads: Heads = None
-    scale: float = 3.0
+    scale: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.mode not in get_args(Mode):
-            raise AnchorlensError(f"Unknown mode {self.mode!r}. Choose from {get_args(Mode)}.")
+        if self.mode is None and (self.reference is not None or self.scale is not None):
+            raise AnchorlensError(
+                "Without mode= an ablation writes zeros, and has no use for reference= or scale=. "
+                "Add mode='mean', 'resample' or 'noise'."
+            )
+        mode = one_of("zero" if self.mode is None else self.mode, "mode", get_args(Mode))
+        scale = number(3.0 if self.scale is None else self.scale, "scale", least=0)
+        object.__setattr__(self, "mode", mode)
+        object.__setattr__(self, "scale", scale)
+        integer(self.seed, "seed")
+        if self.reference is not None:
+            instance(self.reference, "reference", Batch, "Give the batch to draw on.")
         if self.mode in ("mean", "resample") and self.reference is None:
             raise AnchorlensError(
                 f"mode={self.mode!r} needs reference=, a Batch to draw on, "
@@ -165,13 +151,13 @@ class Ablate(Edit):
 
     @property
     def label(self) -> str:
-        return f"{self.mode.capitalize()} ablation of {self.site} at {self.anchor}"
+        return f"{str(self.mode).capitalize()} ablation of {self.site} at {self.anchor}"
 
     def changes(self, context: Context) -> list[Change]:
         modes = {"zero": _zero, "mean": _mean, "resample": _resample, "noise": _noise}
         # Draws are made for the batch's own tokens, so they cannot extend to generated ones.
         new_tokens = self.mode in ("zero", "mean")
-        replacer = modes[self.mode](self, context)
+        replacer = modes[str(self.mode)](self, context)
         change = token_change(context, self.anchor, self.site, self.heads, replacer, new_tokens)
         return [dataclasses.replace(change, held=len(context.layers) * (self.mode == "resample"))]
 
@@ -195,6 +181,7 @@ def _resample(edit: Ablate, context: Context) -> Replacer:
 
 def _noise(edit: Ablate, context: Context) -> Replacer:
     seeds, counts = context.batch.seeds(edit.seed), context.batch.mask(edit.anchor).sum(-1).tolist()
+    scale = edit.scale or 0.0
     spread = None if edit.reference is None else _lender(edit, context).moments()[1]
 
     def add_noise(x: Tensor, where: Where) -> Tensor:
@@ -206,15 +193,15 @@ def _noise(edit: Ablate, context: Context) -> Replacer:
         pairs = zip(where.row.tolist(), where.index.tolist(), strict=True)
         noise = torch.stack([draw(row)[index] for row, index in pairs]).to(x.device)
         if spread is None:
-            return x + edit.scale * x.float().square().mean(-1, keepdim=True).sqrt() * noise
-        return x + edit.scale * spread[where.layer] * noise
+            return x + scale * x.float().square().mean(-1, keepdim=True).sqrt() * noise
+        return x + scale * spread[where.layer] * noise
 
     return lambda _: add_noise
 
 
 def _lender(edit: Ablate, context: Context) -> donors.Lender:
     assert edit.reference is not None
-    anchor = edit.anchor if edit.reference.anchors else "all"
+    anchor = edit.anchor if edit.reference.anchors.keys() - {BOS} else "all"
     return donors.Lender(context, edit.site, edit.reference, edit.reference.mask(anchor))
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Int, Real
 from torch import Tensor
 
 from anchorlens.engine import settings
-from anchorlens.errors import AnchorlensError
+from anchorlens.errors import AnchorlensError, out_of_memory
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Pieces:
             try:
                 result = work(rows, batch_tokens)
             except (RuntimeError, MemoryError) as error:
-                if not _out_of_memory(error):
+                if not out_of_memory(error):
                     raise
                 if batch_tokens == 1:
                     raise AnchorlensError(
@@ -60,8 +60,3 @@ class Pieces:
         cost, most = self.cost[left].double(), self.budget * batch_tokens
         share = cost.sum() / max(1, ceil(cost.sum() / most)) if self.even else most
         return max(1, int((cost.cumsum(0) - cost / 2 <= share).sum()))
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)

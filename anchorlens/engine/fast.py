@@ -15,7 +15,7 @@ from anchorlens.engine.memory import Memory
 from anchorlens.engine.products import fast_layers
 from anchorlens.engine.settings import call_tokens
 from anchorlens.engine.tiles import Call, Store
-from anchorlens.readouts import LOGITS, Reading
+from anchorlens.readouts import LOGITS
 
 
 class _Catch:
@@ -126,14 +126,13 @@ class FastRun:
     ) -> None:
         """Give a readout its values, and file the results by step."""
         tap, rows = self.job.taps[name], self.forest.rows.repeat(len(runs))
+        untouched = self.forest.slots_read(name, layer, [0] * len(runs)).flatten()
         if tap.site == LOGITS:
-            untouched = self.forest.slots_read(name, layer, [0] * len(runs))
-            measured = self._measure_logits(tap, rows, slots.flatten(), untouched.flatten(), catch)
+            measured = self._measure_logits(tap, rows, slots.flatten(), untouched, catch)
         else:
             values = catch[slots.flatten()].float()
-            measured = tap.readout.measure(
-                Reading(values, self.job.batch, rows, tap.mask[rows], layer)
-            )
+            reading = self.job.reading(tap, rows, layer, values, lambda: catch[untouched].float())
+            measured = tap.readout.measure(reading)
         for run, value in zip(runs, measured.cpu().chunk(len(runs)), strict=True):
             self.results.add(name, self.forest.steps[run], value)
 
@@ -157,9 +156,7 @@ class FastRun:
                 self._logits(catch, slots[tokens]),
                 partial(self._logits, catch, untouched[tokens]),
             )
-            reading = Reading(
-                logits, self.job.batch, rows[piece], tap.mask[rows[piece]], untouched=before
-            )
+            reading = self.job.reading(tap, rows[piece], -1, logits, before)
             measured.append(tap.readout.measure(reading).cpu())
         return torch.cat(measured)[order.argsort()]
 

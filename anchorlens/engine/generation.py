@@ -1,5 +1,6 @@
 """Greedy generation, untouched or under an edit."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +12,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens import ops
+from anchorlens.arguments import integer
 from anchorlens.batch import Batch
 from anchorlens.edits import Edit
 from anchorlens.engine import settings
 from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
-from anchorlens.engine.memory import memory_of
+from anchorlens.engine.memory import current_memory
 from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import Route, choose
 from anchorlens.engine.running import Layers, bind, check_batch, edited_layers, prepared
@@ -104,25 +106,33 @@ def generate(
     """
     adapter = adapt(model)
     check_batch(adapter, batch, new_tokens=1)
-    if max_new_tokens < 1:
-        raise AnchorlensError(f"max_new_tokens must be at least 1, not {max_new_tokens}.")
+    max_new_tokens = integer(max_new_tokens, "max_new_tokens", least=1)
     room = (adapter.cfg.n_ctx - batch.lengths).clamp(max=max_new_tokens)
     edited = edited_layers(adapter, edit, layers)
-    changes = bind(adapter, batch, edit, edited, generating=True) if edit else []
+    changes = bind(adapter, batch, edit, edited, generating=True) if edit is not None else []
     request = Request(adapter, batch, int(room.max()), changes, edited)
+    stops = _stop_rule(model, stop)
 
-    with prepared(adapter), settings.progress_bar("Generating", len(batch)) as bar:
-        route = choose(adapter, int((batch.lengths + room).max()))
-        work = partial(_work, request, route, room, _stop_rule(model, stop), bar.update)
+    def run(route: Route) -> list[_Row]:
         done: dict[int, _Row] = {}
-        for indices, some in request.pieces(route).run(work, adapter.device):
-            done |= dict(zip(indices.tolist(), some, strict=True))
-    rows = [done[index] for index in range(len(batch))]
+        with settings.progress_bar("Generating", len(batch)) as bar:
+            work = partial(_work, request, route, room, stops, bar.update)
+            for indices, some in request.pieces(route).run(work, adapter.device):
+                done |= dict(zip(indices.tolist(), some, strict=True))
+        return [done[index] for index in range(len(batch))]
+
+    with prepared(adapter):
+        # Most rows end long before their room does, so the length that they reach is checked after.
+        longest = int((batch.lengths + room).max())
+        rows = run(route := choose(adapter, longest, int(batch.lengths.max())))
+        reached = batch.lengths + torch.tensor([len(row.chosen) for row in rows])
+        if (confirmed := choose(adapter, longest, int(reached.max()))).name != route.name:
+            rows = run(route := confirmed)
     # Not its truth value, which is its length, which it may find by copying its vocabulary.
-    readable = model.tokenizer is not None
+    readable = (tokenizer := adapter.model.tokenizer) is not None
     return Generation(
         tokens=[row.tokens for row in rows],
-        text=[decode(model.tokenizer, row.tokens) if readable else "" for row in rows],
+        text=[decode(tokenizer, row.tokens) if readable else "" for row in rows],
         logits=[torch.tensor(row.logits) for row in rows],
         log_probs=[torch.tensor(row.log_probs) for row in rows],
         finished=[row.finished for row in rows],
@@ -136,7 +146,11 @@ def _stop_rule(model: Model, stop: Stop) -> Callable[[list[int]], bool]:
     text = partial(decode, tokenizer_of(model))
     if callable(stop):
         return lambda tokens: stop(text(tokens))
-    marks = [stop] if isinstance(stop, str) else stop
+    marks = list(stop) if isinstance(stop, list | tuple | set) else [stop]
+    if not all(isinstance(mark, str) and mark for mark in marks):
+        raise AnchorlensError(
+            f"stop takes text, a list of texts or a function of the new text, not {stop!r:.80}."
+        )
     return lambda tokens: any(mark in text(tokens) for mark in marks)
 
 
@@ -155,7 +169,7 @@ def _work(
     if route.name == "plain":
         _decode(PlainDecoder(request, indices), rows, advance)
         return rows
-    memory = None if request.changes else memory_of(model.model)
+    memory = None if request.changes else current_memory(model)
     if memory:
         memory.forget()
     decoder = CachedDecoder(request, indices, batch_tokens)
@@ -190,4 +204,8 @@ def _decode(
 
 def _choices(logits: Float[Tensor, "token vocab"]) -> Iterator[_Choice]:
     best, tokens = logits.float().max(-1)
-    return zip(tokens.tolist(), best.tolist(), ops.log_prob(logits, tokens).tolist(), strict=True)
+    if not all(map(math.isfinite, largest := best.tolist())):
+        raise AnchorlensError(
+            "The model's logits are not finite. If it is in float16, use bfloat16 or float32."
+        )
+    return zip(tokens.tolist(), largest, ops.log_prob(logits, tokens).tolist(), strict=True)

@@ -41,10 +41,15 @@ def intervene(model: Model, batch: Batch, edit: Edit, layers: Layers = None) -> 
     """Apply an edit to every forward pass of `batch.tokens` inside a `with` block.
 
     The rows may grow as they do in generation, with or without a key-value cache. Afterwards only
-    these hooks are removed.
+    these hooks are removed. Calls on the model from other threads wait until the block ends.
     """
-    with adapt(model).attached(edit_hooks(model, batch, edit, layers)):
+    adapter = adapt(model)
+    with adapter.exclusive(), adapter.attached(edit_hooks(model, batch, edit, layers)):
         yield
+
+
+def _same_tokens(one: Batch, other: Batch) -> bool:
+    return torch.equal(one.tokens.cpu(), other.tokens.cpu())
 
 
 @dataclass
@@ -64,7 +69,7 @@ class _Follower:
         n_rows, width = self.batch.tokens.shape
         columns = torch.arange(queries.stop).clamp(max=width).expand(n_rows, -1)
         running = current_pass.get() or Pass(self.batch, torch.arange(n_rows), columns)
-        same = running.batch is self.batch or torch.equal(running.batch.tokens, self.batch.tokens)
+        same = running.batch is self.batch or _same_tokens(running.batch, self.batch)
         if not same or len(activation) != len(running.rows) or queries.stop < width:
             raise AnchorlensError(
                 f"These hooks were made for a batch of {n_rows} rows and {width} positions, but "

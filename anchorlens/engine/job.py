@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
@@ -15,9 +15,9 @@ from anchorlens.batch import Batch
 from anchorlens.edits import Change, Layout
 from anchorlens.edits.base import Apply
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Adapter, Hook
-from anchorlens.models.adapter import HOOK_NAMES
-from anchorlens.readouts import LOGITS, Metric, Readout
+from anchorlens.models import Adapter, Hook, token_site
+from anchorlens.models.adapter import HOOK_NAMES, TOKEN_SITES
+from anchorlens.readouts import LOGITS, Reading, Readout
 
 SITE_ORDER = [*HOOK_NAMES, LOGITS]
 
@@ -47,6 +47,7 @@ class Tap:
     site: str
     layers: tuple[int, ...]
     mask: Bool[Tensor, "batch pos"]
+    memo: dict[Any, Any] = field(default_factory=dict)
 
     def layers_read(self, step: Step | None) -> tuple[int, ...]:
         """The layers read in a step, or with no step in the untouched run."""
@@ -56,7 +57,7 @@ class Tap:
         """How many rows' logits to hold at once. A function of the user's gets them unpacked."""
         counts = self.mask.sum(-1).float()
         packed = max(counts.mean(), counts.max() / 4)
-        width = self.mask.shape[1] if isinstance(self.readout, Metric) else float(packed)
+        width = self.mask.shape[1] if self.readout.unpacks else float(packed)
         return max(1, int(batch_tokens / 8 / width))
 
 
@@ -98,6 +99,18 @@ class Job:
         """The last layer that a step, or with no step the untouched run, has to run."""
         return max(tap.layers_read(step)[-1] for tap in self.taps.values())
 
+    def reading(
+        self,
+        tap: Tap,
+        rows: Int[Tensor, " row"],
+        layer: int,
+        values: Tensor,
+        untouched: Callable[[], Tensor],
+    ) -> Reading:
+        """What a readout is given. `untouched` serves only if this job has an untouched run."""
+        reading = Reading(values, self.batch, rows, tap.mask[rows], layer, memo=tap.memo)
+        return replace(reading, untouched=untouched) if self.untouched else reading
+
     def prepare(self, rows: Tensor, steps: Iterable[int]) -> dict[int, list[tuple[str, Apply]]]:
         """For each edit that some steps use, its sites and hooks, ready for some rows."""
         used = {self.steps[step].edit for step in steps}
@@ -122,7 +135,10 @@ class Job:
 
 def make_tap(model: Adapter, batch: Batch, readout: Readout) -> Tap:
     """Check a readout against a model and a batch."""
-    return Tap(readout, *readout.source(model), readout.tokens(batch))
+    site, layers = readout.source(model)
+    if site in TOKEN_SITES:
+        token_site(model, site, layers)
+    return Tap(readout, site, layers, readout.tokens(batch).cpu())
 
 
 def first_touched(

@@ -25,7 +25,8 @@ def embed(
 
 def unembed(model: Adapter, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
     """The logits for some outputs of the last block, in fp32."""
-    return model.unembed(hidden).float()
+    with model.head_in_float32():
+        return model.unembed(hidden).float()
 
 
 def run_calls(

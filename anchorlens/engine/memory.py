@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from anchorlens.arguments import flag
 from anchorlens.engine.settings import setting
 from anchorlens.engine.tiles import Store
 from anchorlens.engine.tree import Tree
-from anchorlens.models import Model
+from anchorlens.models import Adapter, Model, adapt
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,14 @@ class Recall:
 
 @dataclass
 class Memory:
-    """A model's keys and values from the first layer on, with the prefix tree that indexes them."""
+    """A model's keys and values from the first layer on, with the prefix tree that indexes them.
+
+    `weights` is a checksum of the weights that computed them.
+    """
 
     model: Model
+    fixed_weights: bool = False
+    weights: Any = None
     nodes: dict[tuple[int, int], int] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
 
@@ -51,17 +58,27 @@ _memory: ContextVar[Memory | None] = ContextVar("memory", default=None)
 
 
 @contextmanager
-def reuse(model: Model) -> Iterator[None]:
+def reuse(model: Model, *, fixed_weights: bool = False) -> Iterator[None]:
     """Inside this block, work takes the untouched run from the last `generate` or `remember`.
 
     It keeps the keys and values of one internal batch, a few hundred short rows, until the block
-    ends. Rows beyond that are simply run again. Do not change the weights inside the block.
+    ends. Rows beyond that are simply run again.
+
+    Args:
+        model: The model.
+        fixed_weights: Your promise that the weights do not change inside the block. Without it,
+            each call reads them once, and what was kept is dropped if they have changed.
     """
-    with setting(_memory, Memory(model)):
+    with setting(_memory, Memory(adapt(model).model, flag(fixed_weights, "fixed_weights"))):
         yield
 
 
-def memory_of(model: Model) -> Memory | None:
-    """The memory of the enclosing `reuse` block, if it is for this model."""
+def current_memory(model: Adapter) -> Memory | None:
+    """The memory of the enclosing `reuse` block, if it is for this model, with nothing stale."""
     memory = _memory.get()
-    return memory if memory and memory.model is model else None
+    if memory is None or memory.model is not model.model:
+        return None
+    if not memory.fixed_weights and (weights := model.checksum()) != memory.weights:
+        memory.forget()
+        memory.weights = weights
+    return memory

@@ -14,8 +14,8 @@ from anchorlens.edits import Layout
 from anchorlens.engine.batching import Pieces
 from anchorlens.engine.job import Job, Results, Step, layer_hooks, must_fire, placed, prepare
 from anchorlens.engine.settings import setting
-from anchorlens.models import Adapter
-from anchorlens.readouts import LOGITS, Reading
+from anchorlens.models import Adapter, check_left_padding
+from anchorlens.readouts import LOGITS
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ passing = partial(setting, current_pass)
 
 def plain_pieces(model: Adapter, batch: Batch, new_tokens: int = 0) -> Pieces:
     """As many rows at a time as their logits and activations allow, in their own order."""
+    if not batch.real[:, 0].all():
+        check_left_padding(model)
     width, cfg = batch.tokens.shape[1] + new_tokens, model.cfg
     numbers = width * (cfg.d_vocab + 16 * cfg.d_model + 3 * cfg.n_heads * width)
     # Where positions are scaled by the longest row, each row must be alone.
@@ -69,6 +71,9 @@ class PlainRun:
         self.job, self.model, self.rows, self.steps = job, job.model, rows, steps
         self.applies = job.prepare(rows, steps)
         self.background = prepare(job.background, rows)
+        reads_logits = any(tap.site == LOGITS for tap in job.taps.values())
+        # A user's hook on a later layer expects to fire.
+        self.stops_early = not (reads_logits or self.model.has_foreign_hooks())
 
     def __call__(self, advance: Callable[[float], object]) -> Results:
         results = Results()
@@ -81,14 +86,7 @@ class PlainRun:
             for name, tap in self.job.taps.items():
                 for layer in tap.layers_read(step):
                     before = partial(untouched.__getitem__, (name, layer))
-                    reading = Reading(
-                        values[name, layer],
-                        self.job.batch,
-                        self.rows,
-                        tap.mask[self.rows],
-                        layer,
-                        before,
-                    )
+                    reading = self.job.reading(tap, self.rows, layer, values[name, layer], before)
                     results.add(name, run, tap.readout.measure(reading))
             advance(1 / len(runs))
         return results
@@ -103,7 +101,8 @@ class PlainRun:
             values[name, layer] = activation[self.job.taps[name].mask[self.rows]].float()
 
         hooks = []
-        for layer in range(self.model.n_layers):
+        depth = self.job.last_layer(step) + 1 if self.stops_early else self.model.n_layers
+        for layer in range(depth):
             layout = partial(whole_rows, layer, self.rows, columns, range(width))
             functions = (
                 placed(self.background, layout()) if layer in self.job.background_layers else []
@@ -117,7 +116,11 @@ class PlainRun:
             ]
             hooks += layer_hooks(self.model, layer, functions)
         with must_fire(self.model, hooks), passing(Pass(batch, self.rows, columns)):
-            logits = self.model.forward(batch.tokens[self.rows], batch.real[self.rows])
+            inputs = batch.tokens[self.rows], batch.real[self.rows]
+            if self.stops_early:
+                self.model.run_layers(*inputs, depth)
+                return values
+            logits = self.model.forward(*inputs)
         for name, tap in self.job.taps.items():
             if tap.site == LOGITS:
                 look(name, tap.layers[0], logits)

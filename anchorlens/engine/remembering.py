@@ -5,9 +5,10 @@ from dataclasses import replace
 from jaxtyping import Int
 from torch import Tensor
 
+from anchorlens.arguments import integer
 from anchorlens.batch import Batch
 from anchorlens.engine.decoders import CachedDecoder, Request
-from anchorlens.engine.memory import memory_of
+from anchorlens.engine.memory import current_memory
 from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import choose
 from anchorlens.engine.running import check_batch, prepared
@@ -27,11 +28,11 @@ def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:
         batch: The rows, or the start of each, as `batch.keep(Anchor("answer").before)` gives.
         last_layer: The last layer that later work will read. Work that reads further gains nothing.
     """
-    adapter, memory = adapt(model), memory_of(model)
-    if memory is None:
+    adapter = adapt(model)
+    if (memory := current_memory(adapter)) is None:
         raise AnchorlensError("remember() works only inside `with reuse(model):`.")
     check_batch(adapter, batch)
-    last = check_layers(last_layer, adapter.n_layers)[-1]
+    last = check_layers(integer(last_layer, "last_layer"), adapter.n_layers)[-1]
     request = Request(adapter, batch, max_new_tokens=0, last_layer=last)
 
     def work(rows: Int[Tensor, " row"], batch_tokens: int) -> None:

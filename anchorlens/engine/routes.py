@@ -1,18 +1,17 @@
 """Chooses between the engine and the model's ordinary forward pass."""
 
 from dataclasses import dataclass, field
+from math import ceil, isqrt
 from typing import Literal
-from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 
-from anchorlens.batch import Batch
-from anchorlens.engine import settings
-from anchorlens.engine.fast import FastRun
-from anchorlens.engine.job import Job, make_tap
-from anchorlens.engine.plain import PlainRun
-from anchorlens.models import Adapter, Model, adapt
-from anchorlens.readouts import Metric
+from anchorlens.arguments import integer
+from anchorlens.engine import selfcheck, settings
+from anchorlens.errors import out_of_memory
+from anchorlens.models import Adapter, Model, adapt, check_causal
+from anchorlens.models.support import other_mixers
 
 
 @dataclass(frozen=True)
@@ -28,49 +27,66 @@ class Route:
 # so readouts leave its unembedding to the kernel that the model itself uses.
 _LARGE_LOGIT = 25
 
-_verdicts: WeakKeyDictionary[Model, Route] = WeakKeyDictionary()
 
+def route(model: Model, length: int = 1) -> Route:
+    """The route that `read`, `sweep` and `generate` take for a model as it now stands.
 
-def route(model: Model) -> Route:
-    """The route that `read`, `sweep` and `generate` take for a model as it now stands."""
+    Args:
+        model: The model.
+        length: The number of tokens in the longest row.
+    """
     adapter = adapt(model)
-    with adapter.evaluating():
-        return choose(adapter, length=1)
+    with adapter.exclusive(), adapter.evaluating():
+        return choose(adapter, integer(length, "length", least=1))
 
 
-def choose(model: Adapter, length: int) -> Route:
-    """The route for rows of up to `length` tokens."""
+def choose(model: Adapter, length: int, checked_length: int | None = None) -> Route:
+    """The route for rows of up to `length` tokens. The self-check may stop at a shorter length."""
+    check_causal(model)
     if settings.current.get().route == "plain":
         return Route("plain", "it was asked for")
     if model.has_foreign_hooks():
         return Route("plain", "the model has other hooks, which may need to see whole rows")
     if length > model.stable_length:
         return Route("plain", f"positions are scaled by row length past {model.stable_length}")
-    if model.model not in _verdicts:
-        _verdicts[model.model] = _compare(model)
-    return _verdicts[model.model]
+    verdicts: dict[int, Route] = model.findings.setdefault("routes", {})
+    short, needed = min(selfcheck.SHORT, model.stable_length), checked_length or length
+    if short not in verdicts:
+        verdicts[short] = _check(model, short)
+    passed = [n for n, verdict in verdicts.items() if verdict.name == "engine"]
+    if not passed or needed <= max(passed):
+        return verdicts[short]
+    if (rounded := _rounded_up(model, needed)) not in verdicts:
+        verdicts[rounded] = _check(model, min(rounded, _longest_that_fits(model)))
+    return verdicts[short if verdicts[rounded].name == "engine" else rounded]
+
+
+def _rounded_up(model: Adapter, length: int) -> int:
+    """So that slightly longer rows need no new check: by a quarter at most, past 512 tokens."""
+    step = max(128, 2 ** length.bit_length() // 8)
+    return min(ceil(length / step) * step, model.stable_length)
+
+
+def _longest_that_fits(model: Adapter) -> int:
+    """An ordinary pass holds a few copies of a layer's attention, which the engine never does."""
+    on_cuda = model.device.type == "cuda"
+    free = (
+        torch.cuda.mem_get_info(model.device)[0] if on_cuda else psutil.virtual_memory().available
+    )
+    return max(isqrt(free // (32 * model.cfg.n_heads)), selfcheck.SHORT + 1)
 
 
 @torch.no_grad()
-def _compare(model: Adapter) -> Route:
-    """Run two rows with a shared prefix, long enough to fill two tiles, both ways."""
-    samples = ([11, 262, *range(300, 308)], [11, 262, *range(400, 410)])
-    ids = [[token % model.cfg.d_vocab for token in row] for row in samples]
-    batch = Batch.from_rows([row[: model.cfg.n_ctx] for row in ids], {})
-    logits = Metric(lambda logits, _: logits)
-    job = Job(model, batch, {"": make_tap(model, batch, logits)})
-    rows = torch.arange(len(batch))
-    expected = PlainRun(job, rows, [])(lambda _: None).collect(job)["", None]
+def _check(model: Adapter, length: int) -> Route:
+    if other_mixers(model):
+        return Route("plain", "some of its layers keep a state that is not keys and values")
     try:
-        found = FastRun(job, rows, [], 64, None)(lambda _: None).collect(job)["", None]
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except (
-        Exception
-    ) as error:  # An unknown architecture can fail in any way; the plain route works.
-        return Route("plain", f"its blocks cannot be run on their own ({error!r})")
-    error_ratio = float((found - expected).norm() / expected.norm())
-    if not error_ratio <= max(1e-4, 8 * torch.finfo(model.embedding.dtype).eps):
-        return Route("plain", f"the engine's logits differ from the model's by {error_ratio:.0e}")
-    large = bool(expected.abs().median() > _LARGE_LOGIT)
-    return Route("engine", "its logits match the model's own forward pass", large)
+        logits = selfcheck.compare(model, length)
+    except selfcheck.Mismatch as mismatch:
+        return Route("plain", str(mismatch))
+    except Exception as error:  # An unknown architecture can fail in any way.
+        if out_of_memory(error):
+            raise
+        return Route("plain", f"its blocks cannot be run on their own ({error!r:.200})")
+    large = logits is not None and bool(logits.abs().median() > _LARGE_LOGIT)
+    return Route("engine", "it matches the model's own forward pass", large)

@@ -12,19 +12,22 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from anchorlens.arguments import instance
 from anchorlens.batch import Batch, ragged, require
 from anchorlens.edits import Change, Context, Edit
 from anchorlens.engine import settings
 from anchorlens.engine.batching import Pieces
 from anchorlens.engine.fast import FastRun
+from anchorlens.engine.gradients import add_gradients
 from anchorlens.engine.job import Job, Step, make_tap
-from anchorlens.engine.memory import memory_of
+from anchorlens.engine.memory import Memory, current_memory
 from anchorlens.engine.plain import PlainRun, plain_pieces
 from anchorlens.engine.routes import Route, choose
 from anchorlens.engine.tree import by_prefix
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Model, adapt
-from anchorlens.readouts import KL, Readout, as_readout
+from anchorlens.readouts import Readout, as_readout
+from anchorlens.readouts.base import UntouchedRunNeeded
 from anchorlens.schedules import check_layers
 
 ReadoutLike: TypeAlias = Readout | Callable[..., Tensor]
@@ -75,7 +78,7 @@ def read(
     readouts = readout if isinstance(readout, Mapping) else {"": readout}
     job = _one_run(adapt(model), batch, readouts, edit, layers)
     values = run(job).values
-    found = {name: values[name, 0 if edit else None] for name in readouts}
+    found = {name: values[name, None if edit is None else 0] for name in readouts}
     return found if isinstance(readout, Mapping) else found[""]
 
 
@@ -96,12 +99,13 @@ def backward(
         batch: Any number of rows. They run a few at a time, and their gradients add up.
         edit: Holds the tensors that need gradients, as `Rescale` does in its factor.
         readout: What the loss is a function of.
-        loss: Takes the readout of some rows and their indices, and returns a scalar.
+        loss: Takes some rows' readout and their numbers in `batch.rows`, and returns a scalar.
         layers: Where the edit applies; by default at every layer.
 
     Returns:
         The readout under the edit.
     """
+    instance(edit, "The edit", Edit, "backward trains the tensors of an edit.")  # type: ignore[type-abstract]
     job = _one_run(adapt(model), batch, {"": readout}, edit, layers)
     return run(job, loss).values["", 0]
 
@@ -116,7 +120,7 @@ def _one_run(
     job, step = make_job(model, batch, readouts), Step(edited_layers(model, edit, layers))
     if edit is None:
         return job
-    compares = any(isinstance(tap.readout, KL) for tap in job.taps.values())
+    compares = any(tap.readout.compares for tap in job.taps.values())
     return replace(
         job, edits=[bind(model, batch, edit, step.layers)], steps=[step], untouched=compares
     )
@@ -158,8 +162,7 @@ def bind(
     model: Adapter, batch: Batch, edit: Edit, layers: tuple[int, ...], generating: bool = False
 ) -> list[Change]:
     """What an edit does to a batch at some layers."""
-    if not isinstance(edit, Edit):
-        raise AnchorlensError(f"Expected an edit, not a {type(edit).__name__}. Join edits with +.")
+    instance(edit, "The edit", Edit, "Give one such as Knockout('subject'). Join edits with +.")  # type: ignore[type-abstract]
     return edit.changes(Context(model, batch, layers, partial(_read_donor, model), generating))
 
 
@@ -182,10 +185,11 @@ def run(job: Job, loss: Loss | None = None) -> Outcome:
     model, values = job.model, {}
     with prepared(model, gradients=loss is not None):
         route = choose(model, int(job.batch.lengths.max()))
+        memory = current_memory(model) if route.name == "engine" else None
         groups = _step_groups(job, route)
         with settings.progress_bar("Running", len(job.batch) * len(groups)) as bar:
             for steps in groups:
-                for rows, found in _run_steps(job, steps, route, loss, bar.update):
+                for rows, found in _run_steps(job, steps, route, memory, loss, bar.update):
                     for key, value in found.items():
                         if key not in values:
                             values[key] = value.new_empty(len(job.batch), *value.shape[1:])
@@ -200,7 +204,7 @@ def prepared(model: Adapter, gradients: bool = False) -> Iterator[None]:
     # in page faults. The block is never touched, so it costs nothing.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     frozen = model.frozen() if gradients else nullcontext()
-    with model.evaluating(), frozen, torch.set_grad_enabled(gradients):
+    with model.exclusive(), model.evaluating(), frozen, torch.set_grad_enabled(gradients):
         yield
 
 
@@ -219,17 +223,30 @@ def _step_groups(job: Job, route: Route) -> list[range]:
 
 
 def _run_steps(
-    job: Job, steps: range, route: Route, loss: Loss | None, advance: Callable[[float], object]
+    job: Job,
+    steps: range,
+    route: Route,
+    memory: Memory | None,
+    loss: Loss | None,
+    advance: Callable[[float], object],
 ) -> Iterator[tuple[Tensor, Values]]:
-    def work(rows: Tensor, batch_tokens: int) -> Values:
+    running = job
+
+    def measure(rows: Tensor, batch_tokens: int) -> Values:
         runner = (
-            FastRun(
-                job, rows, steps, batch_tokens, memory_of(job.model.model), not route.large_logits
-            )
+            FastRun(running, rows, steps, batch_tokens, memory, not route.large_logits)
             if route.name == "engine"
-            else PlainRun(job, rows, steps)
+            else PlainRun(running, rows, steps)
         )
-        found = runner(lambda share: advance(share * len(rows))).collect(job)
+        return runner(lambda share: advance(share * len(rows))).collect(job)
+
+    def work(rows: Tensor, batch_tokens: int) -> Values:
+        nonlocal running
+        try:
+            found = measure(rows, batch_tokens)
+        except UntouchedRunNeeded:
+            running = replace(job, untouched=True)
+            found = measure(rows, batch_tokens)
         if loss:
             _backpropagate(job, rows, found["", 0], loss)
         return {key: value.detach() for key, value in found.items()}
@@ -238,9 +255,11 @@ def _run_steps(
 
 
 def _backpropagate(job: Job, rows: Tensor, values: Tensor, loss: Loss) -> None:
-    if (total := loss(values, rows)).requires_grad:
-        # The caller's own graph serves every piece.
-        total.backward(retain_graph=True)
+    total = loss(values, job.batch.rows[rows])
+    if not isinstance(total, Tensor) or total.numel() != 1:
+        raise AnchorlensError("loss(values, rows) must return one number, such as values.sum().")
+    if total.requires_grad:
+        add_gradients(total)
     # Rows that the edit does not reach have no graph, and need none.
     elif not values.requires_grad and (job.first_touched[0, rows] < job.end[rows]).any():
         raise AnchorlensError(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from tqdm.auto import tqdm
 
-from anchorlens.errors import AnchorlensError
+from anchorlens.arguments import flag, integer, one_of
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,12 @@ def options(
         batch_tokens: The most tokens that go through a block at once. Memory grows with it.
         route: `plain` uses the model's ordinary forward pass.
     """
-    if batch_tokens is not None and batch_tokens < 1:
-        raise AnchorlensError(f"batch_tokens must be at least 1, not {batch_tokens}.")
-    if route not in (None, "auto", "plain"):
-        raise AnchorlensError(f"Unknown route {route!r}. Choose 'auto' or 'plain'.")
+    if batch_tokens is not None:
+        batch_tokens = integer(batch_tokens, "batch_tokens", least=1)
+    if progress is not None:
+        flag(progress, "progress")
+    if route is not None:
+        one_of(route, "route", ["auto", "plain"])
     given: dict[str, Any] = {"progress": progress, "batch_tokens": batch_tokens, "route": route}
     with setting(
         current, replace(current.get(), **{k: v for k, v in given.items() if v is not None})

@@ -18,6 +18,7 @@ from anchorlens.models.loading import (
     load_model,
     load_tokenizer,
 )
+from anchorlens.models.support import check_causal, check_edges, check_left_padding, token_site
 
 __all__ = [
     "Adapter",
@@ -30,6 +31,9 @@ __all__ = [
     "ModelInfo",
     "adapt",
     "bos_tokens",
+    "check_causal",
+    "check_edges",
+    "check_left_padding",
     "default_device",
     "default_dtype",
     "describe",
@@ -37,5 +41,6 @@ __all__ = [
     "load_config",
     "load_model",
     "load_tokenizer",
+    "token_site",
     "tokenizer_of",
 ]

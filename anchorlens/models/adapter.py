@@ -1,17 +1,21 @@
 """One view of a model, whichever TransformerLens class it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from threading import RLock
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from anchorlens.chats import end_of_turn
 from anchorlens.errors import AnchorlensError
+from anchorlens.models.precision import HALF, InFloat32, widened
 
 #: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
 Model: TypeAlias = Any
@@ -54,8 +58,28 @@ Exchange: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 BlockRunner: TypeAlias = Callable[[int, Tensor, Attention, Exchange], Tensor]
 
 
+class Stop(Exception):
+    """Ends a forward pass that has run as far as it is needed."""
+
+
+# What outlasts a call is kept beside the model, not on it.
+_locks: WeakKeyDictionary[Model, AbstractContextManager[Any]] = WeakKeyDictionary()
+_findings: WeakKeyDictionary[Model, dict[Any, dict[str, Any]]] = WeakKeyDictionary()
+# The layers of all known families repeat within this many, unless their config lists their kinds.
+_SAMPLE_LAYERS = 4
+
+
 class Adapter(ABC):
-    """Wraps a model for the length of one call, and leaves it as it was found."""
+    """Wraps a model for the length of one call, and leaves it as it was found.
+
+    Attributes:
+        needs_trials: Whether its hooks must be tried before they can be trusted.
+        edits_edges: Whether an edit to attention scores takes effect.
+        reads_patterns: Whether attention patterns can be read.
+    """
+
+    needs_trials = False
+    edits_edges = reads_patterns = True
 
     def __init__(self, model: Model) -> None:
         self.model, self.cfg = model, model.cfg
@@ -98,7 +122,73 @@ class Adapter(ABC):
         mask = real.long().to(self.device)
         # Padding may hold any id, such as -100, and it is embedded like the rest.
         tokens = tokens.to(self.device).clamp(0, self.cfg.d_vocab - 1)
-        return self.model(tokens, attention_mask=mask, **self._positions(mask))
+        with self.head_in_float32():
+            return self.model(tokens, attention_mask=mask, **self._positions(mask))
+
+    def run_layers(
+        self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"], depth: int
+    ) -> None:
+        """The ordinary forward pass through the first `depth` layers, for their hooks' sake."""
+
+        def stop(*_: Any, **__: Any) -> None:
+            raise Stop
+
+        following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
+        with overridden({following: {"forward": stop}}), suppress(Stop):
+            self.forward(tokens, real)
+
+    @contextmanager
+    def head_in_float32(self) -> Iterator[None]:
+        """Inside this block, all that follows the input of the last norm is computed in fp32."""
+        if self.embedding.dtype not in HALF:
+            yield
+            return
+        stack, entered = ExitStack(), []
+
+        def widen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not entered:
+                entered.append(stack.enter_context(InFloat32()))
+            return forward(*map(widened, args), **kwargs)
+
+        head = [getattr(self.model, name, None) for name in ("ln_final", "unembed")]
+        methods = {m: {"forward": partial(widen, m.forward)} for m in head if m is not None}
+        with overridden(methods), stack:
+            yield
+
+    def exclusive(self) -> AbstractContextManager[Any]:
+        """The model's lock. Calls add hooks and swap methods, so threads must take turns."""
+        return _locks.setdefault(self.model, RLock())
+
+    @property
+    def findings(self) -> dict[str, Any]:
+        """What checks have found of this model, in its present dtype and on its present device."""
+        state = (self.embedding.dtype, self.device, self.rounding, len(self._points))
+        return _findings.setdefault(self.model, {}).setdefault(state, {})
+
+    @property
+    def rounding(self) -> float:
+        """The relative error that rounding alone may cause, between two ways to run a layer."""
+        # TF32 has the ten bits of float16.
+        tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        dtype = self.embedding.dtype
+        return max(
+            1e-4, 4 * torch.finfo(torch.float16 if tf32 and dtype not in HALF else dtype).eps
+        )
+
+    @property
+    def sample_depth(self) -> int:
+        """How many layers hold one of each kind, such as local and global attention."""
+        kinds = list(getattr(self.cfg, "layer_types", None) or self.cfg.attn_types or [None])
+        return min(max(_SAMPLE_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)), self.n_layers)
+
+    def checksum(self) -> list[Any]:
+        """Changes with the weights. It reads them all, as a write to `.data` leaves no trace."""
+        held = {w for module in self._modules for w in module._parameters.values() if w is not None}
+        return [
+            (w.dtype, w.device, w._version, _bit_sum(w))
+            for w in sorted(held, key=id)
+            if not w.is_meta
+        ]
 
     def _positions(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         """The arguments that make positions count from each row's first real token."""
@@ -106,20 +196,25 @@ class Adapter(ABC):
 
     def end_tokens(self) -> set[int]:
         """The tokens with which the model ends its text or its turn."""
-        return {getattr(self.model.tokenizer, "eos_token_id", None)} - {None}  # type: ignore[return-value]
+        if (tokenizer := self.model.tokenizer) is None:
+            return set()
+        return {tokenizer.eos_token_id, *end_of_turn(tokenizer)} - {None}
 
-    def token_site(self, site: str) -> str:
-        """Check that a site holds one activation for each token."""
-        if site not in TOKEN_SITES:
-            raise AnchorlensError(f"Unknown site {site!r}. The sites are {', '.join(TOKEN_SITES)}.")
-        self.check_site(site)
-        return site
+    def has_site(self, site: str, layer: int) -> bool:
+        """Whether a layer has the hook point of a site."""
+        return f"blocks.{layer}.{HOOK_NAMES[site]}" in self._points
 
-    def check_site(self, site: str) -> None:
-        """Check that the model has a site, and that an edit there would take effect."""
-        if f"blocks.0.{HOOK_NAMES[site]}" not in self._points:
+    def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
+        """Check that the model has a site at some layers; by default at all."""
+        lacking = [at for at in range(self.n_layers) if not self.has_site(site, at)]
+        if not any(at in lacking for at in layers or lacking):
+            return
+        if all(getattr(self.model.blocks[at], "attn", None) is None for at in lacking):
+            why = ": they are state-space, linear-attention or convolution layers"
+        else:
             why = ": its attention and MLP run in parallel" if site == "resid_mid" else ""
-            raise AnchorlensError(f"This model has no site {site!r}{why}.")
+        where = "any of its layers" if len(lacking) == self.n_layers else f"layers {lacking}"
+        raise AnchorlensError(f"This model has no site {site!r} at {where}{why}.")
 
     def n_heads(self, site: str) -> int | None:
         """How many heads a site has, if it has heads."""
@@ -150,12 +245,30 @@ class Adapter(ABC):
 
     def has_foreign_hooks(self) -> bool:
         """Whether anyone but the libraries that run the model has hooks on it."""
-        return any(
-            "fwd_hooks" in vars(module) or not _is_library(hook)
-            for module in self._modules
-            if module._forward_hooks or module._forward_pre_hooks
-            for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        )
+        return any(self._foreign_hooks())
+
+    @contextmanager
+    def without_foreign_hooks(self) -> Iterator[None]:
+        """Take those hooks off for a while."""
+        foreign = list(self._foreign_hooks())
+        saved = [(hooks, dict(hooks)) for hooks, _ in foreign]
+        try:
+            for hooks, key in foreign:
+                del hooks[key]
+            yield
+        finally:
+            for hooks, before in saved:
+                # The bridge adds some of its own on the first pass.
+                after = before | hooks
+                hooks.clear()
+                hooks.update(after)
+
+    def _foreign_hooks(self) -> Iterator[tuple[dict[int, Any], int]]:
+        """Where each is kept, and under which key."""
+        for module in self._modules:
+            if module._forward_hooks or module._forward_pre_hooks:
+                for hooks in (module._forward_hooks, module._forward_pre_hooks):
+                    yield from ((hooks, k) for k in hooks if not _is_libraries(module, k, hooks[k]))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -214,7 +327,7 @@ class Adapter(ABC):
 
 
 @contextmanager
-def overridden(methods: Mapping[nn.Module, Mapping[str, Callable[..., Any]]]) -> Iterator[None]:
+def overridden(methods: Mapping[nn.Module, Mapping[str, Any]]) -> Iterator[None]:
     """Shadow methods of some modules for a while."""
     # Through `vars`, because the bridge passes attribute writes on to the module that it wraps.
     places = [(vars(m), name, new) for m, named in methods.items() for name, new in named.items()]
@@ -230,12 +343,27 @@ def overridden(methods: Mapping[nn.Module, Mapping[str, Callable[..., Any]]]) ->
                 own[name] = old
 
 
+def _bit_sum(weight: Tensor) -> int:
+    """The sum of a tensor's bit patterns, which unlike that of its values loses nothing small."""
+    flat = weight.detach().reshape(-1).view(torch.uint8)
+    aligned = len(flat) % 8 == 0 and flat.storage_offset() % 8 == 0
+    return int((flat.view(torch.int64) if aligned else flat).sum())
+
+
 def _detach(point: Any, handle: Any) -> None:
     handle.hook.remove()
     point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
 
 
-def _is_library(hook: Callable[..., Any]) -> bool:
+def _is_libraries(module: nn.Module, key: int, hook: Callable[..., Any]) -> bool:
+    if "fwd_hooks" not in vars(module):
+        return _from_library(hook)
+    # On a hook point, only the permanent hooks with which the bridge joins one point to another.
+    permanent = (h for h in vars(module)["fwd_hooks"] if h.is_permanent and h.hook.id == key)
+    return any(_from_library(getattr(handle, "user_hook", None)) for handle in permanent)
+
+
+def _from_library(hook: Any) -> bool:
     hook = hook.func if isinstance(hook, partial) else hook
     package = (getattr(hook, "__module__", None) or "").partition(".")[0]
     return package in ("transformer_lens", "transformers", "accelerate")

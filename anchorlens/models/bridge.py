@@ -4,9 +4,9 @@ Those arguments differ by family and by layer, so they are recorded from a pass 
 do nothing. Each later call takes the rows that it needs from the recorded masks and rotary tables.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -22,14 +22,19 @@ from anchorlens.models.adapter import (
     BlockRunner,
     Exchange,
     Hook,
+    Model,
+    Stop,
     overridden,
 )
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _Recorded(Exception):
-    """Ends a pass whose block arguments have all been seen."""
+class _Everything:
+    """Stands in for a mask of which any slice allows every key."""
+
+    def __getitem__(self, _: Any) -> Tensor:
+        return torch.tensor(True)
 
 
 class _Cache:
@@ -46,13 +51,33 @@ class _Cache:
 class BridgeAdapter(Adapter):
     """The adapter for `TransformerBridge`."""
 
+    def __init__(self, model: Model) -> None:
+        if "blocks" not in model._modules:
+            raise AnchorlensError(
+                "This model is not one stack of decoder blocks, so it has no layers to sweep."
+            )
+        super().__init__(model)
+
+    @property
+    def needs_trials(self) -> bool:  # type: ignore[override]
+        return self.device.type != "meta"
+
+    @cached_property
+    def edits_edges(self) -> bool:  # type: ignore[override]
+        return all(_computes_attention(getattr(b, "attn", None)) for b in self.model.blocks)
+
+    @cached_property
+    def reads_patterns(self) -> bool:  # type: ignore[override]
+        config = self.model.original_model.config.get_text_config()
+        return self.edits_edges or config._attn_implementation == "eager"
+
     @property
     def embedding(self) -> Tensor:
         return self.model.original_model.get_input_embeddings().weight
 
     @property
     def stable_length(self) -> int:
-        config = self.model.original_model.config
+        config = self.model.original_model.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             return rope["original_max_position_embeddings"]
@@ -75,6 +100,8 @@ class BridgeAdapter(Adapter):
         blocks = list(self.model.blocks)
         # TransformerLens 3.9 does not know that transformers has renamed the argument to `cache`.
         needs_old_name = not hasattr(blocks[0].attn, "_kv_cache_from_kwargs")
+        neo = self.model.original_model.config.model_type == "gpt_neo"
+        index_masks = list(map(_move_mask_to_arguments, blocks, recorded)) if neo else None
 
         def run(layer: int, hidden: Tensor, attention: Attention, exchange: Exchange) -> Tensor:
             (_, *args), kwargs = recorded[layer]
@@ -82,7 +109,8 @@ class BridgeAdapter(Adapter):
             named = {name: fit(value) for name, value in kwargs.items()}
             if needs_old_name and "past_key_values" not in named:
                 named["layer_past"] = cache
-            output = blocks[layer](hidden, *map(fit, args), **named)
+            with overridden(index_masks[layer]) if index_masks else nullcontext():
+                output = blocks[layer](hidden, *map(fit, args), **named)
             return output if isinstance(output, Tensor) else output[0]
 
         return run
@@ -95,11 +123,11 @@ class BridgeAdapter(Adapter):
         def record(*args: Any, **kwargs: Any) -> Tensor:
             recorded.append((args, kwargs))
             if len(recorded) == n_blocks:
-                raise _Recorded
+                raise Stop
             return args[0]
 
         blocks = islice(self.model.blocks, n_blocks)
-        with overridden({block: {"forward": record} for block in blocks}), suppress(_Recorded):
+        with overridden({block: {"forward": record} for block in blocks}), suppress(Stop):
             inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
             self.model.original_model.base_model(**inputs, use_cache=use_cache)
         return recorded
@@ -116,9 +144,9 @@ class BridgeAdapter(Adapter):
         ends = getattr(config, "eos_token_id", None)
         return super().end_tokens() | set([ends] if isinstance(ends, int) else ends or [])
 
-    def check_site(self, site: str) -> None:
-        super().check_site(site)
-        if site in EDGE_SITES and not _computes_attention(self.model.blocks[0].attn):
+    def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
+        super().check_site(site, layers)
+        if site in EDGE_SITES and not self.edits_edges:
             raise AnchorlensError(
                 "TransformerLens leaves this model's attention to transformers, so edits to "
                 "attention edges would not take effect. Edit the sites k, v or z instead."
@@ -150,6 +178,19 @@ class BridgeAdapter(Adapter):
 
     def _roots(self) -> list[nn.Module]:
         return [self.model, self.model.original_model]
+
+
+def _move_mask_to_arguments(block: nn.Module, recorded: _Arguments) -> dict[nn.Module, Any]:
+    """GPT-Neo applies its window by a key's index. Add it to the mask, which goes by position.
+
+    Returns:
+        What to override so that the block no longer applies it.
+    """
+    attention = next(m for m in block.modules() if type(m).__name__ == "GPTNeoSelfAttention")
+    mask = recorded[1]["attention_mask"]
+    allowed = attention.bias[..., : mask.shape[-1], : mask.shape[-1]].to(mask.device)
+    recorded[1]["attention_mask"] = allowed & (mask if mask.dtype == torch.bool else mask == 0)
+    return {attention: {"bias": _Everything()}}
 
 
 def _computes_attention(attention: Any) -> bool:

@@ -4,6 +4,7 @@ Its attention works out both from the shape of its input, in two small methods. 
 call those two look them up instead.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -62,10 +63,10 @@ class HookedAdapter(Adapter):
                 hidden.to(block.attn.b_O.device), past_kv_cache_entry=_CacheEntry(exchange)
             )
 
-    def check_site(self, site: str) -> None:
+    def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
         if self.cfg.attn_only and site in ("resid_mid", "mlp_out"):
             raise AnchorlensError(f"This model has no site {site!r}: it has no MLP.")
-        super().check_site(site)
+        super().check_site(site, layers)
 
     def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
         normed = self.model.ln_final(hidden[None]) if self.cfg.normalization_type else hidden[None]

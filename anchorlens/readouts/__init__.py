@@ -2,7 +2,8 @@
 
 from anchorlens.readouts.activations import Activations, Probes
 from anchorlens.readouts.base import LOGITS, Reading, Readout
-from anchorlens.readouts.logits import KL, LogitDiff, LogProb, Metric, TokenScores, as_readout
+from anchorlens.readouts.logits import KL, LogitDiff, LogProb, TokenScores
+from anchorlens.readouts.metric import Metric, as_readout
 
 __all__ = [
     "KL",

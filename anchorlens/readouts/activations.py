@@ -9,9 +9,10 @@ from torch import Tensor
 
 from anchorlens import ops
 from anchorlens.anchors import Anchor, AnchorLike
+from anchorlens.arguments import integer
 from anchorlens.batch import Batch
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Adapter
+from anchorlens.models import Adapter, token_site
 from anchorlens.readouts.base import Reading, Readout
 from anchorlens.schedules import check_layers
 
@@ -33,7 +34,8 @@ class Activations(Readout):
         return True
 
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
-        return model.token_site(self.site), check_layers(self.layers, model.n_layers)
+        layers = check_layers(self.layers, model.n_layers)
+        return token_site(model, self.site, layers), layers
 
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
         return batch.mask(self.anchor)
@@ -69,11 +71,16 @@ class Probes(Readout):
 
     def logits(self, x: Float[Tensor, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
         """The log-odds for stored activations."""
-        return ops.probe_logits(torch.as_tensor(x), self.weight, self.bias)
+        if (x := torch.as_tensor(x)).shape[-2:] != self.weight.shape:
+            raise AnchorlensError(
+                f"These probes read activations that end in [layer, d_model] = "
+                f"{list(self.weight.shape)}, not {list(x.shape)}."
+            )
+        return ops.probe_logits(x, self.weight, self.bias)
 
     def at(self, layer: int) -> Readout:
         """The probe of one layer as a readout, which every step of a sweep then reads."""
-        return _ProbeAt(self, *check_layers(layer, len(self.weight)))
+        return _ProbeAt(self, *check_layers(integer(layer, "layer"), len(self.weight)))
 
     def __repr__(self) -> str:
         return f"Probes({len(self.weight)} layers, {self.site} at {self.anchor})"
@@ -87,7 +94,7 @@ class Probes(Readout):
         return True
 
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
-        expected = [model.n_layers, model.width(model.token_site(self.site))]
+        expected = [model.n_layers, model.width(token_site(model, self.site))]
         if list(self.weight.shape) != expected:
             raise AnchorlensError(
                 f"These probes have shape {list(self.weight.shape)}, "

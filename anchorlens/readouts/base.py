@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -14,6 +15,17 @@ from anchorlens.models import Adapter
 LOGITS = "logits"
 
 
+class UntouchedRunNeeded(BaseException):
+    """Asks the engine to run the rows again, with the untouched run beside the edited one.
+
+    It passes through a user's readout, so `except Exception` there must not catch it.
+    """
+
+
+def _no_untouched_run() -> NoReturn:
+    raise UntouchedRunNeeded
+
+
 @dataclass(frozen=True)
 class Reading:
     """The values at a readout's tokens, for some whole rows of a batch, packed row after row.
@@ -21,10 +33,12 @@ class Reading:
     Attributes:
         values: One entry for each true element of `mask`, in fp32.
         batch: The whole batch.
-        rows: Which of its rows these are. A row comes again for each step of a sweep.
+        rows: Indices into that batch, whose `batch.rows[rows]` are the rows' own numbers. A row
+            comes again for each step of a sweep.
         mask: The tokens that were read in those rows.
         layer: The layer that was read, unless the values are logits.
-        untouched: Computes the same logits without the edit.
+        untouched: Computes the same values without the edit.
+        memo: A place for what a readout wants to keep between the readings of one call.
     """
 
     values: Float[Tensor, "token ..."]
@@ -32,11 +46,12 @@ class Reading:
     rows: Int[Tensor, " row"]
     mask: Bool[Tensor, "row pos"]
     layer: int = -1
-    untouched: Callable[[], Float[Tensor, "token vocab"]] | None = None
+    untouched: Callable[[], Float[Tensor, "token ..."]] = _no_untouched_run
+    memo: dict[Any, Any] = field(default_factory=dict)
 
     def take(self, table: Tensor) -> Tensor:
         """Look up each token in a `[batch, pos]` table."""
-        return table[self.rows][self.mask]
+        return table[self.rows][self.mask].to(self.values.device)
 
     def sum(self, values: Float[Tensor, "token *feature"]) -> Float[Tensor, "row *feature"]:
         """Add up values over each row's tokens."""
@@ -48,17 +63,27 @@ class Reading:
         return self.sum(values) / counts.reshape(-1, *[1] * (values.ndim - 1))
 
     def spread(
-        self, values: Float[Tensor, "token *feature"], fill: float = 0.0
+        self, values: Float[Tensor, "token *feature"], fill: float | Tensor = 0.0
     ) -> Float[Tensor, "row pos *feature"]:
         """Put values back at their tokens' positions."""
         # In place, as this may be the logits of whole rows.
-        table = values.new_full((*self.mask.shape, *values.shape[1:]), fill)
+        table = values.new_empty(*self.mask.shape, *values.shape[1:])
+        table.copy_(fill) if isinstance(fill, Tensor) else table.fill_(fill)
         table[self.mask] = values
         return table
 
 
 class Readout(ABC):
-    """Something measured for each example."""
+    """Something measured for each example.
+
+    Attributes:
+        compares: Whether it is a distance from `reading.untouched()`, and so zero without an edit.
+            Any readout may call that; saying so here saves running some rows twice.
+        unpacks: Whether it spreads its values over whole rows, so that fewer fit in memory.
+    """
+
+    compares = False
+    unpacks = False
 
     @property
     def label(self) -> str:

@@ -1,17 +1,26 @@
 """Readouts of what the model predicts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from numbers import Integral
+from typing import TypeAlias
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.anchors import FINAL, AnchorLike
+from anchorlens.anchors import FINAL, Anchor, AnchorLike
+from anchorlens.arguments import integer, per_row
 from anchorlens.batch import Batch, require
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts.base import Reading, Readout
+from anchorlens.tokenizing import Tokenizer, decode
+
+#: A token's id or text, or one for each row.
+Tokens: TypeAlias = int | str | Sequence[int | str] | Tensor
 
 
 @dataclass(frozen=True)
@@ -64,105 +73,100 @@ class LogitDiff(Readout):
 
     Args:
         correct: A token id or the text of one token, for all rows or in a list with one for each.
+            Text is tokenised as it would be in that place, so write the space before a word.
         wrong: Likewise.
-        at: Where the prediction is made; by default at the final token.
+        at: Where the prediction is made. By default that is the token before the answer in a row
+            to which `encode` gave one, and otherwise the final token.
     """
 
-    correct: int | str | Sequence[int | str] | Tensor
-    wrong: int | str | Sequence[int | str] | Tensor
-    at: AnchorLike = FINAL
+    correct: Tokens
+    wrong: Tokens
+    at: AnchorLike | None = None
 
     @property
     def label(self) -> str:
         return "logit difference"
 
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
-        correct, wrong = (_token_ids(side, batch) for side in (self.correct, self.wrong))
-        require(correct != wrong, "LogitDiff compares a token with itself")
-        return batch.mask(self.at)
+        mask = _predicting(batch, self.at)
+        correct, wrong = self._tables(batch, mask)
+        require(((correct != wrong) | ~mask).all(-1), "LogitDiff compares a token with itself")
+        return mask
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
-        rows = reading.rows[reading.mask.nonzero()[:, 0]]
+        if (key := ("tokens", self)) not in reading.memo:
+            reading.memo[key] = self._tables(reading.batch, _predicting(reading.batch, self.at))
         correct, wrong = (
-            _predicted(_token_ids(side, reading.batch, rows), reading)
-            for side in (self.correct, self.wrong)
+            _predicted(table[reading.rows][reading.mask], reading) for table in reading.memo[key]
         )
         return reading.mean(ops.pick(reading.values, correct) - ops.pick(reading.values, wrong))
 
+    def _tables(self, batch: Batch, mask: Bool[Tensor, "batch pos"]) -> list[Tensor]:
+        return [_token_ids(side, batch, mask) for side in (self.correct, self.wrong)]
+
+
+def _predicting(batch: Batch, at: AnchorLike | None) -> Bool[Tensor, "batch pos"]:
+    """The tokens of `at`; by default the one that predicts a row's answer, or else its last."""
+    if at is not None or not {"prompt", "question", "answer"} <= batch.anchors.keys():
+        return batch.mask(FINAL if at is None else at)
+    before = batch.mask(Anchor("answer").before.last, allow_empty=True)
+    return torch.where(before.any(-1, keepdim=True), before, batch.mask(FINAL))
+
 
 def _token_ids(
-    given: int | str | Sequence[int | str] | Tensor, batch: Batch, rows: Tensor | None = None
-) -> Int[Tensor, " row"]:
-    listed = given.squeeze().tolist() if hasattr(given, "squeeze") else given
-    listed = [listed] * len(batch) if isinstance(listed, int | str) else listed
+    given: Tokens, batch: Batch, mask: Bool[Tensor, "batch pos"]
+) -> Int[Tensor, "batch pos"]:
+    """At each position of the mask, the id of its row's token."""
+    listed = (
+        np.squeeze(given.tolist()).tolist() if isinstance(given, Tensor | np.ndarray) else given
+    )
+    one = isinstance(listed, Integral | str)
+    listed = [listed] * len(batch) if one else per_row(listed, "Each side of LogitDiff")
     if len(listed) != len(batch):
         raise AnchorlensError(f"LogitDiff has {len(listed)} tokens for {len(batch)} rows.")
-    chosen = listed if rows is None else [listed[row] for row in rows.tolist()]
-    ids = {token: _token_id(token, batch) for token in set(chosen)}
-    return torch.tensor([ids[token] for token in chosen])
+    has_text = any(isinstance(token, str) for token in listed)
+    find = cache(partial(_token_after, _tokenizer(batch))) if has_text else None
+    ids = [
+        find(previous, listed[row])
+        if find and isinstance(listed[row], str)
+        else integer(listed[row], "A token of LogitDiff that is not text")
+        for row, previous in zip(
+            mask.nonzero()[:, 0].tolist(), batch.tokens.cpu()[mask].tolist(), strict=True
+        )
+    ]
+    return torch.zeros(mask.shape, dtype=torch.long).masked_scatter(mask, torch.tensor(ids))
 
 
-def _token_id(token: int | str, batch: Batch) -> int:
-    if not isinstance(token, str):
-        return token
+def _tokenizer(batch: Batch) -> Tokenizer:
     if batch.tokenizer is None:
         raise AnchorlensError("This batch has no tokenizer, so give LogitDiff token ids.")
-    ids = batch.tokenizer.encode(token, add_special_tokens=False)
+    return Tokenizer(batch.tokenizer)
+
+
+def _token_after(tokenizer: Tokenizer, previous: int, text: str) -> int:
+    ids = tokenizer.following(decode(tokenizer.wrapped, [previous]) or "\n", text)
     if len(ids) != 1:
-        raise AnchorlensError(f"{token!r} is {len(ids)} tokens. LogitDiff needs one; try LogProb.")
+        raise AnchorlensError(f"{text!r} is {len(ids)} tokens. LogitDiff needs one; try LogProb.")
     return ids[0]
 
 
 @dataclass(frozen=True)
 class KL(Readout):
-    """KL(untouched ‖ edited) of the next-token distribution, averaged over the tokens of `at`."""
+    """KL(untouched ‖ edited) of the next-token distribution, averaged over the tokens of `at`.
 
-    at: AnchorLike = FINAL
+    By default `at` is as for `LogitDiff`: where the answer is predicted, or else the final token.
+    """
+
+    at: AnchorLike | None = None
+
+    compares = True
 
     @property
     def label(self) -> str:
         return "KL divergence (nats)"
 
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
-        return batch.mask(self.at)
+        return _predicting(batch, self.at)
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
-        reference = reading.untouched() if reading.untouched else reading.values
-        return reading.mean(ops.kl_divergence(reference, reading.values))
-
-
-@dataclass(frozen=True)
-class Metric(Readout):
-    """Any function of the logits. A bare function serves as a readout too.
-
-    Args:
-        function: Takes `[row, pos, vocab]` logits and the `Batch` of just those rows, and returns
-            a value for each row. It is called on a few rows at a time, and `batch.rows` says which.
-        at: The tokens whose logits it needs. The others are not computed, and hold zeros.
-    """
-
-    function: Callable[[Float[Tensor, "row pos vocab"], Batch], Float[Tensor, "row ..."]]
-    at: AnchorLike = "all"
-
-    @property
-    def label(self) -> str:
-        return getattr(self.function, "__name__", "metric").strip("<>")
-
-    def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
-        return batch.mask(self.at)
-
-    def measure(self, reading: Reading) -> Float[Tensor, "row ..."]:
-        result = self.function(reading.spread(reading.values), reading.batch[reading.rows])
-        if not isinstance(result, Tensor) or result.shape[:1] != reading.rows.shape:
-            raise AnchorlensError(
-                f"{self.label}(logits, batch) must return a tensor with one value for each of the "
-                f"{len(reading.rows)} rows that it was given."
-            )
-        return result.float()
-
-
-def as_readout(readout: Readout | Callable[..., Tensor]) -> Readout:
-    """Accept a readout or a function of `(logits, batch)`."""
-    if not isinstance(readout, Readout) and not callable(readout):
-        raise AnchorlensError(f"{readout!r} is not a readout. Try LogProb('answer').")
-    return readout if isinstance(readout, Readout) else Metric(readout)
+        return reading.mean(ops.kl_divergence(reading.untouched(), reading.values))

@@ -1,0 +1,96 @@
+"""A user's own function of some activations, as an edit."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.anchors import AnchorLike
+from anchorlens.edits.base import Change, Context, Edit
+from anchorlens.edits.heads import Heads
+from anchorlens.edits.tokens import Replace, Where, token_change
+from anchorlens.errors import AnchorlensError
+
+
+@dataclass(frozen=True)
+class Transform(Edit):
+    """Your own edit: pass an anchor's activations through a function.
+
+    Args:
+        anchor: The tokens to edit.
+        function: Takes `[token, d_model]` activations (`[token, head, d_head]` at `z`, `k` and `v`)
+            and a `Where`, and returns their replacement. It must treat each token on its own, since
+            which tokens come together depends on batching. A few extra calls check that.
+        site: Where to edit.
+        heads: As for `Knockout`.
+    """
+
+    anchor: AnchorLike
+    function: Replace
+    site: str = "resid_pre"
+    _: KW_ONLY
+    heads: Heads = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise AnchorlensError(
+                "Transform takes an anchor, then a function such as lambda x, where: 2 * x, "
+                "then the site."
+            )
+
+    @property
+    def label(self) -> str:
+        return f"Transform of {self.site} at {self.anchor}"
+
+    def changes(self, context: Context) -> list[Change]:
+        checked_layers: set[int] = set()
+
+        def replace(x: Tensor, where: Where) -> Tensor:
+            where = Where(where.layer, context.batch.rows[where.row], where.index)
+            given = x.clone()
+            new = self._call(given, where)
+            # A function that only looks at the activations has nothing to check.
+            if where.layer not in checked_layers and not (new is given and torch.equal(new, x)):
+                checked_layers.add(where.layer)
+                self._check_tokens_are_independent(x.detach(), where)
+            return new
+
+        return [token_change(context, self.anchor, self.site, self.heads, lambda _: replace)]
+
+    def _call(self, x: Float[Tensor, "token ..."], where: Where) -> Float[Tensor, "..."]:
+        new = self.function(x, where)
+        if not isinstance(new, Tensor) or new.shape not in (x.shape, x.shape[1:], x[:1].shape, ()):
+            got = f"shape {list(new.shape)}" if isinstance(new, Tensor) else repr(new)[:40]
+            raise AnchorlensError(
+                f"A Transform's function must return a tensor of the shape that it was given, "
+                f"{list(x.shape)}, not {got}."
+            )
+        return new
+
+    @torch.no_grad()
+    def _check_tokens_are_independent(self, x: Float[Tensor, "token ..."], where: Where) -> None:
+        """One token must fare the same alone, and between two others."""
+        token = x[-1:]
+        company = torch.cat([3 * token.roll(1, -1) + 1, token, -2 * token.flip(-1) - 1])
+        call = partial(self._middle_token, where)
+        with torch.random.fork_rng([x.device] if x.is_cuda else [], device_type="cuda"):
+            alone = call(token)
+            # A function that draws random numbers differs from itself, and cannot be judged.
+            mixes = _differ(alone, call(company), x) and not _differ(alone, call(token), x)
+        if mixes:
+            raise AnchorlensError(
+                "This Transform's function mixes tokens, as x - x.mean(0) does. Which tokens come "
+                "together depends on batching, so treat each on its own. Compute a mean beforehand "
+                "with read(model, batch, Activations(...)), and look it up with where.row."
+            )
+
+    def _middle_token(self, where: Where, x: Float[Tensor, "token ..."]) -> Float[Tensor, "..."]:
+        same = Where(where.layer, where.row[-1].repeat(len(x)), where.index[-1].repeat(len(x)))
+        return self._call(x.clone(), same).expand_as(x)[len(x) // 2].float()
+
+
+def _differ(one: Tensor, other: Tensor, like: Tensor) -> bool:
+    """Beyond rounding, since a matrix product rounds differently for other numbers of rows."""
+    return bool((one - other).norm() > max(1e-3, 4 * torch.finfo(like.dtype).eps) * one.norm())

@@ -1,0 +1,32 @@
+"""A backward pass that can be run again after it has run out of memory."""
+
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+
+def add_gradients(loss: Float[Tensor, ""]) -> None:
+    """`loss.backward()`, except that a pass which fails leaves every gradient as it was."""
+    earlier = [(leaf, leaf.grad) for leaf in _leaves(loss)]
+    for leaf, _ in earlier:
+        leaf.grad = None
+    finished = False
+    try:
+        # The caller's own graph serves every piece of the batch.
+        loss.backward(retain_graph=True)
+        finished = True
+    finally:
+        for leaf, old in earlier:
+            new = leaf.grad if finished else None
+            leaf.grad = new if old is None else old if new is None else old.add_(new)
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors in which a backward pass from `loss` accumulates gradients."""
+    seen: set[Any] = set()
+    level = {loss.grad_fn} - {None}
+    while level:
+        seen |= level
+        level = {parent for node in level for parent, _ in node.next_functions} - seen - {None}  # type: ignore[union-attr]
+    return [node.variable for node in seen if hasattr(node, "variable")]

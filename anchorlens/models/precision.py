@@ -1,0 +1,64 @@
+"""The last norm and the unembedding of a half-precision model, in fp32.
+
+bf16 has steps of 0.5 near a logit of 100, which is where GPT-2's are. Most effects are smaller.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+HALF = (torch.bfloat16, torch.float16)
+# These refuse to mix dtypes. All other arithmetic promotes to fp32 by itself.
+_STRICT = (
+    functional.layer_norm, functional.rms_norm, torch.layer_norm, torch.rms_norm, torch.addmm,
+    torch.matmul, torch.einsum, Tensor.matmul, Tensor.__matmul__,
+)  # fmt: skip
+_CASTS = (Tensor.to, Tensor.type, Tensor.type_as)
+# How many weights are converted at a time: what a CPU's cache holds, and on a GPU 256 MB.
+_CPU_CHUNK, _GPU_CHUNK = 2**20, 2**26
+
+
+class InFloat32(TorchFunctionMode):
+    """Inside this context, an fp32 activation stays in fp32, and half-precision weights follow."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.linear:
+            return _linear(*args, **kwargs)
+        if func in _STRICT:
+            return func(*map(widened, args), **{key: widened(x) for key, x in kwargs.items()})
+        result = func(*args, **kwargs)
+        if func in _CASTS and args[0].dtype == torch.float32 and _is_half(result):
+            return args[0].to(result.device)
+        return result
+
+
+def widened(value: Any) -> Any:
+    """A half-precision tensor in fp32, and anything else as it is."""
+    return value.float() if _is_half(value) else value
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in HALF
+
+
+def _linear(
+    input: Float[Tensor, "*batch d_in"],
+    weight: Float[Tensor, "d_out d_in"],
+    bias: Float[Tensor, " d_out"] | None = None,
+) -> Float[Tensor, "*batch d_out"]:
+    """A few rows of the weight at a time, since a large vocabulary takes gigabytes in fp32."""
+    size = max(1, (_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // weight.shape[1])
+    x, result = input.float(), input.new_empty(*input.shape[:-1], len(weight), dtype=torch.float32)
+    for start in range(0, len(weight), size):
+        part = slice(start, start + size)
+        shift = None if bias is None else bias[part].float()
+        result[..., part] = functional.linear(x, weight[part].float(), shift)
+    return result

@@ -1,0 +1,116 @@
+"""A user's own function of the logits, as a readout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from anchorlens.anchors import AnchorLike
+from anchorlens.arguments import instance
+from anchorlens.batch import Batch
+from anchorlens.errors import AnchorlensError
+from anchorlens.readouts.base import Reading, Readout
+
+
+@dataclass(frozen=True)
+class Metric(Readout):
+    """Any function of the logits. A bare function serves as a readout too.
+
+    Args:
+        function: Takes `[row, pos, vocab]` logits and the `Batch` of just those rows, and returns
+            a value for each row. It is called on a few rows at a time, and `batch.rows` says which.
+            The batch is on the device of the logits.
+        at: The tokens whose logits it needs. The others are not computed, nor are those of
+            padding, so a result that depends on them is an error.
+    """
+
+    function: Callable[[Float[Tensor, "row pos vocab"], Batch], Float[Tensor, "row ..."]]
+    at: AnchorLike = "all"
+
+    unpacks = True
+
+    @property
+    def label(self) -> str:
+        return getattr(self.function, "__name__", "metric").strip("<>")
+
+    def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
+        return batch.mask(self.at)
+
+    def measure(self, reading: Reading) -> Float[Tensor, "row ..."]:
+        checked, rows = reading.memo.setdefault("checked", set()), set(reading.rows.tolist())
+        if rows <= checked or reading.mask.all():
+            return self._call(reading, 0.0)
+        checked |= rows
+        # NaN in the missing places shows at once if they are read. It would spoil gradients.
+        if not torch.is_grad_enabled():
+            with _NanWatch(*reading.mask.shape) as watch:
+                result = self._call(reading, torch.nan)
+            if watch.whole_row:
+                raise self._reads_too_much()
+            if not (watch.discarded or result.isnan().any()):
+                return result
+        # The function may have multiplied them by zero, or made a choice among them and dropped it.
+        result, vocab = self._call(reading, 0.0), reading.values.shape[-1]
+        noise = 10 * torch.randn(vocab, generator=torch.Generator().manual_seed(0))
+        with torch.no_grad():
+            differs = any(not _same(self._call(reading, fill), result) for fill in (noise, -noise))
+            # A function that draws random numbers differs from itself, and cannot be judged.
+            if differs and _same(self._call(reading, 0.0), result):
+                raise self._reads_too_much()
+        return result
+
+    def _call(self, reading: Reading, fill: float | Tensor) -> Float[Tensor, "row ..."]:
+        batch = reading.batch[reading.rows].to(reading.values.device)
+        result = self.function(reading.spread(reading.values, fill), batch)
+        if not isinstance(result, Tensor) or result.shape[:1] != reading.rows.shape:
+            raise AnchorlensError(
+                f"{self.label}(logits, batch) must return a tensor with one value for each of the "
+                f"{len(reading.rows)} rows that it was given."
+            )
+        return result.float()
+
+    def _reads_too_much(self) -> AnchorlensError:
+        return AnchorlensError(
+            f"{self.label}(logits, batch) reads logits outside at={str(self.at)!r}, or those of "
+            "padding, which are not computed. Widen at=, and pick tokens by anchor, as in "
+            "logits[batch.mask('all.last')]: logits[:, -1] is padding in the shorter rows."
+        )
+
+
+class _NanWatch(TorchFunctionMode):
+    """Notices NaN going into an operation that cannot pass it on, such as `argmax` or `>`."""
+
+    def __init__(self, n_rows: int, width: int) -> None:
+        super().__init__()
+        # With as many rows as positions, the first axis of a tensor could be either.
+        self.n_rows = n_rows if n_rows != width else None
+        self.discarded = self.whole_row = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        outputs = result if isinstance(result, tuple) else [result]
+        if any(isinstance(x, Tensor) and not x.is_floating_point() for x in outputs):
+            for x in tree_leaves(args):
+                if isinstance(x, Tensor) and x.is_floating_point() and (nan := x.isnan()).any():
+                    self.discarded = True
+                    if x.shape[:1] == (self.n_rows,):
+                        self.whole_row |= bool(nan.reshape(len(x), -1).all(-1).any())
+        return result
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, rtol=1e-5, atol=1e-6, equal_nan=True)
+
+
+def as_readout(readout: Readout | Callable[..., Tensor]) -> Readout:
+    """Accept a readout or a function of `(logits, batch)`."""
+    if callable(readout) and not isinstance(readout, Readout | type):
+        return Metric(readout)
+    return instance(readout, "The readout", Readout, "Give one such as LogProb('answer').")  # type: ignore[type-abstract]

@@ -48,14 +48,16 @@ class EffectCurve:
 
     def to_frame(self) -> "DataFrame":
         """A row for each example and step, with `baseline`, `intervened` and `effect`."""
-        columns = {name: getattr(self, name) for name in ("baseline", "intervened", "effect")}
-        return self._table(("example", *self.axes), {n: t.numpy() for n, t in columns.items()})
+        from anchorlens.stats import as_array
+
+        columns = {n: as_array(getattr(self, n), n) for n in ("baseline", "intervened", "effect")}
+        return self._table(("example", *self.axes), columns)
 
     def summary(self) -> "DataFrame":
         """A row for each step: the mean effect, with a 95% band from a bootstrap over examples."""
         from anchorlens.stats import bootstrap_mean
 
-        mean = bootstrap_mean(self.effect.numpy())
+        mean = bootstrap_mean(self.effect)
         return self._table(self.axes, {n: getattr(mean, n) for n in ("value", "low", "high", "n")})
 
     def plot(self) -> "Figure":

@@ -9,8 +9,10 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from anchorlens.arguments import instance
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts import Probes
+from anchorlens.stats import as_array
 
 # A CPU is fastest on a chunk that fits its cache, and a GPU on one that keeps it busy.
 CPU_FLOATS = 2**21
@@ -28,13 +30,28 @@ class Stored(Protocol):
 
 def row_indices(activations: Stored, rows: ArrayLike | None) -> Int[np.ndarray, " row"]:
     """The indices that a mask or a list of rows selects; all of them by default."""
+    if not hasattr(activations, "shape"):
+        raise AnchorlensError(
+            "Activations must be one tensor [example, layer, d], not a "
+            f"{type(activations).__name__}. Take one from a dict; stack a list of layers on axis 1."
+        )
     if len(activations.shape) != 3 or 0 in activations.shape[1:]:
         raise AnchorlensError(
             f"Activations must have the shape [example, layer, d], not {list(activations.shape)}."
         )
     every = np.arange(activations.shape[0])
+    if rows is None:
+        return every
+    chosen = as_array(rows, "rows")
+    if chosen.ndim != 1:
+        raise AnchorlensError(f"`rows` is a mask or a list of indices, not {rows!r:.80}.")
+    if chosen.dtype != bool and len(chosen) == len(every) > 2 and set(chosen.tolist()) <= {0, 1}:
+        raise AnchorlensError(
+            "`rows` holds only 0 and 1, which would be read as indices. "
+            "For a mask, pass booleans: `rows == 1`."
+        )
     try:
-        return every if rows is None else every[np.asarray(rows)]
+        return every[chosen]
     except IndexError as error:
         raise AnchorlensError(f"`rows` does not fit the {len(every)} examples: {error}.") from error
 
@@ -56,6 +73,7 @@ def apply_probes(
     probes: Probes, activations: Stored, rows: ArrayLike | None = None
 ) -> Float[Tensor, "row layer"]:
     """`probes.logits` for activations that need not fit in memory."""
+    instance(probes, "probes", Probes, "Pass the result of fit_probes, or a CrossFit's `.probes`.")
     return project(activations, probes.weight[None], probes.bias[None], rows)[0]
 
 
@@ -72,6 +90,7 @@ def project(
             f"These probes read [layer, d] = {list(weight.shape[1:])}, "
             f"but the activations have {list(activations.shape[1:])}."
         )
+    weight, bias = (part.to("cpu", torch.float32) for part in (weight, bias))
     chunks = layer_chunks(activations, indices)
     parts = [torch.einsum("pld,lrd->prl", weight[:, at], values) for at, values in chunks]
     return torch.cat(parts, -1) + bias[:, None]

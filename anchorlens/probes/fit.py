@@ -86,10 +86,10 @@ def fit_probes(
         activations: `[example, layer, d]`. Anything with `.shape` and `[rows, layer_slice]`
             indexing serves, and is read a few layers at a time.
         labels: Booleans `[example]` or `[example, layer]`. With the second shape, a layer with too
-            few of one class gets a probe of NaNs.
+            few of one class gets a probe of NaNs. Rows are paired by position, not by index.
         site: With `anchor`, where the activations were read.
         groups: A label for each example, such as its subject. A fold never divides a group.
-        rows: A mask or the indices of the examples to train on. No other label is read.
+        rows: A boolean mask or the indices of the examples to train on. No other label is read.
         l2: The strength, `1 / C` in scikit-learn: one number, a tensor with one for each layer, or
             a list to choose from by cross-validated log loss. By default d/64, d/16, ... 16d.
         folds: How many folds that choice uses.

@@ -5,7 +5,9 @@ import pandas as pd
 from jaxtyping import Bool, Int
 from numpy.typing import ArrayLike
 
+from anchorlens.arguments import integer
 from anchorlens.errors import AnchorlensError
+from anchorlens.stats import group_labels
 
 FOLDS = 5
 MIN_CLASS = 3
@@ -13,23 +15,20 @@ MIN_CLASS = 3
 
 def group_codes(groups: ArrayLike | None, rows: int) -> Int[np.ndarray, " row"]:
     """Groups as integers from 0. Without `groups`, each row is its own."""
-    if groups is None:
-        return np.arange(rows)
-    if (shape := np.shape(groups)) != (rows,):
-        raise AnchorlensError(f"There are {rows} examples, but `groups` has shape {list(shape)}.")
-    return pd.factorize(np.asarray(groups), use_na_sentinel=False)[0]
+    return pd.factorize(group_labels(groups, rows), use_na_sentinel=False)[0]
 
 
 def assign_folds(
     labels: Bool[np.ndarray, "row ..."], groups: ArrayLike, folds: int = FOLDS, seed: int = 0
 ) -> Int[np.ndarray, " row"]:
     """A fold for each row. A group stays whole, and each class is spread over the folds."""
-    if folds < 2:
+    if integer(folds, "folds") < 2:
         raise AnchorlensError(f"Cross-validation needs at least 2 folds, not {folds}.")
     group = group_codes(groups, len(labels))
     size = np.bincount(group)
     share = np.bincount(group, labels.reshape(len(labels), -1).mean(1)) / size
-    order = np.lexsort((np.random.default_rng(seed).random(len(size)), share))
+    rng = np.random.default_rng(integer(seed, "seed", 0))
+    order = np.lexsort((rng.random(len(size)), share))
     return (np.argsort(order) % folds)[group]
 
 

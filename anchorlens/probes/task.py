@@ -11,10 +11,12 @@ from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from anchorlens.arguments import number
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.chunks import Stored, layer_chunks, row_indices
 from anchorlens.probes.folds import assign_folds, can_fit, group_codes, require_both_classes
 from anchorlens.probes.solver import Features, Problems, Solution, solve
+from anchorlens.stats import as_array, as_booleans, as_numbers, require_same_order
 
 # Per feature: a standardised row's squared length is d, so one grid suits every width.
 STRENGTHS = (1 / 64, 1 / 16, 1 / 4, 1.0, 4.0, 16.0)
@@ -52,6 +54,7 @@ class Task(NamedTuple):
         folds: int,
         seed: int,
     ) -> "Task":
+        require_same_order(labels=labels, groups=groups, rows=rows)
         indices = row_indices(activations, rows)
         examples, layers, width = activations.shape
         truth = _labels(labels, indices, examples, layers)
@@ -69,9 +72,9 @@ class Task(NamedTuple):
         self, cross_validate: bool, tolerance: float, device: torch.device | str | None
     ) -> Fitted:
         """Solve every layer. Without `cross_validate` there are no folds' probes and no logits."""
-        if not tolerance > 0:
+        if not number(tolerance, "tolerance") > 0:
             raise AnchorlensError(f"The tolerance must be positive, not {tolerance}.")
-        device = device or getattr(self.activations, "device", "cpu")
+        device = getattr(self.activations, "device", "cpu") if device is None else device
         chunks = layer_chunks(self.activations, self.rows, device)
         parts = [self._fit_chunk(*chunk, cross_validate, tolerance) for chunk in chunks]
         fitted = Fitted(*(torch.cat(field) for field in zip(*parts, strict=True)))
@@ -143,15 +146,13 @@ def _standardise(values: Float[Tensor, "layer row d"], at: slice) -> tuple[Tenso
 def _labels(
     labels: ArrayLike, rows: Int[np.ndarray, " row"], examples: int, layers: int
 ) -> Bool[np.ndarray, "row ..."]:
-    given = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+    given = as_array(labels, "labels")
     if given.shape not in ((examples,), (examples, layers)):
         raise AnchorlensError(
             f"Labels must have the shape [{examples}] or [{examples}, {layers}] "
             f"to match the activations, not {list(given.shape)}."
         )
-    if not set(given[rows].flat) <= {0, 1}:
-        raise AnchorlensError("Every label of a training row must be true or false (1 or 0).")
-    return given[rows].astype(bool)
+    return as_booleans(given[rows], "Every label of a training row")
 
 
 def _strengths(l2: Strength, layers: int, width: int) -> Float[Tensor, "layer strength"]:
@@ -159,9 +160,16 @@ def _strengths(l2: Strength, layers: int, width: int) -> Float[Tensor, "layer st
         if l2.shape != (layers,):
             raise AnchorlensError(f"A tensor `l2` needs one strength for each of {layers} layers.")
         table = l2[:, None].float()
+    elif layers > 1 and getattr(l2, "shape", None) == (layers,):
+        raise AnchorlensError(
+            "`l2` is an array with as many entries as there are layers. Pass torch.tensor(l2) "
+            "for one strength at each layer, or list(l2) for strengths to choose from."
+        )
+    elif isinstance(l2, str):
+        raise AnchorlensError(f"`l2` must be a number, not {l2!r}. Leave it out to have it chosen.")
     else:
-        grid = [width * strength for strength in STRENGTHS] if l2 is None else l2
-        table = torch.as_tensor(grid, dtype=torch.float32).reshape(1, -1).expand(layers, -1)
+        grid = [width * strength for strength in STRENGTHS] if l2 is None else as_numbers(l2, "l2")
+        table = torch.tensor(grid, dtype=torch.float32).reshape(1, -1).expand(layers, -1)
     if not (table.numel() and (table > 0).all() and table.isfinite().all()):
         raise AnchorlensError("Every L2 strength must be a positive, finite number.")
     return table

@@ -14,9 +14,16 @@ from numpy.typing import ArrayLike
 from anchorlens import Probes, stats
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.measures import flipped, question_dependence, verdict
-from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS, position
+from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS, names, position
 from anchorlens.pathways.split import lottery
-from anchorlens.pathways.tables import Grid, Tables, best_layer, by_layer, merge_tables
+from anchorlens.pathways.tables import (
+    Grid,
+    Tables,
+    best_layer,
+    by_layer,
+    check_examples,
+    merge_tables,
+)
 from anchorlens.probes import CrossFit, Stored, cross_fit
 from anchorlens.probes.folds import can_fit
 
@@ -165,9 +172,10 @@ def analyse(
     Raises:
         AnchorlensError: If train has too few right or too few wrong answers.
     """
-    checks, names = list(checks), dict.fromkeys([DEFAULT_POSITION, *positions])
-    _validate(examples, arrays, names, checks)
-    probed = {name: Probed(examples, arrays, name, seed) for name in names}
+    checks = names(checks, "checks")
+    positions = dict.fromkeys([DEFAULT_POSITION, *names(positions, "positions")])
+    _validate(examples, arrays, positions, checks)
+    probed = {name: Probed(examples, arrays, name, seed) for name in positions}
     parts = [data.tables() for data in probed.values()]
     default = probed[DEFAULT_POSITION]
     test = ~default.train
@@ -181,16 +189,24 @@ def analyse(
 
 
 def _validate(
-    examples: pd.DataFrame, arrays: Mapping[str, Stored], names: Iterable[str], checks: list[str]
+    examples: pd.DataFrame,
+    arrays: Mapping[str, Stored],
+    positions: Iterable[str],
+    checks: list[str],
 ) -> None:
     if unknown := [check for check in checks if check not in CHECKS]:
         raise AnchorlensError(f"Unknown check {unknown[0]!r}. Choose from {', '.join(CHECKS)}.")
+    check_examples(examples, *["response"] * ("baselines" in checks))
     if set(examples["split"]) != {"train", "test"}:
         raise AnchorlensError(
             f"The {len(examples)} usable rows do not fill both train and test. "
             "Use more rows, about more subjects."
         )
-    needed = [f"{run}{name}" for name in names if position(name) for run in ("", "knockout/")]
+    if examples["id"].duplicated().any():
+        raise AnchorlensError("Some rows share an id. Give each row its own.")
+    if not isinstance(arrays, Mapping):
+        raise AnchorlensError("arrays is a dict: read_untouched(...) | read_knockout(...).")
+    needed = [f"{run}{name}" for name in positions if position(name) for run in ("", "knockout/")]
     for name in needed + ["question_only"] * ("baselines" in checks):
         if name not in arrays or arrays[name].shape[0] != len(examples):
             raise AnchorlensError(

@@ -10,6 +10,8 @@ from typing import Literal
 
 import pandas as pd
 
+from anchorlens.arguments import instance, one_of
+from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.positions import DEFAULT_POSITION
 from anchorlens.pathways.reading import (
@@ -228,10 +230,20 @@ def findings(
     summary: pd.DataFrame, dataset: str | None = None, position: str = DEFAULT_POSITION
 ) -> list[Finding]:
     """Judge every claim from one model's `summary`, on one data set or on each in turn."""
-    lines = where(summary, position=position, **({"dataset": dataset} if dataset else {}))
+    lines = instance(summary, "summary", pd.DataFrame, "Pass study.summary.")
+    if lines.empty:
+        return []
+    if dataset:
+        lines = where(lines, dataset=one_of(dataset, "dataset", lines["dataset"].unique()))
+    lines = where(lines, position=one_of(position, "position", lines["position"].dropna().unique()))
     found = []
     for name, own in lines.groupby("dataset", sort=False):
-        layer = int(where(own, measure="chosen_layer")["layer"].iloc[0])
+        if len(chosen := where(own, measure="chosen_layer")) != 1:
+            raise AnchorlensError(
+                f"The summary has {len(chosen)} chosen layers for {name}. Pass the whole summary "
+                "of one run."
+            )
+        layer = int(chosen["layer"].iloc[0])
         found += _judge(str(name), Reading(where(own, layer=layer), layer))
     return found
 

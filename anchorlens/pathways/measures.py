@@ -4,22 +4,47 @@ import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from anchorlens.errors import AnchorlensError
+from anchorlens.stats import as_array, as_booleans, as_numbers, as_probabilities, require_same_order
+
 Q_ANCHORED, A_ANCHORED, ALL = "Q-Anchored", "A-Anchored", "all"
 
 
 def verdict(p_correct: ArrayLike) -> Bool[np.ndarray, "*shape"]:
     """Whether the probe judges the answer correct."""
-    return np.asarray(p_correct) > 0.5
+    return as_probabilities(p_correct, "P(correct)") > 0.5
 
 
 def flipped(before: ArrayLike, after: ArrayLike) -> Bool[np.ndarray, "*shape"]:
     """Whether the verdict changed. Under knockout, this is what makes an example Q-Anchored."""
+    before, after = _paired(before, after)
+    if (np.isnan(before) != np.isnan(after)).any():
+        raise AnchorlensError(
+            "Some rows have a probability in only one of before and after, and NaN in the other. "
+            "Leave them out. If the model runs in float16, use bfloat16 or float32."
+        )
     return verdict(before) != verdict(after)
 
 
 def delta_p(before: ArrayLike, after: ArrayLike) -> Float[np.ndarray, "*shape"]:
     """The change, in points, of the probability of the verdict that the probe gave before."""
-    return np.where(verdict(before), 100, -100) * (np.asarray(after) - np.asarray(before))
+    before, after = _paired(before, after)
+    return np.where(verdict(before), 100, -100) * (after - before)
+
+
+def _paired(
+    before: ArrayLike, after: ArrayLike
+) -> tuple[Float[np.ndarray, "*#shape"], Float[np.ndarray, "*#shape"]]:
+    require_same_order(before=before, after=after)
+    one, other = as_probabilities(before, "before"), as_probabilities(after, "after")
+    # Broadcasting [example] against [example, 1] would pair every row with every other.
+    fit = all(a == b or 1 in (a, b) for a, b in zip(one.shape, other.shape, strict=False))
+    if not fit or 0 < one.ndim != other.ndim > 0:
+        raise AnchorlensError(
+            f"before and after must have the same axes, not the shapes {list(one.shape)} and "
+            f"{list(other.shape)}."
+        )
+    return one, other
 
 
 def question_dependence(
@@ -43,10 +68,13 @@ def question_dependence(
     Returns:
         From 0 (the whole margin is kept) to 1 (it is gone or reversed).
     """
+    require_same_order(correct=correct, train=train)
+    train = as_booleans(train, "train")
+    right = as_booleans(as_array(correct, "correct")[train], "correct")
 
     def margin(logits: np.ndarray) -> np.ndarray:
-        return logits - (logits[train & correct].mean(0) + logits[train & ~correct].mean(0)) / 2
+        return logits - (logits[train][right].mean(0) + logits[train][~right].mean(0)) / 2
 
-    had, has = margin(before), margin(after)
+    had, has = margin(as_numbers(before, "before")), margin(as_numbers(after, "after"))
     kept = np.divide(has, had, out=np.ones_like(had), where=had != 0)
     return np.clip(1 - kept, 0, 1)

@@ -27,7 +27,7 @@ def read_untouched(
     model: Any, batch: Batch, positions: Iterable[str] = POSITIONS
 ) -> dict[str, Float[Tensor, "example layer d_model"]]:
     """Activations at each position, and as `question_only` at the prompt's end, in one pass."""
-    readouts = {name: position(name) for name in positions}
+    readouts = {name: position(name) for name in names(positions, "positions")}
     # A thought lies between the prompt and the answer, and would give the answer away.
     prompt = Anchor("prompt") if "prompt" in batch.anchors else Anchor("answer").before
     return read(model, batch, {**readouts, "question_only": Activations("mlp_out", prompt.last)})
@@ -37,7 +37,8 @@ def read_knockout(
     model: Any, batch: Batch, positions: Iterable[str] = POSITIONS
 ) -> dict[str, Float[Tensor, "example layer d_model"]]:
     """Activations under `knockout`, named `knockout/<position>`, in one pass."""
-    return knockout(model, batch, {f"knockout/{name}": position(name) for name in positions})
+    readouts = {f"knockout/{name}": position(name) for name in names(positions, "positions")}
+    return knockout(model, batch, readouts)
 
 
 def probes_at(
@@ -52,3 +53,10 @@ def position(name: str) -> Activations:
     if name not in POSITIONS:
         raise AnchorlensError(f"Unknown position {name!r}. Choose from {', '.join(POSITIONS)}.")
     return POSITIONS[name]
+
+
+def names(given: str | Iterable[str], argument: str) -> list[str]:
+    """One name or several, as a list."""
+    if not isinstance(given, Iterable):
+        raise AnchorlensError(f"{argument} is a name or a list of names, not {given!r:.80}.")
+    return [given] if isinstance(given, str) else list(given)

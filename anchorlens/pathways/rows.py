@@ -152,8 +152,9 @@ class Rows:
 def each_rows(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> Iterator[tuple[str, Rows]]:
     """Each analysed data set's name with its test rows, once for each position."""
     test = where(tables["examples"], split="test")
+    test = usable(test) if "excluded" in test else test
     filled = [name for name in TABLES if len(tables.get(name, ()))]
-    for dataset, examples in usable(test).groupby("dataset", sort=False):
+    for dataset, examples in test.groupby("dataset", sort=False):
         own = merge_tables([{name: where(tables[name], dataset=dataset) for name in filled}])
         for position in own["layers"]["position"].unique():
             yield str(dataset), Rows(examples, own, position, seed)

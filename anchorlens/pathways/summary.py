@@ -8,6 +8,7 @@ import pandas as pd
 from jaxtyping import Float, Shaped
 
 from anchorlens import stats
+from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.measures import ALL, delta_p, flipped, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION
 from anchorlens.pathways.rows import DELTA_BINS, Lines, Rows, each_rows, has_values, lines_of
@@ -40,6 +41,13 @@ def summarize(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> pd.DataFrame
         (a bin or a head), with `value`, `low`, `high` and the number of rows `n`. A group with no
         members at a layer has NaN and `n` 0. A measure that was not run has no lines.
     """
+    if not isinstance(tables, Mapping) or "examples" not in tables:
+        raise AnchorlensError('summarize takes a dict: {"examples": examples, **analysis.tables}.')
+    if len(tables.get("effects", ())) and not len(tables.get("layers", ())):
+        raise AnchorlensError(
+            "The table layers is missing. Pass all of analysis.tables; a finished study already "
+            "has its study.summary."
+        )
     parts = []
     for dataset, rows in each_rows(tables, seed):
         sections = SECTIONS if rows.position == DEFAULT_POSITION else SECTIONS[:2]
@@ -146,7 +154,8 @@ SECTIONS = (
 
 
 def _flips(before: Grid, after: Grid) -> Grid:
-    return np.where(np.isnan(after), np.nan, flipped(before, after))
+    absent = np.isnan(before + after)
+    return np.where(absent, np.nan, flipped(*np.where(absent, 0, [before, after])))
 
 
 def _contrast(rows: Rows, series: str, difference: Grid) -> Lines:

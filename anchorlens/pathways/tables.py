@@ -8,6 +8,10 @@ import pandas as pd
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
+from anchorlens.arguments import instance
+from anchorlens.errors import AnchorlensError
+from anchorlens.stats import as_booleans
+
 Tables = dict[str, pd.DataFrame]
 Grid = Float[np.ndarray, "example layer"]
 
@@ -30,6 +34,8 @@ TABLES = {
 def merge_tables(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Tables:
     """Join the tables of several stages or shards. Each of `TABLES` is there, empty or not."""
     parts = list(parts)
+    if not all(isinstance(part, Mapping) for part in parts):
+        raise AnchorlensError("merge_tables takes a list of dicts, such as [analysis.tables, ...].")
     return {
         name: _concat([part[name] for part in parts if len(part.get(name, ()))], columns)
         for name, columns in TABLES.items()
@@ -58,7 +64,10 @@ def by_layer(rows: pd.DataFrame, **columns: str | ArrayLike) -> pd.DataFrame:
 
 def to_array(table: pd.DataFrame, column: str, ids: pd.Series, layers: int) -> Grid:
     """The inverse of `by_layer` for the rows named by `ids`, with NaN where there is no line."""
-    rows = pd.Index(ids).get_indexer(table["id"])
+    stored = table["id"]
+    if pd.api.types.is_numeric_dtype(ids):  # Most of `TABLES` hold such ids as text.
+        ids, stored = ids.astype(str), stored.astype(str)
+    rows = pd.Index(ids).get_indexer(stored)
     found, array = rows >= 0, np.full((len(ids), layers), np.nan)
     array[rows[found], table["layer"].to_numpy(int)[found]] = table[column].to_numpy()[found]
     return array
@@ -74,6 +83,27 @@ def where(table: pd.DataFrame, **values: object) -> pd.DataFrame:
 def usable(examples: pd.DataFrame) -> pd.DataFrame:
     """The rows that are not excluded."""
     return examples[examples["excluded"].isna()].reset_index(drop=True)
+
+
+def check_examples(examples: pd.DataFrame, *more: str) -> None:
+    """Refuse a table that is not one data set's graded rows, each in train or test."""
+    instance(examples, "The table of examples", pd.DataFrame, "Pass a pandas DataFrame.")
+    needed = ("id", "dataset", "correct", "group", "split", *more)
+    if missing := [column for column in dict.fromkeys(needed) if column not in examples]:
+        raise AnchorlensError(f"The table lacks the columns {', '.join(missing)}.")
+    if examples["correct"].isna().any():
+        raise AnchorlensError("Every row must be graded. Leave out the excluded rows.")
+    as_booleans(examples["correct"], "The column correct")
+    if others := set(examples["split"]) - {"train", "test"}:
+        raise AnchorlensError(
+            f"The column split must hold 'train' or 'test', not {min(map(repr, others))}. "
+            "Rename those rows or leave them out."
+        )
+    if examples["dataset"].nunique() > 1:
+        raise AnchorlensError(
+            "The table holds several data sets. Pass one at a time, or give them one name in the "
+            "column dataset to pool them."
+        )
 
 
 def skip(rows: pd.DataFrame, experiment: str, reason: str) -> Tables:

@@ -1,5 +1,6 @@
 """From questions to answers and activations, a shard at a time."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,27 @@ from torch import Tensor
 
 import anchorlens as al
 from anchorlens import qa
+from anchorlens.arguments import per_row
+from anchorlens.detect.evidence import in_memory
 from anchorlens.detect.features import collect
 from anchorlens.engine.settings import progress_bar
 from anchorlens.errors import AnchorlensError
+from anchorlens.stats import require_same_order
 
 # As many rows as `reuse` remembers the generation of.
 SHARD_ROWS = 256
+
+# What a table may hold about its responses, which is not true of other responses.
+_OF_RESPONSE = ["response_tokens", "answer_span", "correct", "excluded"]
 
 Shard = tuple[pd.DataFrame, Mapping[str, Tensor]]
 
 
 def as_rows(questions: Any, responses: str | Sequence[str] | None = None) -> pd.DataFrame:
     """A table from one question, a list of them, or a table; with `responses` as a column."""
+    require_same_order(questions=questions, responses=responses)
+    if isinstance(questions, str | Path) and os.path.isfile(questions):
+        raise AnchorlensError(f"{questions} is a file, not a question. Read it with qa.load.")
     if hasattr(questions, "to_pandas"):
         questions = questions.to_pandas()
     if not isinstance(questions, pd.DataFrame):
@@ -32,6 +42,11 @@ def as_rows(questions: Any, responses: str | Sequence[str] | None = None) -> pd.
         return questions
     if len(texts := _texts(responses, "response")) != len(questions):
         raise AnchorlensError(f"There are {len(questions)} questions but {len(texts)} responses.")
+    if "response" in questions:
+        pairs = zip(questions["response"], texts, strict=True)
+        replaced = np.array([isinstance(old, str) and old != new for old, new in pairs])
+        stale = questions.filter(items=_OF_RESPONSE).astype(object)
+        questions = questions.assign(**{name: stale[name].mask(replaced) for name in stale})
     return questions.assign(response=texts)
 
 
@@ -56,7 +71,7 @@ def spill(shards: Iterator[Shard], folder: Path) -> tuple[pd.DataFrame, dict[str
         for name, values in arrays.items():
             shapes[name] = values.shape[1:]
             with (folder / name.replace("/", ".")).open("ab") as file:
-                values.numpy().tofile(file)
+                in_memory(values).numpy().tofile(file)
     return pd.concat(tables, ignore_index=True), {
         name: np.memmap(folder / name.replace("/", "."), np.float32, "r").reshape(-1, *shape)
         for name, shape in shapes.items()
@@ -64,7 +79,7 @@ def spill(shards: Iterator[Shard], folder: Path) -> tuple[pd.DataFrame, dict[str
 
 
 def _texts(given: Any, kind: str) -> list[str]:
-    texts = list(given) if np.iterable(given) and not isinstance(given, str | dict) else [given]
+    texts = [given] if isinstance(given, str) else per_row(given, f"{kind}s")
     if others := [text for text in texts if not isinstance(text, str)]:
         raise AnchorlensError(f"Each {kind} must be text, not a {type(others[0]).__name__}.")
     return texts

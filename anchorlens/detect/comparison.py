@@ -9,6 +9,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from anchorlens import stats
+from anchorlens.arguments import instance, integers
 from anchorlens.detect import baselines, mixture
 from anchorlens.detect.baselines import Scored
 from anchorlens.detect.evidence import Evidence
@@ -67,11 +68,19 @@ def compare(
         seeds: Each deals the folds that choose layers and strengths, and draws the ablations.
             The split stays as it is.
     """
-    test = evidence.test
+    test = instance(evidence, "evidence", Evidence, "Pass Evidence(table, arrays).").test
+    if not np.iterable(seeds):
+        raise AnchorlensError(f"seeds is a list, such as [0] or range(3), not {seeds!r}.")
+    seeds = integers(seeds, "seeds")
     if not (seeds and test.any()):
         raise AnchorlensError("A comparison needs a seed and test rows. Use more rows.")
-    fixed = {**(given or {}), **baselines.token_scores(evidence.table)}
-    scores = {name: _by_seed(name, values, len(test))[test] for name, values in fixed.items()}
+    if not isinstance(given, Mapping | pd.DataFrame | None):
+        raise AnchorlensError('given is a dict of scores by method, such as {"mine": scores}.')
+    given, tokens = {} if given is None else dict(given), baselines.token_scores(evidence.table)
+    if taken := given.keys() & {*tokens, *TRAINED, "default"}:
+        raise AnchorlensError(f"{min(taken)!r} is built in. Give your method a name of its own.")
+    fixed = {**given, **tokens}
+    scores = {name: _by_seed(name, values, evidence.table)[test] for name, values in fixed.items()}
     runs, scorers = zip(*(_fit_all(evidence.blind(seed)) for seed in seeds), strict=True)
     scores |= {name: np.stack([run[name].scores[test] for run in runs], 1) for name in runs[0]}
     rows = evidence.table[test].astype({"correct": bool})
@@ -90,6 +99,11 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
     """
     lines = []
     for source, scorer in scorers.items():
+        instance(scorer, f"scorers[{source!r}]", Scorer, "Pass its `.scorer`.")
+        if source not in evidence:
+            raise AnchorlensError(
+                f"evidence needs {source!r} too, to tell which subjects its scorer was fitted on."
+            )
         for target, data in evidence.items():
             seen = data.test & _shares_group(data.table, evidence[source])
             rows = data.table[fresh := data.test & ~seen]
@@ -106,11 +120,20 @@ def _fit_all(data: Probed) -> tuple[dict[str, Scored], Scorer]:
     return run | {"default": Scored(scorer.p_correct(data.examples, data.arrays))}, scorer
 
 
-def _by_seed(name: str, values: ArrayLike, examples: int) -> Float[np.ndarray, "example seed"]:
-    array = np.asarray(values, float)
-    if array.shape[:1] != (examples,) or name in (*TRAINED, "default"):
-        raise AnchorlensError(f"{name!r} needs a name of its own and scores for {examples} rows.")
-    return array.reshape(examples, -1)
+def _by_seed(
+    name: str, values: ArrayLike, table: pd.DataFrame
+) -> Float[np.ndarray, "example seed"]:
+    stats.require_same_order(table=table, scores=values)
+    read = stats.as_probabilities if name in _PROBABILITIES else stats.as_numbers
+    array = read(values, repr(name)).astype(float)
+    if array.shape[:1] != (len(table),):
+        raise AnchorlensError(f"{name!r} needs scores for all {len(table)} rows, train and test.")
+    if array.shape[1:] == (2,) and np.allclose(array.sum(1), 1) and array.std() > 0:
+        raise AnchorlensError(
+            f"{name!r} has a column for each class, which would be read as two seeds. "
+            "Pass the column of P(correct) alone."
+        )
+    return array.reshape(len(table), -1)
 
 
 def _measure(rows: pd.DataFrame, scores: Scores) -> pd.DataFrame:

@@ -13,12 +13,14 @@ import numpy as np
 import pandas as pd
 
 from anchorlens import Template, qa
+from anchorlens.arguments import integer, number
 from anchorlens.detect import storage
 from anchorlens.detect.asking import as_rows, ask, spill
 from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.provenance import Provenance
 from anchorlens.detect.scorer import Scorer
 from anchorlens.errors import AnchorlensError
+from anchorlens.models import tokenizer_of
 from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.tables import usable
@@ -68,7 +70,8 @@ class Detector:
         Raises:
             AnchorlensError: If too few answers are right, or too few are wrong.
         """
-        prompt = qa.choose_prompt(model.tokenizer, prompt)
+        seed = integer(seed, "seed", 0)
+        prompt = qa.choose_prompt(tokenizer_of(model), prompt)
         with TemporaryDirectory() as folder:
             shards = ask(model, as_rows(qa.load(data)), prompt, judge)
             scorer, excluded = _fit_scorer(*spill(shards, Path(folder)), seed)
@@ -90,8 +93,9 @@ class Detector:
             model: The model that the detector was fitted on.
             questions: One question, a list, or a `DataFrame` or `Dataset` with a `question` column.
                 Subjects, spans and responses in a table are used as they are.
-            responses: One for each question. Without them, the model answers.
-            threshold: From `abstention`. Adds the column `answered`.
+            responses: One for each question. Without them, the model answers. One that replaces a
+                table's response also discards that response's span, tokens and grade.
+            threshold: From 0 to 1, such as an `Abstention`'s. Adds the column `answered`.
             prompt: The detector's own is always used. Give yours to have a mismatch refused.
             judge: As for `fit`.
 
@@ -105,7 +109,9 @@ class Detector:
             AnchorlensError: For another model, weight processing or template.
         """
         rows = as_rows(questions, responses)
-        if prompt is not None and qa.choose_prompt(model.tokenizer, prompt) != self.prompt:
+        if threshold is not None and threshold != np.inf:  # Abstention's, when none is safe.
+            threshold = number(threshold, "threshold", 0, 1)
+        if prompt is not None and qa.choose_prompt(tokenizer_of(model), prompt) != self.prompt:
             raise AnchorlensError(
                 "This detector was fitted under another template. Leave out `prompt` to use its "
                 "own, or fit a new detector."
@@ -124,12 +130,12 @@ class Detector:
             "prompt": json.loads(self.prompt.to_json()),
             "excluded": dict(self.excluded),
         }
-        storage.write(Path(folder), settings, self.scorer.tensors())
+        storage.write(Path(folder).expanduser(), settings, self.scorer.tensors())
 
     @classmethod
     def load(cls, folder: str | Path) -> "Detector":
         """Open a saved detector. One of a newer format is refused."""
-        settings, tensors = storage.read(Path(folder))
+        settings, tensors = storage.read(Path(folder).expanduser())
         try:
             prompt = qa.Prompt.from_json(json.dumps(settings["prompt"]))
             provenance = Provenance(**settings["provenance"])
@@ -143,11 +149,11 @@ class Detector:
         exact, pathway = np.full((2, len(table)), None)
         if kept.any():
             p_correct[kept] = self.scorer.p_correct(rows := table[kept], arrays)
+            if np.isnan(p_correct[kept]).any():
+                raise AnchorlensError("Some activations are not finite. Use bfloat16 or float32.")
             pathway[kept] = np.where(self.scorer.q_anchored(arrays), Q_ANCHORED, A_ANCHORED)
             spans = zip(rows["response"], rows["answer_span"], strict=True)
             exact[kept] = [response[start:end] for response, (start, end) in spans]
-        if np.isnan(p_correct[kept]).any():
-            raise AnchorlensError("Some activations are not finite. Use bfloat16 or float32.")
         return table.assign(exact_answer=exact, p_correct=p_correct, pathway=pathway)
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from torch import Tensor
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION
 from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.tables import check_examples
 from anchorlens.probes import Stored
 
 # The only columns that a fit sees. Gold answers are not among them.
@@ -31,19 +33,10 @@ class Evidence:
     arrays: Mapping[str, Stored]
 
     def __post_init__(self) -> None:
-        if missing := [
-            c for c in ("id", "dataset", "question", "correct", *_VISIBLE) if c not in self.table
-        ]:
-            raise AnchorlensError(f"The table lacks the columns {', '.join(missing)}.")
-        if self.table["correct"].isna().any():
-            raise AnchorlensError("Every row must be graded. Leave out the excluded rows.")
+        check_examples(self.table, "question", *_VISIBLE)
         if (self.table.groupby("group")["split"].nunique() > 1).any():
             raise AnchorlensError("Train and test share a group. Use pathways.split_by_subject.")
-        for name, array in self.arrays.items():
-            if array.shape[0] != len(self.table):
-                raise AnchorlensError(
-                    f"The table has {len(self.table)} rows, but {name!r} has {array.shape[0]}."
-                )
+        require_same_rows(self.table, self.arrays)
 
     @property
     def test(self) -> Bool[np.ndarray, " example"]:
@@ -57,7 +50,23 @@ class Evidence:
         return Probed(table, self.arrays, DEFAULT_POSITION, seed)
 
 
+def require_same_rows(table: pd.DataFrame, arrays: Mapping[str, Stored]) -> None:
+    """Refuse activations that do not have a row for each row of the table."""
+    if not isinstance(arrays, Mapping):
+        raise AnchorlensError("arrays is a dict of activations by name. See detect.collect.")
+    for name, array in arrays.items():
+        if array.shape[0] != len(table):
+            raise AnchorlensError(
+                f"The table has {len(table)} rows, but {name!r} has {array.shape[0]}."
+            )
+
+
 def one_layer(activations: Stored, layer: int) -> Float[Tensor, "example 1 d"]:
     """One layer of stored activations, in memory."""
     rows = np.arange(activations.shape[0])
-    return torch.as_tensor(activations[rows, layer : layer + 1]).float()
+    return in_memory(activations[rows, layer : layer + 1])
+
+
+def in_memory(values: Any) -> Float[Tensor, "*shape"]:
+    """Part of some stored activations, in fp32 on the CPU, where detectors are fitted."""
+    return torch.as_tensor(values).detach().to("cpu", torch.float32)

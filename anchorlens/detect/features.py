@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import Activations, Anchor, Batch, read
+from anchorlens.detect.evidence import in_memory
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS, read_knockout
 from anchorlens.probes import Stored
@@ -35,6 +36,7 @@ def collect(
 
     Inside `reuse`, after `qa.answer`, the knockout is the only pass that costs much.
     """
+    have = [have] if isinstance(have, str) else have
     wanted = {name: readout for name, readout in UNTOUCHED.items() if name not in have}
     arrays = read(model, batch, wanted) if wanted else {}
     return (
@@ -62,8 +64,7 @@ class View:
 
     def __getitem__(self, index: Any) -> Any:
         return sum(
-            sign * torch.as_tensor(named(self.arrays, name)[index]).float()
-            for name, sign in self.signs.items()
+            sign * in_memory(named(self.arrays, name)[index]) for name, sign in self.signs.items()
         )
 
 

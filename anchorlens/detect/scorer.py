@@ -18,6 +18,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from anchorlens import Probes
+from anchorlens.arguments import instance
+from anchorlens.detect.evidence import require_same_rows
 from anchorlens.detect.features import KNOCKED_OUT, VIEWS, View, confidence, named
 from anchorlens.pathways import DEFAULT_POSITION, flipped, probes_at
 from anchorlens.pathways.analysis import Probed
@@ -52,6 +54,7 @@ class Scorer:
     @classmethod
     def fit(cls, data: Probed) -> "Scorer":
         """Fit on the train rows of `Evidence.blind()`."""
+        instance(data, "data", Probed, "Pass evidence.blind().")
         pooled, biases, logits = zip(*(_pool(data, signs) for signs in VIEWS), strict=True)
         inputs = torch.column_stack([*logits, confidence(data.examples[data.train])])
         labels, groups = data.correct[data.train], data.examples["group"][data.train]
@@ -68,6 +71,7 @@ class Scorer:
         self, table: pd.DataFrame, arrays: Mapping[str, Stored]
     ) -> Float[np.ndarray, " example"]:
         """The chance that each answer is right, given its row and its activations."""
+        require_same_rows(table, {name: named(arrays, name) for name in self.weights})
         logits = confidence(table) @ self.confidence_weight + self.bias
         for name, weight in sorted(self.weights.items()):
             probes = Probes(weight, weight.new_zeros(len(weight)))

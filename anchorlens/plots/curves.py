@@ -1,10 +1,11 @@
 """The figure of a sweep."""
 
-from typing import TYPE_CHECKING
-
 import pandas as pd
 import plotly.graph_objects as go
 
+from anchorlens.arguments import flag, instance
+from anchorlens.curves import EffectCurve
+from anchorlens.errors import AnchorlensError
 from anchorlens.plots import marks
 from anchorlens.plots.canvas import (
     CELLS,
@@ -18,13 +19,10 @@ from anchorlens.plots.canvas import (
 )
 from anchorlens.plots.style import PALETTE, Stroke, plain
 
-if TYPE_CHECKING:
-    from anchorlens.curves import EffectCurve
-
 _DIGITS = ".3~g"
 
 
-def plot_curve(curve: "EffectCurve", *, lines: bool = False) -> go.Figure:
+def plot_curve(curve: EffectCurve, *, lines: bool = False) -> go.Figure:
     """The mean effect of a sweep.
 
     Args:
@@ -32,6 +30,9 @@ def plot_curve(curve: "EffectCurve", *, lines: bool = False) -> go.Figure:
             layer and head, gives a heat map on a scale that is centred on zero.
         lines: Draw a sweep over anchors as one line for each anchor instead.
     """
+    instance(curve, "curve", EffectCurve, "Pass one result of sweep or attribute.")
+    if flag(lines, "lines") and "head" in curve.axes:
+        raise AnchorlensError("A sweep by head is drawn as a heat map. Leave out lines=True.")
     table = curve.summary()
     title = f"{curve.title} (estimate)" if curve.estimate else curve.title
     if "head" in curve.axes:

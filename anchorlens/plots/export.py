@@ -6,15 +6,18 @@ from pathlib import Path
 
 import pandas as pd
 import plotly.graph_objects as go
+from plotly.basedatatypes import BaseFigure
 
+from anchorlens.arguments import instance, number
 from anchorlens.errors import AnchorlensError
 
 _FORMATS = (".svg", ".png", ".pdf")
+_FIGURE = "Pass a Plotly figure, such as curve.plot() or study.figure(name)."
 
 
 def to_frame(figure: go.Figure) -> pd.DataFrame:
     """The rows that a figure was drawn from, with NaN where it has a gap."""
-    meta = figure.layout.meta
+    meta = instance(figure, "figure", BaseFigure, _FIGURE).layout.meta
     if not isinstance(meta, dict) or "table" not in meta:
         raise AnchorlensError("This figure holds no table: it was not drawn by anchorlens.")
     table = pd.DataFrame(meta["table"])
@@ -38,10 +41,16 @@ def save(
         height: In pixels. The default is the figure's own.
         scale: The pixels of a PNG for each of those pixels.
     """
-    path = Path(path)
+    instance(figure, "figure", BaseFigure, _FIGURE)
+    path = Path(path).expanduser()
     suffix = path.suffix.lower()
     if suffix not in _FORMATS:
         raise AnchorlensError(f"Cannot write {path.name}: end it in one of {', '.join(_FORMATS)}.")
+    # These bounds catch inches and dots per inch, which is what Matplotlib takes.
+    for name, size in {"width": width, "height": height}.items():
+        if size is not None:
+            number(size, f"{name}, in pixels,", 50)
+    number(scale, "scale, a multiple of the width and height,", 0.1, 50)
     if find_spec("kaleido") is None:
         raise AnchorlensError("Saving a figure needs Kaleido: pip install kaleido.")
     width = width or figure.layout.width or 440 + 200 * (figure.layout.grid.columns or 1)

@@ -1,10 +1,12 @@
 """A named figure of a study, from its table."""
 
+import re
 from collections.abc import Mapping
 
 import pandas as pd
 import plotly.graph_objects as go
 
+from anchorlens.arguments import flag, instance
 from anchorlens.errors import AnchorlensError
 from anchorlens.plots.canvas import to_figure
 from anchorlens.plots.catalog import CHARTS
@@ -28,7 +30,7 @@ def figure(
         name: Which figure.
         table: A study's `summary`, or for `detectors` and `transfer` the table of that name.
             The tables of several runs may be concatenated.
-        dataset: Draw this data set alone.
+        dataset: Draw this data set alone; in `transfer`, the detector that was fitted on it.
         position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
         depth: Put relative depth on the x axis instead of the layer.
         colours: Hex colours for data sets, in place of the usual ones.
@@ -37,6 +39,7 @@ def figure(
         AnchorlensError: If the table does not hold what the figure needs.
     """
     chart = find_chart(name)
+    instance(table, "table", pd.DataFrame, f"Pass study.{chart.source}.")
     missing = [
         column for column in (*chart.keys, chart.value, "low", "high", "n") if column not in table
     ]
@@ -50,22 +53,40 @@ def figure(
         raise AnchorlensError(f"Nothing was measured for the figure {name!r} in this study.")
     if by_position(rows):
         rows = _only(rows, "position", position or DEFAULT_POSITION, name)
-    if dataset is not None and "dataset" in rows:
-        rows = _only(rows, "dataset", dataset, name)
+    elif position not in (None, DEFAULT_POSITION):
+        raise AnchorlensError(f"The figure {name!r} has no choice of position. Leave it out.")
+    if dataset is not None:
+        rows = _only(rows, "fitted_on" if "fitted_on" in chart.keys else "dataset", dataset, name)
     _refuse_repeats(rows, chart)
-    return to_figure(chart.draw(rows, View.of(table, depth, colours)))
+    if colours is not None:
+        _check_colours(colours, table)
+    return to_figure(chart.draw(rows, View.of(table, flag(depth, "depth"), colours)))
 
 
 def find_chart(name: str) -> Chart:
     """The definition of a figure."""
-    if name not in CHARTS:
-        raise AnchorlensError(f"There is no figure {name!r}. Choose from {', '.join(CHARTS)}.")
+    if not isinstance(name, str) or name not in CHARTS:
+        raise AnchorlensError(f"There is no figure {name!r:.80}. Choose from {', '.join(CHARTS)}.")
     return CHARTS[name]
 
 
 def by_position(rows: pd.DataFrame) -> bool:
     """Whether the rows depend on the probe position, which a detector's do not."""
     return "position" in rows and bool(rows["position"].notna().any())
+
+
+def _check_colours(colours: Mapping[str, str], table: pd.DataFrame) -> None:
+    """Names that the table lacks are allowed beside others, so one dict can serve many tables."""
+    if not isinstance(colours, Mapping) or not all(
+        re.fullmatch("#([0-9a-fA-F]{3}){1,2}", str(colour)) for colour in colours.values()
+    ):
+        raise AnchorlensError(
+            f"colours is a dict of hex colours such as {{'nq': '#0072b2'}}, not {colours!r:.80}."
+        )
+    if colours and "dataset" in table and not table["dataset"].isin(list(colours)).any():
+        raise AnchorlensError(
+            f"colours names none of the data sets: {', '.join(table['dataset'].unique())}."
+        )
 
 
 def _refuse_repeats(rows: pd.DataFrame, chart: Chart) -> None:

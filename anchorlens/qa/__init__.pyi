@@ -13,6 +13,7 @@ from .prompts import choose_prompt as choose_prompt
 from .refusals import is_abstention as is_abstention
 from .sources import DEFAULT_SOURCE as DEFAULT_SOURCE
 from .sources import SOURCES as SOURCES
+from .sources import columns_used as columns_used
 from .sources import dataset_name as dataset_name
 from .sources import load as load
 from .subjects import question_spans as question_spans

@@ -6,11 +6,14 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from datetime import datetime, time
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import regex
 
 from anchorlens.errors import AnchorlensError
 
@@ -20,9 +23,18 @@ _LABELS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "correct", "right"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"], False),
 }
-_BLANKS = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_SHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+_BLANKS = {"", "na", "n/a", "nan", "null", "none", "-", *_SHEET_ERRORS}
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_NUMBER = r"[-+−]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?"
 _ANSWER_KEYS = ("value", "text", "answer", "aliases")
+_PASSAGE_KEYS = ("sentences", "text", "content", "contexts", "passage_text", "paragraph_text")
+# The ways in which a worked solution marks its result, as in GSM8K and MATH.
+_RESULTS = (
+    regex.compile(r"####[ \t]*+([^#\s].*)"),
+    regex.compile(r"\\boxed(?<group>\{(?<inner>(?:[^{}]++|(?&group))*+)\})"),
+    regex.compile(r"(?i)[.\n]\s*+(?:\w+,? )?(?:the )?(?:final )?answer(?: is\b:?|:) *+(.+?)\.?$"),
+)
 
 
 def is_missing(cell: Any) -> bool:
@@ -35,6 +47,16 @@ def is_missing(cell: Any) -> bool:
     )
 
 
+def is_blank(cell: Any) -> bool:
+    """Whether a cell is null or only spaces."""
+    return not cell.strip() if isinstance(cell, str) else is_missing(cell)
+
+
+def is_list(cell: Any) -> bool:
+    """Whether a cell holds several values in order."""
+    return isinstance(cell, list | tuple | np.ndarray)
+
+
 def as_text(cell: Any) -> str:
     """A cell as text. A column with gaps turns 1984 into 1984.0, which is undone."""
     if is_missing(cell):
@@ -43,6 +65,8 @@ def as_text(cell: Any) -> str:
         raise AnchorlensError(f"{str(cell)[:60]} is not text")
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
+    if isinstance(cell, datetime) and cell.time() == time():
+        return str(cell.date())
     # JSON can hold half of a surrogate pair, which neither Arrow nor a tokenizer accepts.
     return re.sub("[\ud800-\udfff]", "\ufffd", str(cell))
 
@@ -52,37 +76,68 @@ def as_name(cell: Any) -> str:
     return unicodedata.normalize("NFC", as_text(cell).strip())
 
 
-def as_aliases(cell: Any) -> list[str]:
-    """The gold answers in a text, a list or a struct, or in a list or struct written as text."""
-    if isinstance(cell, str):
-        cell = _unpack(cell.strip())
-    return list(dict.fromkeys(alias for alias in _flatten(cell) if alias and alias != "<unk>"))
+def as_line(cell: Any) -> str:
+    """A cell as `as_name` gives it, with single spaces for all line breaks and gaps."""
+    return " ".join(as_name(cell).split())
+
+
+def as_aliases(cell: Any, several: bool = False) -> list[str]:
+    """The gold answers in a text, a list or a struct, or in a list or struct written as text.
+
+    A bar separates answers in a text. In a column that is said to hold `several`, semicolons and
+    line breaks do so too.
+    """
+    if isinstance(cell := unpack(cell), str):
+        cell = _result(cell)
+        cell = re.split(r"\|" if "|" in cell or not several else r"(?<!&amp);|\n", cell)
+    found = dict.fromkeys(_flatten(cell))
+    return [alias for alias in found if alias.lower() not in ("", "<unk>", *_SHEET_ERRORS)]
+
+
+def _result(text: str) -> str:
+    """The result of a worked solution. Any other text is returned whole."""
+    for pattern in _RESULTS:
+        if found := list(pattern.finditer(text)):
+            return found[-1].groups()[-1]
+    return text
 
 
 def _flatten(cell: Any) -> list[str]:
     if isinstance(cell, Mapping):
-        known = {str(key).strip().lower(): value for key, value in cell.items()}
+        known = lower_keys(cell)
         if cell and not known.keys() & _ANSWER_KEYS:
             raise AnchorlensError(f"an answer needs one of the keys {', '.join(_ANSWER_KEYS)}")
         cell = [known.get(key) for key in _ANSWER_KEYS]
-    if isinstance(cell, list | tuple | np.ndarray):
+    if is_list(cell):
         return [alias for part in cell for alias in _flatten(part)]
     if isinstance(cell, bool | np.bool_):
         return ["yes", "true"] if cell else ["no", "false"]
-    return [" ".join(as_name(cell).split())]
+    return [as_line(cell)]
 
 
-def _unpack(text: str) -> Any:
-    if not re.match(r"""[\[{]\s*['"\d\[\]{]""", text):
-        return text.split("|")
+def lower_keys(struct: Mapping[Any, Any]) -> Row:
+    """A struct with its keys in lower case."""
+    return {str(key).strip().lower(): value for key, value in struct.items()}
+
+
+def unpack(cell: Any) -> Any:
+    """A list or struct that JSON, Python or NumPy wrote as text. Other cells stay as they are."""
+    if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "('", '("')):
+        return cell.strip() if isinstance(cell, str) else cell
     try:
-        return json.loads(text, parse_float=str, parse_int=str)
+        return json.loads(text, parse_float=str, parse_int=str, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
         pass
     # NumPy prints a list with no commas, and Python would read that as one long string.
-    if re.fullmatch(rf"\[\s*+(?:(?:{_QUOTED})[\s,]*+)+\]", text):
+    if re.fullmatch(rf"[\[(]\s*+(?:(?:{_QUOTED})[\s,]*+)+[\])]", text):
         return [_literal(item) for item in re.findall(_QUOTED, text)]
-    return _literal(text) if re.match(r"""[\[{]+\s*['"]""", text) else text
+    if re.fullmatch(rf"\[\s*+(?:{_NUMBER}(?:[\s,]++|(?=\])))++\]", text):
+        return [item.replace("−", "-").rstrip(".") for item in re.findall(_NUMBER, text)]
+    if not re.match(r"""[\[{]+\s*['"]|\[(True|False)\]""", text):
+        return text
+    # NumPy writes a struct's list as array([...], dtype=object), and structs as {...} {...}.
+    marks = rf"({_QUOTED})|(\}})\s+(?=\{{)|array(?=\()|,\s*dtype=\w+"
+    return _literal(re.sub(marks, lambda match: match[1] or ("}," if match[2] else ""), text))
 
 
 def _literal(text: str) -> Any:
@@ -91,6 +146,34 @@ def _literal(text: str) -> Any:
             return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise AnchorlensError(f'write {text[:60]!r} as a JSON list, like ["a", "b"]') from None
+
+
+def as_passage(cell: Any) -> str | None:
+    """A passage from a text, or from a list of paragraphs that may have titles."""
+    if isinstance(cell, str) and re.match(r"""\s*[\[{]+\s*['"]""", cell):
+        with suppress(AnchorlensError):
+            cell = unpack(cell)
+    return _passage(cell) or None
+
+
+def _passage(cell: Any) -> str:
+    if isinstance(cell, Mapping):
+        parts = lower_keys(cell)
+        if not (key := next((key for key in _PASSAGE_KEYS if key in parts), None)):
+            raise AnchorlensError(f"a passage needs one of the keys {', '.join(_PASSAGE_KEYS)}")
+        title, text = parts.get("title"), parts[key]
+        if is_list(title):
+            return "\n\n".join(map(_titled, title, text))
+        return _passage(text) if is_blank(title) else _titled(title, text)
+    if not is_list(cell):
+        return as_name(cell)
+    if len(cell) == 2 and isinstance(cell[0], str) and is_list(cell[1]):
+        return _titled(*cell)  # HotpotQA's own files hold [title, sentences].
+    return "\n\n".join(filter(None, map(_passage, cell)))
+
+
+def _titled(title: Any, text: Any) -> str:
+    return f"{as_name(title)}: {' '.join(map(as_name, text if is_list(text) else [text]))}"
 
 
 def as_label(cell: Any) -> bool | None:
@@ -113,30 +196,40 @@ def as_reason(cell: Any) -> str | None:
     return "marked as excluded" if as_label(cell) else None
 
 
-def as_number(cell: Any) -> float | None:
-    """A finite number, with or without separators of thousands, or None where it is blank."""
+def as_number(cell: Any, decimal_mark: str = ".") -> float | None:
+    """A finite number, or None where it is blank. `decimal_mark` settles 1,200 and 1.200."""
     text = as_text(cell).strip()
     if text.lower() in _BLANKS:
         return None
-    if re.fullmatch(r"[1-9]\d{0,2}([,\s'’]\d{3})+(\.\d+)?", text):
-        text = re.sub(r"[^\d.]", "", text)
-    try:
-        if math.isfinite(number := float(text)):
-            return number
-    except ValueError:
-        pass
-    raise AnchorlensError(f"write {cell!r} as a plain number, like 1234.5")
+    readings = _number_readings(text)
+    if not readings:
+        raise AnchorlensError(f"write {cell!r} as a plain number, like 1234.5")
+    return readings.get(decimal_mark if isinstance(cell, str) else ".", min(readings.values()))
 
 
-def check_points(column: Sequence[Any]) -> None:
-    """Refuse numbers such as 88 and 1.200, where the point may well mark thousands."""
-    texts = [cell.strip() for cell in column if isinstance(cell, str)]
-    pointed = [text for text in texts if "." in text]
-    is_grouped = all(re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text) for text in pointed)
-    if pointed and is_grouped and any(map(str.isdigit, texts)):
-        raise AnchorlensError(
-            f"The point in {pointed[0]} is ambiguous. Write it as in 1200 or 1.2."
-        )
+def _number_readings(text: str) -> dict[str, float]:
+    """The values of a text, by the decimal mark under which it is a number."""
+    readings = {}
+    for mark, thousands in (".,", ",."):
+        is_grouped = re.fullmatch(rf"[1-9]\d{{0,2}}([{thousands}\s'’]\d{{3}})+([{mark}]\d+)?", text)
+        plain = re.sub(rf"[^\d{mark}]", "", text) if is_grouped else text
+        with suppress(ValueError):
+            if thousands not in plain and math.isfinite(number := float(plain.replace(",", "."))):
+                readings[mark] = number
+    return readings
+
+
+def find_decimal_mark(texts: Collection[str]) -> str:
+    """The decimal mark of a column. Refuses 88 beside 1.200, where the point may mark thousands."""
+    readings = {text: _number_readings(text) for text in texts}
+    proven = {mark for marks in readings.values() if len(marks) == 1 for mark in marks}
+    if len(proven) == 1:
+        return proven.pop()
+    for text, values in readings.items():
+        is_suspect = proven or ("." in text and any(map(str.isdigit, texts)))
+        if is_suspect and len(set(values.values())) > 1:
+            raise AnchorlensError(f"The number {text} is ambiguous. Write it as in 1200 or 1.2.")
+    return "."
 
 
 def as_spans(cell: Any) -> list[tuple[int, int]] | str | None:

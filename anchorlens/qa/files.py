@@ -1,165 +1,222 @@
-"""Question files to columns of cells. Text stays text: "NA" and "007" are answers."""
+"""Question files as tables. Text stays text: "NA" and "007" are answers."""
 
 import csv
-import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
-import webencodings
+from python_calamine import CalamineError, CalamineWorkbook
 
 from anchorlens.errors import AnchorlensError
+from anchorlens.qa.cells import is_blank
+from anchorlens.qa.records import document_records, records_table
+from anchorlens.qa.tables import BATCH_ROWS, Table, arrow_rows, distinct
 
-Table = Mapping[str, Sequence[Any]]
+#: How many kinds of column a row would name, were it the header.
 Rating = Callable[[Sequence[str]], int]
+#: Rows of cells, each with the number of its first line.
+Lines = Iterable[tuple[int, list[Any]]]
 
 SEPARATED = (".csv", ".tsv", ".tab", ".txt")
 JSON = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (*SEPARATED, *JSON, ".parquet")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+SUFFIXES = (*SEPARATED, *JSON, *WORKBOOKS, ".parquet")
+#: What the readers raise for a damaged file. They may do so at any row.
+READ_ERRORS = (OSError, UnicodeDecodeError, pa.ArrowException, CalamineError)
 HEADER_WITHIN = 30
-MAX_KEYS = 1000
+# Unicode, and the code pages in which Excel saves CSV around the world.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "mac-roman", "gb18030", "big5"]
+_ENCODINGS += [f"cp{page}" for page in (932, 949, *range(1250, 1259))]
+_MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
 
 
-def read_table(path: Path, rate_header: Rating) -> Table:
-    """Read a file by its suffix. `rate_header` says how many of a row's cells name a column."""
+def read_table(path: Path, rate_header: Rating, sheet: str | None = None) -> Table:
+    """Open a file by its suffix."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise AnchorlensError("Save it as CSV, TSV, JSON, JSON Lines or Parquet.")
-    try:
-        if suffix == ".parquet":
-            return pq.read_table(path).to_pydict()
-        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
-    except UnicodeDecodeError as error:
-        raise AnchorlensError(f"Byte {error.start} is not UTF-8. Save it as UTF-8.") from None
-    except (OSError, pa.ArrowException) as error:
-        raise AnchorlensError(f"It cannot be read: {error}") from None
-    return _json_table(text) if suffix in JSON else _separated_table(text, rate_header)
+        raise AnchorlensError("Save it as CSV, TSV, JSON, JSON Lines, xlsx or Parquet.")
+    if suffix == ".parquet":
+        file = pq.ParquetFile(path)
+        return Table(file.schema_arrow.names, lambda: arrow_rows(file.iter_batches(BATCH_ROWS)))
+    if suffix in WORKBOOKS:
+        return _workbook_table(path, rate_header, sheet)
+    open_text = partial(path.open, encoding=_encoding(path))
+    return _json_table(open_text) if suffix in JSON else _separated_table(open_text, rate_header)
 
 
-def _separated_table(text: str, rate_header: Rating) -> Table:
-    separator, header = _find_header(text, rate_header)
+def _encoding(path: Path) -> str:
+    # Only bytes outside ASCII tell encodings apart, and the first may come late in a large file.
+    with path.open("rb") as file:
+        blocks = iter(partial(file.read, 256), b"")
+        sample = b"".join(islice((block for block in blocks if not block.isascii()), 256))
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    text = sample.decode("utf-8", "replace")
+    if found and "utf" not in found and 2 * text.count("\ufffd") <= len(re.sub("[\0-~]", "", text)):
+        raise AnchorlensError("It mixes UTF-8 with another encoding. Save it as UTF-8.")
+    return found or "utf-8"
+
+
+def _workbook_table(path: Path, rate_header: Rating, sheet: str | None) -> Table:
+    with CalamineWorkbook.from_path(path) as book:
+        if sheet and sheet not in book.sheet_names:
+            raise AnchorlensError(f"Its sheets are: {', '.join(book.sheet_names)}.")
+        names = [sheet] if sheet else book.sheet_names
+        sheets = {name: _sheet_rows(book, name, path.suffix.lower() != ".ods") for name in names}
+    headers = {name: _header(enumerate(rows, 1), rate_header) for name, rows in sheets.items()}
+    ratings = {name: rate_header(header) for name, (_, header) in headers.items()}
+    # Two known columns make a table of questions. A sheet of notes may have one, as a title.
+    name, *others = [name for name in names if ratings[name] >= min(2, max(ratings.values()))]
+    if others and ratings[name]:
+        raise AnchorlensError(
+            f"The sheets {name!r} and {others[0]!r} both hold questions. "
+            f"Name one, as in {path.name}:{name}."
+        )
+    line, header = headers[name]
+    return _grid_table(header, lambda: enumerate(sheets[name][line:], line + 1), "Name its column")
+
+
+def _sheet_rows(book: CalamineWorkbook, name: str, knows_merges: bool) -> list[list[Any]]:
+    """The cells as a spreadsheet shows them, where 0.1 + 0.2 is 0.3."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=knows_merges)
+    rows: list[list[Any]] = [
+        [float(f"{cell:.15g}") if isinstance(cell, float) else cell for cell in row]
+        for row in sheet.to_python(skip_empty_area=False)
+    ]
+    # A passage that is merged over the rows of its questions belongs to each of them.
+    filled = [not all(map(is_blank, row)) for row in rows]
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges if knows_merges else []:
+        for index in range(top + 1, min(bottom + 1, len(rows))):
+            if filled[index] and column < len(rows[index]):
+                rows[index][column] = rows[top][column]
+    return rows
+
+
+def _separated_table(open_text: Callable[[], TextIO], rate_header: Rating) -> Table:
+    csv.field_size_limit(2**31 - 1)  # The module has one limit for the process, at first 128 kB.
+    with open_text() as file:
+        lines = list(islice(file, 2 * HEADER_WITHIN))
+    if _is_mmlu(lines):
+        return _grid_table(_MMLU_COLUMNS, partial(_rows, open_text, 1), "Check its quotes")
+    split = (next(csv.reader([line], **_dialect(line))) for line in lines)
+    start, _ = _header(enumerate(split, 1), rate_header)
+    dialect = _dialect(lines[start - 1] if lines else "")
+    if dialect["delimiter"] == "\t" and not _is_quoted(_rows(open_text, start, **dialect)):
+        dialect["quoting"] = csv.QUOTE_NONE
+    read = partial(_rows, open_text, start, **dialect)
+    _, header = next(read(), (start, []))
+    return _grid_table(
+        _bare(header), read, f"Put text that holds {dialect['delimiter']!r} in quotes"
+    )
+
+
+def _is_mmlu(lines: list[str]) -> bool:
+    """Whether these are rows of MMLU's own files, which have no header."""
+    rows = [cells for cells in islice(csv.reader(lines), 5) if cells]
+    return bool(rows) and all(len(r) == len(_MMLU_COLUMNS) and r[-1] in set("ABCD") for r in rows)
+
+
+def _dialect(header: str) -> dict[str, Any]:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list("\t;|,")  # A comma is the likeliest to be part of a column's name.
+    separator = "\t"  # A file of one column keeps the commas in its questions.
+    with suppress(csv.Error):
+        separator = sniffer.sniff(header[:1000], "\t;|,").delimiter
     # Spaces that open a cell are kept, since spans count them, unless the header has them too.
-    dialect = {"delimiter": separator, "skipinitialspace": any(c[:1] == " " for c in header)}
-    try:
-        rows = list(_rows(text, strict=True, **dialect))
-    except AnchorlensError:
-        if separator != "\t":
-            raise
-        # Many programs write TSV with no quoting, where a question may well open with a quote.
-        rows = list(_rows(text, quoting=csv.QUOTE_NONE, **dialect))
-    names = _bare(header)
-    start = next((i for i, (_, cells) in enumerate(rows) if _bare(cells) == names), 0)
-    body = [row for row in rows[start + 1 :] if _bare(row[1]) != names]
-    return _by_column(names, body, separator)
+    return {"delimiter": separator, "skipinitialspace": f"{separator} " in header}
 
 
-def _bare(cells: Sequence[str]) -> list[str]:
-    return [cell.strip().strip('"').strip() for cell in cells]
+def _is_quoted(rows: Lines) -> bool:
+    """Whether quotes in a TSV enclose cells. Many programs write them as any other character."""
+    with suppress(AnchorlensError):
+        # Two stray quotes make one cell of all the rows between them.
+        texts = ("\t".join(cells) for _, cells in rows)
+        spanning = (filter(str.strip, text.split("\n")) for text in texts if "\n" in text)
+        return not any(all(re.match(r"[^\t]+\t", line) for line in lines) for lines in spanning)
+    return False
 
 
-def _find_header(text: str, rate_header: Rating) -> tuple[str, list[str]]:
-    """The separator and row that name the most columns, which passes over titles and notes."""
-    candidates = []
-    # Tab comes first, so that a file of one column keeps the commas in its questions.
-    for separator in "\t,;|":
-        with suppress(AnchorlensError):
-            for _, cells in islice(_rows(text, delimiter=separator), HEADER_WITHIN):
-                candidates.append((rate_header(_bare(cells)), separator, cells))
-    if not candidates:
-        raise AnchorlensError("It has no rows.")
-    _, separator, header = max(candidates, key=lambda c: (c[0], 0 if c[0] else len(c[2])))
-    return separator, header
-
-
-def _rows(text: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the number of its first line."""
-    reader = csv.reader(io.StringIO(text, newline=None), **dialect)
-    line = 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise AnchorlensError(f"Check the quotes in line {line}: {error}.") from None
-
-
-def _by_column(names: list[str], rows: list[tuple[int, list[str]]], separator: str) -> Table:
-    width = max((i + 1 for i, name in enumerate(names) if name), default=0)
-    for line, cells in rows:
-        if any(cell.strip() for cell in cells[width:]):
-            raise AnchorlensError(
-                f"Line {line} has more cells than the header ({', '.join(names[:width])}). "
-                f"Put quotes around text that holds {separator!r}."
-            )
-    table: dict[str, list[str]] = {}
-    for i, name in enumerate(names):
-        # A repeated name is padded rather than lost, so that it is refused if it is needed.
-        while name in table:
-            name += " "
-        table[name] = [cells[i] if i < len(cells) else "" for _, cells in rows]
-    return {name: cells for name, cells in table.items() if name.strip()}
-
-
-def _json_table(text: str) -> Table:
-    values = list(_json_values(text))
-    records = _records(values[0]) if len(values) == 1 else values
-    records = [{"question": r} if isinstance(r, str) else r for r in records if r]
-    if not all(isinstance(record, dict) for record in records):
-        raise AnchorlensError('Each row must be an object, as in {"question": ..., "answer": ...}.')
-    if not records:
-        raise AnchorlensError("It has no rows.")
-    # "Question" in one row and "question" in the next are one column.
-    names = {key.strip().lower(): key for record in reversed(records) for key in record}
-    if len(names) > MAX_KEYS:
-        raise AnchorlensError(f"Its rows have over {MAX_KEYS} different keys. Give a list of rows.")
-    records = [{key.strip().lower(): cell for key, cell in record.items()} for record in records]
-    return {name: [record.get(key) for record in records] for key, name in names.items()}
-
-
-def _json_values(text: str) -> Iterator[Any]:
-    """One value or many in a row, as `.json` and `.jsonl` are each used for the other."""
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
-    next_value, position = re.compile(r"[^\s,\ufeff]"), 0
-    while start := next_value.search(text, position):
+def _rows(open_text: Callable[[], TextIO], start: int, **dialect: Any) -> Iterator[Any]:
+    with open_text() as file:
+        reader, line = csv.reader(islice(file, start - 1, None), strict=True, **dialect), start
         try:
-            value, position = decoder.raw_decode(text, start.start())
+            for cells in reader:
+                yield line, cells
+                line = start + reader.line_num
+        except csv.Error as error:
+            raise AnchorlensError(f"Check the quotes in line {line}: {error}.") from None
+
+
+def _header(rows: Lines, rate_header: Rating) -> tuple[int, list[str]]:
+    """The first of the rows that name the most columns, which passes over titles and notes."""
+    filled = ((line, _bare(cells)) for line, cells in rows if not all(map(is_blank, cells)))
+    return max(
+        islice(filled, HEADER_WITHIN),
+        key=lambda row: (rating := rate_header(row[1]), 0 if rating else sum(map(bool, row[1]))),
+        default=(1, []),
+    )
+
+
+def _bare(cells: Sequence[Any]) -> list[str]:
+    return [str(cell).strip(' \t\xa0"\ufeff') for cell in cells]
+
+
+def _grid_table(header: list[str], read: Callable[[], Lines], remedy: str) -> Table:
+    """The cells under the header's names. Files that were joined repeat the header."""
+    named = [i for i, name in enumerate(header) if name]
+    first, width = (named[0], named[-1] + 1) if named else (0, 0)
+
+    def rows() -> Iterator[list[Any]]:
+        for line, cells in read():
+            if not all(map(is_blank, cells[width:])):
+                raise AnchorlensError(
+                    f"Line {line} has more cells than the header ({', '.join(header[:width])}). "
+                    f"{remedy}."
+                )
+            cells = cells + [""] * (width - len(cells))
+            if header[first] not in str(cells[first]) or _bare(cells[:width]) != header[:width]:
+                yield [cells[i] for i in named]
+
+    return Table(distinct(header[i] for i in named), rows if named else list)
+
+
+def _json_table(open_text: Callable[[], TextIO]) -> Table:
+    """One document or a record on each line, as `.json` and `.jsonl` are each used for both."""
+    values = list(islice(_json_values(open_text), 2))
+    if len(values) == 1:
+        return records_table(document_records(values[0]).copy)
+    return records_table(partial(_json_values, open_text))
+
+
+def _json_values(open_text: Callable[[], TextIO]) -> Iterator[Any]:
+    with open_text() as file:
+        for number, line in enumerate(file):
+            try:
+                values = list(_decode(line, number))
+            except AnchorlensError:  # The value may go on over the next lines.
+                values = list(_decode(line + file.read(), number))
+            yield from values
+
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
+
+
+def _decode(text: str, lines_before: int) -> Iterator[Any]:
+    position = 0
+    while start := _NEXT_VALUE.search(text, position):
+        try:
+            value, position = _DECODER.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            raise AnchorlensError(f"Line {error.lineno} is not valid JSON: {error.msg}.") from None
+            line = lines_before + error.lineno
+            raise AnchorlensError(f"Line {line} is not valid JSON: {error.msg}.") from None
         except RecursionError:
             raise AnchorlensError("Its JSON is nested too deeply to be questions.") from None
         yield value
-
-
-def _records(document: Any) -> list[Any]:
-    """The rows of a document: a list, a list under a key, or columns as pandas writes them."""
-    if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    parts = list(document.values())
-    if {"columns", "data"} <= set(document) <= {"columns", "data", "index"}:
-        return [dict(zip(document["columns"], row, strict=False)) for row in document["data"]]
-    if _are_columns(parts):
-        columns = [part.values() if isinstance(part, dict) else part for part in parts]
-        return [dict(zip(document, row, strict=True)) for row in zip(*columns, strict=True)]
-    if lists := [part for part in parts if _is_rows(part)]:
-        return [record for part in lists for record in part]
-    if all(isinstance(part, dict) for part in parts):
-        return [{"id": key, **record} for key, record in document.items()]
-    return [document]
-
-
-def _is_rows(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
-
-
-def _are_columns(parts: list[Any]) -> bool:
-    if all(isinstance(part, dict) and all(map(str.isdigit, part)) for part in parts):
-        return len({tuple(part) for part in parts}) == 1
-    lists = all(isinstance(part, list) for part in parts) and not all(map(_is_rows, parts))
-    return lists and len({len(part) for part in parts}) == 1

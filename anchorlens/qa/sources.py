@@ -1,7 +1,8 @@
 """Where questions come from: the built-in set, the hub, a file, or a table in memory."""
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,12 +12,17 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa.columns import Named, match_columns, rate_header
-from anchorlens.qa.files import SUFFIXES, Table, read_table
+from anchorlens.qa.choices import NOTATIONS
+from anchorlens.qa.columns import Named, match_columns, rate_header, unused_columns
+from anchorlens.qa.files import READ_ERRORS, SUFFIXES, WORKBOOKS, read_table
+from anchorlens.qa.golds import Golds
+from anchorlens.qa.records import records_table
 from anchorlens.qa.rows import to_dataset
-from anchorlens.qa.words import find_phrase
+from anchorlens.qa.tables import Table, dataset_table, frame_table
 
-Source: TypeAlias = str | os.PathLike[str] | datasets.Dataset | pd.DataFrame
+Source: TypeAlias = (
+    str | os.PathLike[str] | datasets.Dataset | pd.DataFrame | Sequence[Mapping[str, Any]]
+)
 
 ATLAS = Path(__file__).parent / "data" / "atlas.tsv"
 HUB = {
@@ -29,12 +35,14 @@ DEFAULT_SOURCE = "atlas"
 SOURCES = (DEFAULT_SOURCE, *HUB)
 # Test splits come after validation because their answers are often withheld.
 _SPLITS = ("validation", "dev", "test", "train")
+# A loaded `Dataset` keeps the roles of its source's columns in its description, after these words.
+_ROLES = "Columns by role: "
 
 
 def load(
     source: Source,
     *,
-    columns: Mapping[str, str | None] | None = None,
+    columns: Named | None = None,
     limit: int | None = None,
     seed: int = 0,
     need_answers: bool = True,
@@ -42,32 +50,57 @@ def load(
     """Load questions into one schema. A row that cannot be used stays, with the reason why.
 
     Args:
-        source: `atlas`, `popqa`, `triviaqa`, `hotpotqa` or `nq`; a CSV, TSV, JSON, JSON Lines or
-            Parquet file; a hub data set as `owner/name[:config[:split]]`; a `Dataset` or a
-            `DataFrame`.
+        source: `atlas`, `popqa`, `triviaqa`, `hotpotqa` or `nq`; a CSV, TSV, JSON, JSON Lines,
+            Parquet or Excel file (`book.xlsx:Sheet` names a sheet); a hub data set as
+            `owner/name[:config[:split]]`; a `Dataset`, a `DataFrame` or a list of dicts.
         columns: Columns with unusual names, as in `{"question": "Frage"}`. `None` in place of a
-            name ignores a column that would be recognised.
+            name ignores a column that would be recognised. `answer`, `options` and `distractors`
+            may have a list of names. `hotpotqa` has its passages with `{"context": "context"}`.
         limit: Take a random sample of this size. A larger sample starts with the smaller one.
         seed: Of that sample.
         need_answers: Whether the rows must have gold answers or labels.
 
     Returns:
-        `id`, `question`, `aliases` and `excluded`, and those that the source has of `subject`,
-        `relation`, `subject_id`, `popularity`, `response`, `correct`, `subject_spans`,
-        `exact_question_spans` and `answer_span`.
+        `id`, `question`, `aliases` and `excluded`, and those that the source has of `options`,
+        `context`, `subject`, `relation`, `subject_id`, `popularity`, `response`, `correct`,
+        `subject_spans`, `exact_question_spans` and `answer_span`. A multiple-choice `question`
+        ends with a line for each option, and its `aliases` hold the right option's text.
     """
     if limit is not None and limit < 1:
         raise AnchorlensError(f"The limit must be at least 1, not {limit}.")
-    named = columns or {}
+    named = dict(columns or {})
+    if isinstance(source, str) and source.lower() == "hotpotqa":
+        named.setdefault("context", None)  # The paper asks these questions closed-book.
+    where = source if isinstance(source, str | os.PathLike) else type(source).__name__
     try:
         table = _read(source, named)
-        found = match_columns(table, named, need_answers)
-        if "subject" in found and "subject" not in named and _is_topic(table, found):
-            del found["subject"]
-        return to_dataset(table, found, partial(_sample, limit=limit, seed=seed), need_answers)
+        if not table.head:
+            raise AnchorlensError("It has no rows.")
+        roles = match_columns(table, named, need_answers)
+        golds = Golds(table, roles, next((role for role in named if role in NOTATIONS), None))
+        pick = partial(_sample, limit=limit, seed=seed)
+        rows = to_dataset(table, roles, golds, pick, need_answers)
     except AnchorlensError as error:
-        where = source if isinstance(source, str | os.PathLike) else type(source).__name__
         raise AnchorlensError(f"{where}: {error}") from None
+    except READ_ERRORS as error:
+        raise AnchorlensError(f"{where}: It cannot be read: {error}") from None
+    if unused := unused_columns(table, roles):
+        roles["unused"] = unused
+    rows.info.description = _ROLES + json.dumps(roles)
+    return rows
+
+
+def columns_used(rows: datasets.Dataset) -> dict[str, list[str]]:
+    """Which columns of its source played which role, for a `Dataset` that `load` returned.
+
+    Returns:
+        The source's column names by role, with the roles named as in `load`'s `columns`. Any
+        other columns are listed last, under `unused`.
+    """
+    description = getattr(getattr(rows, "info", None), "description", "")
+    if not description.startswith(_ROLES):
+        raise AnchorlensError("Only a Dataset that qa.load returned knows the columns it used.")
+    return json.loads(description.removeprefix(_ROLES))
 
 
 def dataset_name(source: Source) -> str:
@@ -85,26 +118,23 @@ def _sample(count: int, limit: int | None, seed: int) -> list[int]:
     return np.random.RandomState(seed % 2**32).permutation(count)[:limit].tolist()
 
 
-def _is_topic(table: Table, found: dict[str, list[str]]) -> bool:
-    """Whether "subject" means a school subject here, rather than words of the question."""
-    subjects, questions = (table[found[role][0]][:200] for role in ("subject", "question"))
-    pairs = [(q, s) for q, s in zip(questions, subjects, strict=True) if isinstance(s, str) and s]
-    return 4 * sum(bool(find_phrase(str(q), s)) for q, s in pairs) < len(pairs)
-
-
 def _read(source: Any, named: Named) -> Table:
     if isinstance(source, pd.DataFrame):
-        return {str(name): column.tolist() for name, column in source.items()}
+        return frame_table(source)
     if isinstance(source, datasets.DatasetDict):
         source = source[next((split for split in _SPLITS if split in source), next(iter(source)))]
     if isinstance(source, datasets.Dataset):
-        return {name: source.with_format(None)[name] for name in source.column_names}
+        return dataset_table(source)
+    if isinstance(source, list | tuple):
+        return records_table(lambda: source)
     if not isinstance(source, str | os.PathLike):
-        raise AnchorlensError("Give a name, a file, a Dataset or a DataFrame.")
-    name = os.fspath(source)
+        raise AnchorlensError("Give a name, a file, a Dataset, a DataFrame or a list of dicts.")
+    name, sheet = os.fspath(source), None
+    if Path(name.rpartition(":")[0]).suffix.lower() in WORKBOOKS:
+        name, _, sheet = name.rpartition(":")
     path = ATLAS if name.lower() == DEFAULT_SOURCE else Path(name).expanduser()
     if path.is_file():
-        return read_table(path, partial(rate_header, named=named))
+        return read_table(path, partial(rate_header, named=named), sheet)
     return _read(_download(HUB.get(name.lower(), name)), named)
 
 

@@ -1,6 +1,9 @@
+import io
 import json
+import tracemalloc
 import unicodedata
 from collections import Counter
+from datetime import datetime
 
 import datasets
 import pandas as pd
@@ -19,6 +22,17 @@ FRAME = pd.DataFrame({"question": QUESTIONS, "answer": ANSWERS})
 RECORDS = FRAME.to_dict("records")
 LINES = "\n".join(map(json.dumps, RECORDS))
 TSV = "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in zip(QUESTIONS, ANSWERS, strict=True))
+
+
+def workbook(**sheets):
+    file = io.BytesIO()
+    with pd.ExcelWriter(file, engine="openpyxl") as writer:
+        for name, frame in sheets.items():
+            frame.to_excel(writer, sheet_name=name, index=False)
+            for row in writer.sheets[name].iter_rows():
+                for cell in row:
+                    cell.data_type = cell.data_type.replace("f", "s")  # "=1+1" is text here.
+    return file.getvalue()
 
 
 @pytest.fixture
@@ -54,6 +68,14 @@ SAME_ROWS = {
     "number.jsonl": LINES.replace('"1.10"', "1.10"),
     "mixed-case.jsonl": LINES.replace('"question"', '"Question"', 1),
     "table.parquet": FRAME.to_parquet(),
+    "comma-in-name.csv": FRAME.assign(**{"notes, if any": ""}).to_csv(sep=";", index=False),
+    "quoted.tsv": FRAME.to_csv(sep="\t", index=False),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "book.xlsx": workbook(Questions=FRAME),
+    "notes-first.xlsx": workbook(Notes=pd.DataFrame({"Questions": ["By me"]}), Data=FRAME),
+    "offset.xlsx": workbook(
+        Data=pd.DataFrame([["Quiz", ""], ["", ""], list(FRAME), *FRAME.values])
+    ),
 }
 
 
@@ -68,13 +90,97 @@ def test_files_as_people_save_them_read_the_same(load, name):
 
 
 def test_tables_in_memory_read_like_files(load):
-    for source in (FRAME.set_index(pd.Index([7, 7, 1])), datasets.Dataset.from_list(RECORDS)):
+    frame = FRAME.set_index(pd.Index([7, 7, 1]))
+    for source in (frame, datasets.Dataset.from_list(RECORDS), RECORDS):
         assert qa.load(source).to_dict() == load(CSV)
 
 
 def test_a_tsv_question_may_open_with_a_quote(load):
     rows = load('question\tanswer\n"Jaws" is by whom?\tSpielberg\n', "data.tsv")
     assert rows["question"] == ['"Jaws" is by whom?']
+
+
+@pytest.mark.parametrize("last", ['Is it 12"\tno', 'Is it 12"\tno\t', 'How long?\t12"'])
+def test_two_stray_quotes_in_a_tsv_join_no_rows(load, last):
+    text = f'question\tanswer\n"Jaws is by whom?\tSpielberg\nWho?\tMe\n{last}\nWhy?\tSo\n'
+    questions = load(text, "data.tsv")["question"]
+    assert questions == ['"Jaws is by whom?', "Who?", last.split("\t")[0], "Why?"]
+
+
+@pytest.mark.parametrize("separator", "\t,")
+def test_a_quoted_cell_may_span_lines(load, separator):
+    frame = pd.DataFrame({"question": ["Hello, you.\nWho?", "def f():\n\tpass"], "answer": "Me"})
+    assert load(frame.to_csv(sep=separator, index=False))["question"] == frame["question"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1252", "Who wrote Les Misérables?"),
+        ("cp1252", "What’s £5 in €?"),
+        ("cp1252", "Où est la crème brûlée de Muñoz?"),
+        ("cp1250", "Jaka jest stolica województwa łódzkiego?"),
+        ("cp1251", "Кто написал Войну и мир?"),
+        ("cp932", "日本の首都はどこですか?"),
+        ("utf-8", "Who wrote Les Misérables?"),
+    ],
+)
+def test_a_csv_from_excel_keeps_its_letters_however_late_they_come(load, encoding, question):
+    text = f"question,answer,notes\r\nWho?,Me,{'x' * 300_000}\r\n{question},Hugo,\r\n"
+    assert load(text.encode(encoding))["question"] == ["Who?", question]
+
+
+def test_numbers_and_dates_in_a_workbook_read_as_they_were_typed(load):
+    frame = pd.DataFrame({"q": "What?", "a": [1984, 0.5, datetime(1969, 7, 20), "007", 0.1 + 0.2]})
+    aliases = load(workbook(Data=frame), "a.xlsx")["aliases"]
+    assert aliases == [["1984"], ["0.5"], ["1969-07-20"], ["007"], ["0.3"]]
+
+
+def test_a_merged_passage_belongs_to_each_of_its_rows(tmp_path):
+    frame = FRAME.assign(passage=["One.", "One.", "Two."]).set_index(["passage", "answer"])
+    frame.to_excel(tmp_path / "a.xlsx", merge_cells=True, engine="openpyxl")
+    assert qa.load(tmp_path / "a.xlsx")["context"][:] == ["One.", "One.", "Two."]
+
+
+def test_one_of_two_sheets_of_questions_must_be_named(load, tmp_path):
+    with pytest.raises(AnchorlensError, match=r"'Easy' and 'Hard'.*a\.xlsx:Easy"):
+        load(workbook(Easy=FRAME[:1], Hard=FRAME[1:]), "a.xlsx")
+    assert qa.load(f"{tmp_path}/a.xlsx:Hard")["question"][:] == QUESTIONS[1:]
+    with pytest.raises(AnchorlensError, match="sheets are: Easy, Hard"):
+        qa.load(f"{tmp_path}/a.xlsx:Medium")
+
+
+@pytest.mark.parametrize(
+    ("typed", "values"),
+    [
+        (["45000,5", "88", "1,200"], [45000.5, 88, 1.2]),
+        (["45.000,5", "1.200", "1\xa0200,5"], [45000.5, 1200, 1200.5]),
+        (["1,200", "88", "1,234,567.5"], [1200, 88, 1234567.5]),
+        (["0.125", "1.200", "88"], [0.125, 1.2, 88]),
+        (["4.5e3", "n/a", "#DIV/0!"], [4500, None, None]),
+    ],
+)
+def test_popularity_is_read_by_the_decimal_mark_of_its_column(load, typed, values):
+    text = "question;answer;popularity\n" + "".join(f"Who?;Me;{cell}\n" for cell in typed)
+    assert load(text)["popularity"] == values
+    sample = load(text, limit=1)
+    assert sample["popularity"] == [values[int(sample["id"][0])]]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_sample_of_a_large_file_takes_little_memory(tmp_path, suffix):
+    frame = pd.DataFrame({"id": range(10_000), "question": "Why? " * 200, "answer": "So"})
+    path = tmp_path / f"large{suffix}"
+    path.write_text(
+        frame.to_csv() if suffix == ".csv" else frame.to_json(orient="records", lines=True)
+    )
+    qa.load("atlas", limit=1)  # Imports and caches are not what is measured.
+    tracemalloc.start()
+    rows = qa.load(path, limit=10)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(rows) == 10
+    assert peak < path.stat().st_size / 5
 
 
 @pytest.mark.parametrize("cell", ['["a b", "c"]', "['a b', 'c']", "['a b' 'c']", "a\xa0b | c"])
@@ -92,14 +198,15 @@ def test_lists_of_aliases(cell):
         ("question,answer,Answer\nWho?,Me,You\n", "a.csv", "name one column"),
         ("question,answer,correct\nWho?,Me,0\n", "a.csv", "no column of responses"),
         ("question,response,correct\nWho?,Me,perhaps\n", "a.csv", "Row 1, column 'correct'"),
-        ("question,answer\nQui?,Moi é\n".encode("cp1252"), "a.csv", "Save it as UTF-8"),
+        (CSV.encode() + "Qui?,Moi é\n".encode("cp1252"), "a.csv", "Save it as UTF-8"),
         ("question,answer\n", "a.csv", "no rows"),
         ("q;a;popularity\nWho?;Me;88\nWhy?;So;1.200\n", "a.csv", "1.200 is ambiguous"),
         ("", "a.json", "no rows"),
         (LINES + "\n{oops", "a.jsonl", "Line 4 is not valid JSON"),
         ("[1, [2]]", "a.json", "must be an object"),
         ("text", "a.parquet", "cannot be read"),
-        ("text", "a.xlsx", "Save it as CSV"),
+        ("text", "a.xlsx", "cannot be read"),
+        ("text", "a.docx", "Save it as CSV"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(load, content, name, message):
@@ -166,6 +273,17 @@ def test_ids_are_made_unique(load):
     ids = load("id,question,answer\n" + "".join(f"{i},Q?,A\n" for i in ["1", "", "1", "1#2"]))["id"]
     assert len(set(ids)) == 4
     assert (ids[0], ids[3]) == ("1", "1#2")
+
+
+def test_a_row_has_one_id_in_every_sample(load):
+    text = "id,question,answer\n" + "".join(
+        f"{i},Q{n}?,A\n" for n, i in enumerate(["1", "1", "", "1#2", "2", "x", "x", "1"])
+    )
+    whole = load(text)
+    ids = dict(zip(whole["question"], whole["id"], strict=True))
+    for seed in range(12):
+        sample = load(text, limit=2, seed=seed)
+        assert sample["id"] == [ids[question] for question in sample["question"]]
 
 
 def test_a_limit_takes_a_seeded_sample_that_grows_at_its_end():
@@ -237,6 +355,15 @@ def test_hub_schemas(monkeypatch, name):
         datasets, "load_dataset", lambda path, config, split: hub[path, config, split]
     )
     assert qa.load(name).to_list() == [expected | question | {"excluded": None}]
+
+
+def test_hotpotqa_has_its_passages_only_on_request(monkeypatch):
+    context = {"title": ["Peru", "Lima"], "sentences": [["It is big.", " It is old."], ["A city."]]}
+    stored = datasets.Dataset.from_list([{"question": "Q?", "answer": "A", "context": context}])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: stored)
+    assert qa.columns_used(qa.load("hotpotqa"))["unused"] == ["context"]
+    rows = qa.load("hotpotqa", columns={"context": "context"})
+    assert rows[0]["context"] == "Peru: It is big. It is old.\n\nLima: A city."
 
 
 def test_an_unreachable_hub_suggests_a_local_copy(monkeypatch):

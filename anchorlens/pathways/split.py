@@ -4,6 +4,7 @@ Each comes from a hash of what a row holds, so none depends on the order or the 
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,15 +16,22 @@ from scipy.cluster.hierarchy import DisjointSet
 from anchorlens.errors import AnchorlensError
 
 DONOR_CANDIDATES = 64
+# Subjects and questions may join this many passages, or a quarter of all if that is more.
+MOST_PASSAGES = 20
+
+Key = tuple[int, str]
 
 
 def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5) -> pd.DataFrame:
-    """Divide rows into train and test so that the two share no subject and no question.
+    """Divide rows into train and test so that the two share no passage, subject or question.
 
-    Rows are linked by `question`, `subject_id` and `subject` (or else the text of
+    Rows are linked by `context`, `question`, `subject_id` and `subject` (or else the text of
     `subject_spans`), ignoring case and spacing. A linked group goes to one side by a hash of its
-    subject. So a subject falls on the same side in every data set, and adding rows moves no
-    earlier row unless a new one joins two groups.
+    passage, or else of its subject. So a subject falls on the same side in every data set without
+    passages, and adding rows moves no earlier row unless a new one joins two groups.
+
+    Common subjects such as "the city" can chain most passages of a large set together, which would
+    leave one side almost empty. Rows with a passage are then linked by that alone.
 
     Returns:
         The columns `group` and `split`, with the index of `table`.
@@ -31,12 +39,10 @@ def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5
     if not 0 < test_share < 1:
         raise AnchorlensError(f"The test share must lie between 0 and 1, not {test_share}.")
     keys = [_keys(row) for row in _records(table)]
-    linked = DisjointSet(key for row in keys for key in row)
-    for first, *others in keys:
-        for other in others:
-            linked.merge(first, other)
-    names = {linked[first := min(subset)]: first[1] for subset in linked.subsets()}
-    groups = [names[linked[row[0]]] for row in keys]
+    groups = _groups(keys)
+    passages = {row[0]: group for row, group in zip(keys, groups, strict=True) if row[0][0] < 0}
+    if max(Counter(passages.values()).values(), default=0) > max(MOST_PASSAGES, len(passages) / 4):
+        groups = _groups([row[:1] if row[0] in passages else row for row in keys])
     split = np.where(lottery(groups, f"split {seed}") < test_share, "test", "train")
     return pd.DataFrame({"group": groups, "split": split}, index=table.index)
 
@@ -66,15 +72,27 @@ def lottery(names: Iterable[str], salt: str) -> Float[np.ndarray, " name"]:
 
 
 def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    wanted = ["id", "question", "group", "subject", "subject_id", "subject_spans", "relation_spans"]
-    return table.filter(items=wanted).to_dict("records")
+    names = ["id", "question", "group", "subject", "subject_id", "subject_spans", "relation_spans"]
+    return table.filter(items=[*names, "context"]).to_dict("records")
 
 
-def _keys(row: dict[str, Any]) -> list[tuple[int, str]]:
-    """What links a row to others, ranked by how well each names a group."""
+def _keys(row: dict[str, Any]) -> list[Key]:
+    """What links a row to others, ranked by how well each names a group. Passages rank below 0."""
+    passage = _plain(row.get("context"))
+    digest = hashlib.blake2b(passage.encode(), digest_size=8).hexdigest()
     subject = _plain(row.get("subject")) or _words(row, "subject_spans")
-    named = [subject, _plain(row.get("subject_id"))]
-    return [*((i, text) for i, text in enumerate(named) if text), (2, _plain(row["question"]))]
+    named = [passage and f"passage {digest}", subject, _plain(row.get("subject_id"))]
+    return [*((i, text) for i, text in enumerate(named, -1) if text), (2, _plain(row["question"]))]
+
+
+def _groups(keys: list[list[Key]]) -> list[str]:
+    """Each row's group, which is named by the best key of all the rows that are linked to it."""
+    linked = DisjointSet(key for row in keys for key in row)
+    for first, *others in keys:
+        for other in others:
+            linked.merge(first, other)
+    names = {linked[first := min(subset)]: first[1] for subset in linked.subsets()}
+    return [names[linked[row[0]]] for row in keys]
 
 
 def _unlike(row: dict[str, Any], donor: dict[str, Any]) -> tuple[bool, bool, bool]:

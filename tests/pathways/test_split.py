@@ -52,6 +52,28 @@ def test_rows_are_linked_through_names_ids_and_questions():
     assert groups.tolist() == [*["new york"] * 4, "nan", "why?", "how?"]
 
 
+def test_questions_on_one_passage_stay_on_one_side():
+    table = pd.DataFrame({"question": [f"Why {n}?" for n in range(600)]})
+    table["context"] = [f"Text {n // 6}." + " " * (n % 2) for n in range(600)]
+    table["subject"] = ["shared" if n in (0, 6, 12) else None for n in range(600)]
+    table = with_split(table)
+    assert table.groupby(table.index // 6)["split"].nunique().max() == 1
+    assert table["group"][:18].nunique() == 1
+    assert table["group"].nunique() == 98
+
+
+def test_subjects_do_not_chain_all_passages_onto_one_side():
+    table = with_split(questions().assign(context=[f"Text {n // 6}." for n in range(600)]))
+    assert table.groupby("context")["split"].nunique().max() == 1
+    assert (table["split"] == "test").mean() == pytest.approx(0.5, abs=0.15)
+
+
+def test_an_empty_passage_links_nothing():
+    table = questions()
+    blank = pathways.split_by_subject(table.assign(context=[None, "", np.nan] * 200))
+    pd.testing.assert_frame_equal(blank, pathways.split_by_subject(table))
+
+
 def test_spans_stand_in_for_a_missing_subject():
     table = questions()
     found = pathways.split_by_subject(table.drop(columns="subject"))

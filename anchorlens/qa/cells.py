@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import regex
 
 from anchorlens.errors import AnchorlensError
 
@@ -31,9 +30,9 @@ _ANSWER_KEYS = ("value", "text", "answer", "aliases")
 _PASSAGE_KEYS = ("sentences", "text", "content", "contexts", "passage_text", "paragraph_text")
 # The ways in which a worked solution marks its result, as in GSM8K and MATH.
 _RESULTS = (
-    regex.compile(r"####[ \t]*+([^#\s].*)"),
-    regex.compile(r"\\boxed(?<group>\{(?<inner>(?:[^{}]++|(?&group))*+)\})"),
-    regex.compile(r"(?i)[.\n]\s*+(?:\w+,? )?(?:the )?(?:final )?answer(?: is\b:?|:) *+(.+?)\.?$"),
+    re.compile(r"####[ \t]*+([^#\s].*)"),
+    re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}"),
+    re.compile(r"(?i)[.\n] *+(?:\w++,? )?(?:the )?(?:final )?answer(?: is\b:?|:) *+(.+?)\.?$"),
 )
 
 
@@ -88,18 +87,23 @@ def as_aliases(cell: Any, several: bool = False) -> list[str]:
     line breaks do so too.
     """
     if isinstance(cell := unpack(cell), str):
-        cell = _result(cell)
-        cell = re.split(r"\|" if "|" in cell or not several else r"(?<!&amp);|\n", cell)
+        cell = _split(_result(cell), several)
     found = dict.fromkeys(_flatten(cell))
     return [alias for alias in found if alias.lower() not in ("", "<unk>", *_SHEET_ERRORS)]
 
 
 def _result(text: str) -> str:
     """The result of a worked solution. Any other text is returned whole."""
-    for pattern in _RESULTS:
-        if found := list(pattern.finditer(text)):
-            return found[-1].groups()[-1]
-    return text
+    return next((found[-1] for pattern in _RESULTS if (found := pattern.findall(text))), text)
+
+
+def _split(text: str, several: bool) -> list[str]:
+    parts = text.split("|")
+    if len(parts) == 1 and several:
+        return re.split(r"(?<!&amp);|\n", text)
+    # The bars in |x| and P(A|B) are mathematics.
+    is_formula = not parts[0] or (parts[0].count("(") > parts[0].count(")") and ")" in parts[-1])
+    return [text] if is_formula else parts
 
 
 def _flatten(cell: Any) -> list[str]:
@@ -161,10 +165,10 @@ def _passage(cell: Any) -> str:
         parts = lower_keys(cell)
         if not (key := next((key for key in _PASSAGE_KEYS if key in parts), None)):
             raise AnchorlensError(f"a passage needs one of the keys {', '.join(_PASSAGE_KEYS)}")
-        title, text = parts.get("title"), parts[key]
-        if is_list(title):
+        title, text = parts.get("title", ""), parts[key]
+        if is_list(title) and is_list(text):
             return "\n\n".join(map(_titled, title, text))
-        return _passage(text) if is_blank(title) else _titled(title, text)
+        return _titled(title, text) if isinstance(title, str) and title else _passage(text)
     if not is_list(cell):
         return as_name(cell)
     if len(cell) == 2 and isinstance(cell[0], str) and is_list(cell[1]):
@@ -209,7 +213,7 @@ def as_number(cell: Any, decimal_mark: str = ".") -> float | None:
 
 def _number_readings(text: str) -> dict[str, float]:
     """The values of a text, by the decimal mark under which it is a number."""
-    readings = {}
+    readings, text = {}, text.replace("．", ".").replace("，", ",")
     for mark, thousands in (".,", ",."):
         is_grouped = re.fullmatch(rf"[1-9]\d{{0,2}}([{thousands}\s'’]\d{{3}})+([{mark}]\d+)?", text)
         plain = re.sub(rf"[^\d{mark}]", "", text) if is_grouped else text

@@ -126,16 +126,18 @@ def shuffled(options: Iterable[str], question: str) -> list[str]:
 
 
 def right_options(gold: Any, options: Sequence[Option], notation: str) -> list[str]:
-    """The texts of the options that a gold cell names. Empty unless it names nothing else."""
+    """The texts of the options that a gold cell names. Empty if it is not in this notation."""
     is_single = not is_list(gold) and not isinstance(gold, Mapping)
     if is_single and (text := _find(as_line(gold), options, notation)):
         return [text]
     texts = [_find(alias, options, notation) for alias in cells.as_aliases(gold, several=True)]
-    return list(dict.fromkeys(texts)) if all(texts) else []
+    # Of several spellings of one answer, such as "Mercury|Hg", only one need be an option.
+    is_named = all(texts) or notation == "answer_text"
+    return list(dict.fromkeys(filter(None, texts))) if is_named else []
 
 
 def _find(gold: str, options: Sequence[Option], notation: str) -> str:
-    number = re.fullmatch(r"(\d{1,3})(?:\.0)?", gold)
+    number = re.fullmatch(r"(\d{1,3})(?:\.0+)?(?:[eE]\+?0+)?", gold)
     if notation in ("answer_from_0", "answer_from_1"):
         position = int(number[1]) - (notation == "answer_from_1") if number else -1
         return options[position].text if 0 <= position < len(options) else ""
@@ -205,10 +207,10 @@ class Notations:
         """The one notation that fits. Two that fit and give different golds are refused."""
         possible = self.possible()
         if not possible:
+            ways = " or ".join(f"{notation}={column}" for notation in NOTATIONS)
             raise AnchorlensError(
-                f"Column {column!r} does not name the options in one way.{self._misfit} Correct "
-                f"it, say which way with the columns option ({'=, '.join(NOTATIONS)}={column}), "
-                "or ignore the options with options= and no name."
+                f"Column {column!r} does not name the options in one way.{self._misfit} With the "
+                f"columns option, say which way ({ways}) or ignore the options (options=)."
             )
         if self.fits["answer_letter"] == self.rows:  # The source's own labels may be numbers.
             possible = [notation for notation in possible if "from" not in notation]

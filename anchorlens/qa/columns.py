@@ -23,15 +23,17 @@ USUAL_NAMES = {
     "question": "question > questions question_text question_stem query prompt > input problem q",
     "answer": "gold gold_answer gold_answers golden_answer golden_answers ground_truth "
     "ground_truths correct_answer correct_answers right_answer correct_option correct_choice "
-    "answer_key reference_answer expected expected_answer > best_answer final_answer "
+    "true_answer answer_key reference_answer expected expected_answer "
+    "> best_answer final_answer "
     "> possible_answers answer answers answer_text reference references target targets correct "
     "> answer_index answer_idx correct_index correct_answer_index gold_index answer_letter "
-    "> obj object a > solution attribute label is_correct correctness",
+    "> obj object a > solution truth attribute label is_correct correctness",
     "options": "options choices answer_options answer_choices endings > mc1_targets target_scores "
     "> mc2_targets",
     "distractors": "distractors incorrect_answers wrong_answers",
     "context": "context contexts passage passages paragraph paragraphs context_text passage_text "
-    "reading_passage > article story document documents support background evidence text",
+    "reading_passage source_passage > article story document documents support background "
+    "evidence text source_text",
     "id": "id > question_id > qid > uid",
     "subject": "subject > subj > entity",
     "relation": "relation > prop > property > predicate",
@@ -49,7 +51,7 @@ _SEVERAL = ("answer", "options", "distractors")
 _MORE_ALIASES = re.compile(r"(answer|gold)?alias(es)?\d*|gold\d+|(alt|alternative)answers?")
 _DISTRACTOR = re.compile(r"(distractor|(incorrect|wrong)(answer|option)?)\d+")
 _OPTION = re.compile(r"(|option|opt|op|choice|answer|ans|ending)([a-z]|\d+)")
-_NAMES_AN_OPTION = re.compile(r"correct.*|right.*|answerkey|.*(index|idx|letter)")
+_NAMES_AN_OPTION = re.compile(r"correct.*|right.*|answerkey|solution|truth|.*(index|idx|letter)")
 
 
 def key(name: str) -> str:
@@ -109,7 +111,8 @@ def _given(table: Table, named: Named) -> Roles:
             raise AnchorlensError(f"No column is for {role!r}. Choose from {roles}.")
         if role in found:
             raise AnchorlensError("The column of gold answers is named twice. Name it once.")
-        if isinstance(given, str):
+        if given is not None and not cells.is_list(given):
+            given = str(given)
             is_one = role not in _SEVERAL or _spelled(table.names, key(given))
             given = [given] if is_one and given else list(filter(None, given.split(",")))
         found[role] = [_named(table, name) for name in given or []]
@@ -210,18 +213,10 @@ def _find_answers(table: Table, found: Roles, given: set[str]) -> None:
     free = unused_columns(table, found)
     series = _series(free).get("answer", [])
     listed = [name for name in free if key(name) in ("answers", "possibleanswers")]
-    if "options" not in given and not found["options"] and (offered := series or listed[:1]):
-        gold = _usual(table, [name for name in free if name not in offered], "answer")
-        notations = _notations(table, gold[0], offered) if gold else []
-        if notations and _NAMES_AN_OPTION.fullmatch(key(gold[0])):
-            found.update(answer=gold, options=offered)
-            return
-        if notations and (series or "answer_text" not in notations):
-            raise AnchorlensError(
-                f"{', '.join(offered)} may be options, of which {gold[0]!r} names the right one, "
-                f"or gold answers. Say which with the columns option: "
-                f"options={','.join(offered)} or answer={','.join(offered)}."
-            )
+    offered = [] if "options" in given or found["options"] else series or listed[:1]
+    if offered and (roles := _as_options(table, free, offered)):
+        found.update(roles)
+        return
     gold = _usual(table, free, "answer")
     more = [name for name in free if _MORE_ALIASES.fullmatch(key(name))]
     numbered = [name for name in free if re.fullmatch(r"answer\d+", key(name))]
@@ -231,6 +226,28 @@ def _find_answers(table: Table, found: Roles, given: set[str]) -> None:
         more = [name for name in free if name in more or name in numbered]
     best = _spelled(free, "bestanswer") if gold and key(gold[0]) == "correctanswers" else []
     found["answer"] = gold if found["options"] and gold else best + gold + more
+
+
+def _as_options(table: Table, free: list[str], offered: list[str]) -> Roles:
+    """The roles if `offered` are options, which they are if something singles out one of them."""
+    with suppress(AnchorlensError):
+        if _has_marked_options(table, {"options": offered}):
+            return {"answer": [], "options": offered}
+    others = [name for name in free if name not in offered]
+    is_series = len(offered) > 1
+    for gold in _usual(table, others, "answer") or (others if is_series else []):
+        notations = _notations(table, gold, offered)
+        if notations and _NAMES_AN_OPTION.fullmatch(key(gold)):
+            return {"answer": [gold], "options": offered}
+        # One answer beside a list that holds it, as in PopQA, is right in both readings.
+        if notations and (is_series or "answer_text" not in notations):
+            names = ",".join(offered)
+            raise AnchorlensError(
+                f"{names} may hold options, of which {gold!r} names the right one, or gold "
+                f"answers. Say which with the columns option: options={names} answer={gold} "
+                f"or answer={names}."
+            )
+    return {}
 
 
 def _notations(table: Table, gold: str, offered: list[str]) -> list[str]:

@@ -133,14 +133,23 @@ def _dialect(header: str) -> dict[str, Any]:
     return {"delimiter": separator, "skipinitialspace": f"{separator} " in header}
 
 
-def _is_quoted(rows: Lines) -> bool:
+def _is_quoted(rows: Iterator[tuple[int, list[str]]]) -> bool:
     """Whether quotes in a TSV enclose cells. Many programs write them as any other character."""
-    with suppress(AnchorlensError):
-        # Two stray quotes make one cell of all the rows between them.
-        texts = ("\t".join(cells) for _, cells in rows)
-        spanning = (filter(str.strip, text.split("\n")) for text in texts if "\n" in text)
-        return not any(all(re.match(r"[^\t]+\t", line) for line in lines) for lines in spanning)
-    return False
+    try:
+        _, header = next(rows, (0, []))
+        return not any(_joins_rows("\t".join(cells), len(header)) for _, cells in rows)
+    except AnchorlensError:
+        return False
+
+
+def _joins_rows(text: str, width: int) -> bool:
+    """Whether a row is really several, which a stray quote at each end made into one."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    if len(lines) < 2 or text.count("\t") < width:
+        return False
+    # Rows may lack their last cells. Lines that open with a tab may be indented code in one cell.
+    are_whole = all(line.count("\t") == width - 1 for line in lines)
+    return are_whole or all(line.find("\t") > 0 for line in lines)
 
 
 def _rows(open_text: Callable[[], TextIO], start: int, **dialect: Any) -> Iterator[Any]:
@@ -180,6 +189,8 @@ def _grid_table(header: list[str], read: Callable[[], Lines], remedy: str) -> Ta
                     f"Line {line} has more cells than the header ({', '.join(header[:width])}). "
                     f"{remedy}."
                 )
+            if cells == ["```"]:  # The table was copied with its code fence.
+                continue
             cells = cells + [""] * (width - len(cells))
             if header[first] not in str(cells[first]) or _bare(cells[:width]) != header[:width]:
                 yield [cells[i] for i in named]

@@ -129,7 +129,7 @@ def _truth(cell: Any) -> str | None:
 
 
 def _names_option(cell: Any, notation: str | None) -> bool:
-    is_label = re.fullmatch(r"[A-Za-z]|\d\d?", str(cell).strip())
+    is_label = re.fullmatch(r"[A-Za-z]|\d\d?(\.0)?", str(cell).strip())
     return bool(is_label) and notation not in (None, "answer_text")
 
 

@@ -154,6 +154,8 @@ def _within(typed: str, given: list[Span] | str) -> list[Span]:
 def _problem(row: Row, graded: bool) -> str | None:
     if not row["question"]:
         return "empty question"
+    if row["question"].lower().removesuffix(":") in ("total", "totals", "grand total"):
+        return "row of totals"
     if row.get("subject") == "" and not row.get("subject_spans"):
         return "empty subject"
     if graded and row.get("correct") is None and not any(map(has_words, row["aliases"])):

@@ -15,7 +15,7 @@ from anchorlens import AnchorlensError, qa
 STEM, METALS = "Which metal is liquid?", ["Iron", "Mercury", "Gold", "Tin"]
 SHOWN = "Which metal is liquid?\nA. Iron\nB. Mercury\nC. Gold\nD. Tin"
 PASSAGE = "Lima lies on the coast. It is the capital of Peru."
-PERU = "Capital of Peru?"
+PERU, BOTH = "Capital of Peru?", ["Quito", "Lima"]
 
 
 @pytest.fixture
@@ -35,8 +35,9 @@ def remedies(rows):
     """The golds that come of following each remedy in a refusal."""
     with pytest.raises(AnchorlensError, match="columns option") as refusal:
         qa.load(rows)
-    pairs = re.findall(r"(\w+)=([\w,]*\w)", str(refusal.value))
-    return {f"{r}={n}": qa.load(rows, columns={r: n})[0]["aliases"] for r, n in pairs}
+    flags = re.findall(r"\w+=[\w,]*\w(?: \w+=\w+)?", str(refusal.value))
+    columns = {flag: dict(pair.split("=") for pair in flag.split()) for flag in flags}
+    return {flag: qa.load(rows, columns=columns[flag])[0]["aliases"] for flag in flags}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,8 @@ def test_the_gold_comes_from_the_right_columns(write, header, cells, golds):
         ("[-3.  .5]", ["-3", ".5"]),
         ("('Lima', 'Kings')", ["Lima", "Kings"]),
         ("{'text': array(['Lima'], dtype=object), 'at': array([0], dtype=int32)}", ["Lima"]),
+        ("P(A|B)", ["P(A|B)"]),
+        ("|x| + 1", ["|x| + 1"]),
         ("[sic]", ["[sic]"]),
     ],
 )
@@ -111,7 +114,11 @@ def test_a_negative_gold_in_a_list_keeps_its_sign():
         ),
         (
             {"answer_1": "Quito", "answer_2": "Lima", "answer": "Lima"},
-            {"options=answer_1,answer_2": ["Lima"], "answer=answer_1,answer_2": ["Quito", "Lima"]},
+            {"options=answer_1,answer_2 answer=answer": ["Lima"], "answer=answer_1,answer_2": BOTH},
+        ),
+        (
+            {"answer1": "Quito", "answer2": "Lima", "pick": "B"},
+            {"options=answer1,answer2 answer=pick": ["Lima"], "answer=answer1,answer2": BOTH},
         ),
         (
             {"options": ["Quito", "Lima"], "answer": 1},
@@ -166,6 +173,8 @@ CHOICES = {
     "numbered": {f"choice{n}": t for n, t in enumerate(METALS, 1)} | {"label": 2},
     "answers": {"answers": METALS, "correct_answer": "Mercury"},
     "marked": {"choices": [{"text": t, "correct": t == "Mercury"} for t in METALS]},
+    "marked-answers": {"answers": [{"text": t, "correct": t == "Mercury"} for t in METALS]},
+    "spellings": {"options": METALS, "answer": "Hg|Mercury"},
     "scores": {"target_scores": {t: int(t == "Mercury") for t in METALS}},
 }  # fmt: skip
 

@@ -70,6 +70,7 @@ SAME_ROWS = {
     "table.parquet": FRAME.to_parquet(),
     "comma-in-name.csv": FRAME.assign(**{"notes, if any": ""}).to_csv(sep=";", index=False),
     "quoted.tsv": FRAME.to_csv(sep="\t", index=False),
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "old-mac.csv": CSV.replace("\n", "\r"),
     "book.xlsx": workbook(Questions=FRAME),
     "notes-first.xlsx": workbook(Notes=pd.DataFrame({"Questions": ["By me"]}), Data=FRAME),
@@ -110,7 +111,8 @@ def test_two_stray_quotes_in_a_tsv_join_no_rows(load, last):
 @pytest.mark.parametrize("separator", "\t,")
 def test_a_quoted_cell_may_span_lines(load, separator):
     frame = pd.DataFrame({"question": ["Hello, you.\nWho?", "def f():\n\tpass"], "answer": "Me"})
-    assert load(frame.to_csv(sep=separator, index=False))["question"] == frame["question"].tolist()
+    for text in (frame.to_csv(sep=separator, index=index) for index in (True, False)):
+        assert load(text)["question"] == frame["question"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -236,6 +238,10 @@ def test_subjects_stay_text_and_unusable_rows_are_counted(load):
     rows = load("\n".join(["subj\tquestion\tobj", *lines, "X\t\tMe", "X\tIs X?\t---"]), "a.tsv")
     assert rows["subject"][:4] == ["Nan", "None", "1984", ""]
     assert rows["excluded"] == [None] * 3 + ["empty subject", "empty question", "no gold answer"]
+
+
+def test_a_row_of_totals_is_no_question(load):
+    assert load("question,answer\nHow many?,4\nTotal,4\n")["excluded"] == [None, "row of totals"]
 
 
 def test_an_excluded_column_may_hold_reasons_or_yes_and_no(load):

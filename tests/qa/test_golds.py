@@ -184,7 +184,7 @@ def test_multiple_choice_reads_the_same_from_every_layout_and_format(write, layo
     records = [{"question": STEM} | CHOICES[layout]]
     expected = {"question": SHOWN, "aliases": ["Mercury"], "options": METALS}
     sources = [records, write(records[0], "a.jsonl")]
-    if layout != "arc-nested":
+    if layout not in ("arc-nested", "scores"):  # These exist only as JSON.
         table = datasets.Dataset.from_list(records)
         sources += [table, table.to_pandas(), write(table.to_pandas().to_csv())]
     for source in sources:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
-from scipy.stats import binom
 
+from anchorlens.detect import gaffke
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.folds import group_codes
 
@@ -25,7 +25,8 @@ class Abstention:
         confidence: The chance, over draws of the held-out rows, that the rate is kept.
         coverage: The share of the held-out questions that are still answered.
         error: The share of those answers that are wrong; NaN if there are none.
-        n: The number of independent held-out questions.
+        n: The number of held-out subjects, which are the independent units.
+        questions: The number of held-out questions.
     """
 
     threshold: float
@@ -34,19 +35,23 @@ class Abstention:
     coverage: float
     error: float
     n: int
+    questions: int
 
     def __str__(self) -> str:
         promise = (
             f"at most {100 * self.error_rate:g}% wrong at {100 * self.confidence:g}% confidence"
         )
+        rows = f"{self.questions} held-out questions"
+        if self.n < self.questions:
+            rows += f" about {self.n} subjects"
         if np.isinf(self.threshold):
             return (
-                f"No threshold guarantees {promise} on {self.n} held-out questions, so none is "
-                "answered. Tolerate more errors, or use more rows."
+                f"No threshold guarantees {promise} on {rows}, so none is answered. "
+                "Tolerate more errors, or use more subjects."
             )
         return (
-            f"Answer when P(correct) >= {self.threshold:.2f}: {promise}. Of {self.n} held-out "
-            f"questions, {self.coverage:.0%} are answered, and {self.error:.0%} of those wrongly."
+            f"Answer when P(correct) >= {self.threshold:.2f}: {promise}. Of {rows}, "
+            f"{self.coverage:.0%} are answered, and {self.error:.0%} of those wrongly."
         )
 
 
@@ -57,34 +62,42 @@ def abstention(
     *,
     groups: ArrayLike | None = None,
     confidence: float = 0.9,
-    seed: int = 0,
+    max_group_size: int = 1,
 ) -> Abstention:
     """The lowest threshold at which answers are wrong at most `error_rate` of the time.
 
-    The guarantee holds at any sample size, for new questions drawn like the held-out ones, whether
-    or not the scores are calibrated. Each of 50 fixed thresholds gets an exact binomial test and
-    a fixed share of `1 - confidence`; one that passes hands its share on to the next lower one.
+    The rate is a share of answers, so a subject with ten questions counts ten times. The guarantee
+    is for new subjects drawn like the held-out ones, whether or not the scores are calibrated.
+    Each of 50 fixed thresholds gets a test and a fixed share of `1 - confidence`; one that passes
+    hands its share on to the next lower one.
 
     Args:
         scores: P(correct) for rows that the detector was not fitted on.
         correct: Whether each answer is right.
         error_rate: Between 0 and 1.
-        groups: Each row's subject. The test needs independent rows, so one is drawn per group.
+        groups: Each row's subject. Rows of one subject may depend on each other in any way.
         confidence: Between 0 and 1.
-        seed: Makes that draw.
+        max_group_size: The most questions that a new subject can have, if that is more than any
+            held-out subject has.
     """
     for name, value in {"error rate": error_rate, "confidence": confidence}.items():
         if not 0 < value < 1:
             raise AnchorlensError(f"The {name} must lie between 0 and 1, not {value}.")
     chance, right = _checked(scores, correct)
-    rows = _one_per_group(group_codes(groups, len(chance)), seed)
-    answered = chance[rows] >= THRESHOLDS[:, None]
-    given, wrong = answered.sum(1), (answered & ~right[rows]).sum(1)
-    at = _last_passed(binom.cdf(wrong, given, error_rate), (1 - confidence) * _shares(error_rate))
+    group = group_codes(groups, len(chance))
+    sizes, answered = np.bincount(group), chance >= THRESHOLDS[:, None]
+    given = np.array([np.bincount(group, rows) for rows in answered])
+    wrong = np.array([np.bincount(group, rows & ~right) for rows in answered])
+    # The rate is kept exactly when a subject's wrong answers, less those that the rate allows it,
+    # are at most zero on average. The worst case is the largest subject with every answer wrong.
+    worst = (1 - error_rate) * max(sizes.max(), max_group_size)
+    p_values = np.array([gaffke.p_value(excess, worst) for excess in wrong - error_rate * given])
+    at = _last_passed(p_values, (1 - confidence) * _shares(error_rate))
+    counts = len(sizes), len(chance)
     if at is None:
-        return Abstention(np.inf, error_rate, confidence, 0.0, np.nan, len(rows))
-    coverage, error = float(given[at] / len(rows)), float(wrong[at] / given[at])
-    return Abstention(float(THRESHOLDS[at]), error_rate, confidence, coverage, error, len(rows))
+        return Abstention(np.inf, error_rate, confidence, 0.0, np.nan, *counts)
+    coverage, error = float(answered[at].mean()), float(wrong[at].sum() / given[at].sum())
+    return Abstention(float(THRESHOLDS[at]), error_rate, confidence, coverage, error, *counts)
 
 
 def calibration_error(scores: ArrayLike, correct: ArrayLike) -> float:
@@ -113,11 +126,6 @@ def _last_passed(
         allowed = carried + levels[test]
         last, carried = (test, allowed) if p_value <= allowed else (last, 0.0)
     return last
-
-
-def _one_per_group(group: Int[np.ndarray, " row"], seed: int) -> Int[np.ndarray, " group"]:
-    order = np.random.default_rng(seed).permutation(len(group))
-    return order[np.unique(group[order], return_index=True)[1]]
 
 
 def _checked(

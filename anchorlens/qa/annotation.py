@@ -1,6 +1,7 @@
 """Spans and grades for rows of questions and responses. What a row already has is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,16 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.qa.cells import Row, as_aliases, is_missing
 from anchorlens.qa.entities import answer_spans
 from anchorlens.qa.grading import grade
-from anchorlens.qa.judge import Judge
+from anchorlens.qa.judge import Decision, Judge
 from anchorlens.qa.refusals import is_abstention
 from anchorlens.qa.subjects import named_spans, question_spans
 from anchorlens.qa.words import Span, has_words, outside
 
 #: Far above any factual question or answer, and low enough that no one row can stall a run.
 MAX_CHARACTERS = 20_000
+#: The same for a passage, which may be a whole article.
+MAX_PASSAGE_CHARACTERS = 200_000
+REFUSED = "refused by the judge"
 
 
 def to_frame(table: Any) -> pd.DataFrame:
@@ -48,11 +52,11 @@ def mark_questions(rows: Sequence[Row], judge: Judge | None = None) -> None:
     for row in usable(rows):
         row["excluded"] = _question_problem(row)
     unmarked = [r for r in usable(rows) if not r.get("subject") and not r.get("subject_spans")]
-    find = judge.question_spans if judge else question_spans
-    for row, found in zip(unmarked, find([row["question"] for row in unmarked]), strict=True):
-        row["subject_spans"] = found["subject"]
+    find = judge.decide_question_spans if judge else _by_rules(question_spans)
+    for row, found in _accepted(unmarked, find(*_columns(unmarked, "question"))):
+        row["subject_spans"] = found.value["subject"]
         if not row.get("exact_question_spans") and not row.get("relation"):
-            row["exact_question_spans"] = found["exact_question"]
+            row["exact_question_spans"] = found.value["exact_question"]
     for row in usable(rows):
         _complete(row)
 
@@ -62,6 +66,8 @@ def _question_problem(row: Row) -> str | None:
         return "empty question"
     if len(row["question"]) > MAX_CHARACTERS:
         return "question too long"
+    if len(row.get("context") or "") > MAX_PASSAGE_CHARACTERS:
+        return "passage too long"
     return "empty subject" if row.get("subject") == "" and not row.get("subject_spans") else None
 
 
@@ -81,32 +87,52 @@ def _complete(row: Row) -> None:
 
 
 def mark_responses(rows: Sequence[Row], judge: Judge | None = None) -> None:
-    """Give each row its answer span and its grade, or a reason to exclude it."""
+    """Give each row its answer span and its grade, or a reason to exclude it.
+
+    `graded_by` says where a grade came from: `judge`, `rules`, or `data` if the row brought it.
+    """
+    for row in rows:
+        row["graded_by"] = None if row.get("correct") is None else row.get("graded_by") or "data"
     for row in usable(rows):
         row["abstained"] = not row.get("answer_span") and _declines(row)
         row["excluded"] = "abstained" if row["abstained"] else _response_problem(row["response"])
     unmarked = [row for row in usable(rows) if not row.get("answer_span")]
-    find = judge.answer_spans if judge else answer_spans
-    for row, span in zip(unmarked, find(*_columns(unmarked, "question", "response")), strict=True):
-        row["answer_span"] = list(span or (0, len(row["response"])))
+    find = judge.decide_answer_spans if judge else _by_rules(answer_spans)
+    for row, span in _accepted(unmarked, find(*_columns(unmarked, "question", "response"))):
+        row["answer_span"] = list(span.value or (0, len(row["response"])))
     ungraded = [
         r for r in usable(rows) if r.get("correct") is None and as_aliases(r.get("aliases"))
     ]
-    responses, questions = _columns(ungraded, "response", "question")
+    responses, questions, contexts = _columns(ungraded, "response", "question", "context")
     aliases = [as_aliases(row["aliases"]) for row in ungraded]
     grades = (
-        judge.grade(responses, aliases, questions)
+        judge.decide_grades(responses, aliases, questions, contexts)
         if judge
-        else map(grade, responses, aliases, questions)
+        else _by_rules(partial(map, grade))(responses, aliases, questions)
     )
-    for row, correct in zip(ungraded, grades, strict=True):
-        row["correct"] = correct
+    for row, graded in _accepted(ungraded, grades):
+        row["correct"], row["graded_by"] = graded.value, graded.by
+
+
+def _by_rules(rule: Callable[..., Iterable[Any]]) -> Callable[..., list[Decision[Any]]]:
+    return lambda *columns: [Decision(value, "rules") for value in rule(*columns)]
+
+
+def _accepted(
+    rows: Sequence[Row], decisions: Sequence[Decision[Any]]
+) -> Iterator[tuple[Row, Decision[Any]]]:
+    """Each row with its decision. A row that the judge refused is excluded instead."""
+    for row, decision in zip(rows, decisions, strict=True):
+        if decision.refused:
+            row["excluded"] = REFUSED
+        else:
+            yield row, decision
 
 
 def _declines(row: Row) -> bool:
     """Whether a response abstains. "Unknown" does not, if that is the title being asked for."""
     return is_abstention(row["response"]) and not grade(
-        row["response"], as_aliases(row.get("aliases"))
+        row["response"], as_aliases(row.get("aliases")), row["question"]
     )
 
 
@@ -117,7 +143,7 @@ def _response_problem(response: str) -> str | None:
 
 
 def _columns(rows: Sequence[Row], *names: str) -> list[list[Any]]:
-    return [[row[name] for row in rows] for name in names]
+    return [[row.get(name) for row in rows] for name in names]
 
 
 def _lists(spans: Sequence[Span]) -> list[list[int]]:

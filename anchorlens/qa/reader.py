@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Float
+from safetensors import SafetensorError
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+from transformers.utils import has_file
 
 from anchorlens.engine import fast_products
 from anchorlens.engine.settings import progress_bar
@@ -16,6 +18,7 @@ from anchorlens.models import default_device
 from anchorlens.tokenizing import Span
 
 READER = "distilbert/distilbert-base-cased-distilled-squad"
+_FILES = ("model.safetensors", "config.json", "tokenizer.json")
 _MAX_TOKENS = 256
 _BATCH_TOKENS = 1024
 
@@ -26,6 +29,24 @@ class Reading(NamedTuple):
     spans: list[Span]
     starts: Float[np.ndarray, " token"]
     ends: Float[np.ndarray, " token"]
+
+
+def check_reader() -> None:
+    """Make sure that the span model is in the cache or can be fetched. Nothing is downloaded.
+
+    Raises:
+        AnchorlensError: If it is neither.
+    """
+    try:
+        found = all(
+            has_file(READER, name, local_files_only=True) or has_file(READER, name)
+            for name in _FILES
+        )
+    # The hub client and its HTTP library share no error class.
+    except Exception as error:
+        raise _unavailable("is not in the cache and cannot be fetched") from error
+    if not found:
+        raise _unavailable("is not in the cache and cannot be fetched")
 
 
 def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[Reading]:
@@ -64,9 +85,13 @@ def _load() -> tuple[Any, Any]:
     try:
         tokenizer = AutoTokenizer.from_pretrained(READER)
         model = AutoModelForQuestionAnswering.from_pretrained(READER, dtype=torch.float32)
-    except OSError as error:
-        raise AnchorlensError(
-            f"Finding the answer in a sentence needs {READER} (260 MB), which could not be loaded. "
-            f"Run `hf download {READER}` with a connection, or give an answer_span column."
-        ) from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise _unavailable("could not be loaded") from error
     return tokenizer, model.to(default_device()).eval()
+
+
+def _unavailable(cause: str) -> AnchorlensError:
+    return AnchorlensError(
+        f"Finding the answer in a sentence needs {READER} (260 MB), which {cause}. "
+        f"Run `hf download {READER}` with a connection, or give an answer_span column."
+    )

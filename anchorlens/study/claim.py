@@ -1,6 +1,7 @@
 """Choosing a run folder, making sure that it is this study's, and taking hold of it."""
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,15 +13,16 @@ from typing import Any
 
 import pandas as pd
 
-from anchorlens.detect import Provenance
+from anchorlens.detect import Provenance, storage
 from anchorlens.models import describe
+from anchorlens.study.examples import check_keeps_examples
 from anchorlens.study.files import digest, slug, write_json
 from anchorlens.study.folder import (
     FORMAT,
     INFO,
-    DroppedRowsError,
     OtherRunError,
     check_same_run,
+    detector_folder,
     earlier_info,
     locked,
 )
@@ -104,16 +106,25 @@ def _plan(
     folder: Path, settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]
 ) -> list[Shard]:
     check_same_run(folder, header)
-    _check_keeps_examples(folder, tables)
+    finished = (earlier_info(folder) or {}).get("datasets", {})
+    if finished and not _has_planned_rows(folder, tables):
+        check_keeps_examples(folder, tables)
+    if "detectors" in settings.experiments:
+        _check_no_detectors(folder, [n for n in tables if not finished.get(n, {}).get("detector")])
     return plan_shards(folder, tables, settings.shard_rows)
 
 
-def _check_keeps_examples(folder: Path, tables: Mapping[str, pd.DataFrame]) -> None:
-    """Protect a finished run's tables even when its shards have been deleted to save space."""
-    try:
-        held = pd.read_parquet(folder / "examples.parquet", columns=["dataset", "id", "question"])
-    except (OSError, ValueError):
-        return
-    for name, rows in held.groupby("dataset"):
-        if name not in tables or len(rows.merge(tables[str(name)][["id", "question"]])) < len(rows):
-            raise DroppedRowsError(folder, str(name))
+def _has_planned_rows(folder: Path, tables: Mapping[str, pd.DataFrame]) -> bool:
+    """Whether the folder has a plan, and the study has all its rows. Then none can have changed."""
+    planned = {(shard.dataset, row) for shard in read_plan(folder) for row in shard.rows}
+    given = {(name, row) for name, table in tables.items() for row in table.index}
+    return bool(planned) and planned <= given
+
+
+def _check_no_detectors(folder: Path, datasets: Iterable[str]) -> None:
+    """Refuse to save a data set's first detector over one that the user put in its place."""
+    for dataset in datasets:
+        place = detector_folder(folder, dataset)
+        if any(os.path.lexists(place / name) for name in (storage.SETTINGS, storage.WEIGHTS)):
+            holds = f"a detector in {place.relative_to(folder)} that this run did not write"
+            raise OtherRunError(folder, holds, "Move it, or choose another --out")

@@ -10,6 +10,7 @@ import pandas as pd
 
 from anchorlens import pathways
 from anchorlens.pathways.tables import usable
+from anchorlens.study.examples import DIGEST
 from anchorlens.study.files import digest, folder_name
 from anchorlens.study.passes import answers_key, array_stages
 from anchorlens.study.settings import Settings
@@ -28,11 +29,12 @@ class Cohort:
 
     @cached_property
     def examples(self) -> pd.DataFrame:
-        """Every row, with its `dataset`, `group` and `split`."""
+        """Every row, with its `dataset`, `group`, `split` and the digest of its input."""
         table = pd.concat(self._answers, ignore_index=True)
         split = pathways.split_by_subject(table, self.settings.seed)
         table.insert(1, "dataset", self.name)
-        return table.join(split)
+        digests = [row for shard in self.shards for row in shard.rows]
+        return table.join(split).assign(**{DIGEST: digests})
 
     @cached_property
     def kept(self) -> pd.DataFrame:

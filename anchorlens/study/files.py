@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 
 from anchorlens.errors import AnchorlensError
 
-PARTIAL = ".partial"
+_SCRATCH = re.compile(r"\.(.+)\.\d+\.partial")
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path, which takes the place of `path` once it is safely on disk."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    scratch = path.with_name(f".{path.name[:60]}.{os.getpid()}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -42,6 +43,21 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.replace(path)
         finally:
             scratch.unlink(missing_ok=True)
+
+
+def scratch_target(path: Path) -> str | None:
+    """If `atomic` could have left this file behind, the name that it was to be given."""
+    found = _SCRATCH.fullmatch(path.name)
+    return found[1] if found else None
+
+
+def checksum(path: Path) -> str:
+    """The CRC-32 of a file, which notices damage and is about as fast as reading it."""
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return f"{crc:08x}"
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.study.files import PARTIAL, writing
+from anchorlens.study.files import folder_name, scratch_target, writing
 
 FORMAT = 1
 INFO = "study.json"
@@ -21,7 +22,9 @@ TABLES = (
     "examples", "effects", "positions", "sweeps", "checks", "saliency", "layers", "skipped",
     "summary", "detectors", "scores", "transfer",
 )  # fmt: skip
-_OURS = (REPORT, "shards", "analysis", DETECTORS, *(f"{name}.parquet" for name in TABLES))
+PUBLISHED = (REPORT, *(f"{name}.parquet" for name in TABLES))
+_STORED = ("shards", "analysis")
+_SECTIONS = ("identity", "settings", "experiments", "model", "prompt")
 
 
 class OtherRunError(AnchorlensError):
@@ -45,13 +48,15 @@ def read_info(folder: Path) -> dict[str, Any]:
     try:
         info = json.loads((folder / INFO).read_bytes())
         newer = info["format"] > FORMAT
-        if not newer and not isinstance(info["identity"], dict):
-            raise TypeError
+        if not newer:
+            sections = (*_SECTIONS, "datasets") if info["complete"] else _SECTIONS
+            if not all(isinstance(info[name], dict) for name in sections):
+                raise TypeError
     except (FileNotFoundError, NotADirectoryError):
         raise AnchorlensError(
             f"{folder} is not a run folder: it has no {INFO}. Make one with `anchorlens study`."
         ) from None
-    except (ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError):
         raise OtherRunError(folder, f"a {INFO} that is damaged or not ours") from None
     if newer:
         holds = f"a run of format {info['format']}, and this anchorlens reads format {FORMAT}"
@@ -61,13 +66,30 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 def earlier_info(folder: Path) -> dict[str, Any] | None:
     """The `study.json` of the run in a folder that we mean to write to, or None if it is free."""
-    if (folder / INFO).exists():
-        return read_info(folder)
     if folder.is_file():
         raise AnchorlensError(f"{folder} is a file. Give --out a folder.")
-    if taken := [name for name in _OURS if (folder / name).exists()]:
-        raise OtherRunError(folder, f"{taken[0]}, but no {INFO}")
-    return None
+    info = read_info(folder) if (folder / INFO).exists() else None
+    # A run lists its data sets before it publishes anything, so until then these are not its own.
+    names: tuple[str, ...] = () if "datasets" in (info or {}) else PUBLISHED
+    if info is None:
+        names = (*names, *_STORED, DETECTORS, INFO)
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise OtherRunError(folder, f"{taken[0]}, which no study wrote")
+    return info
+
+
+def is_run_file(path: Path) -> bool:
+    """Whether a path is one that a run folder above it keeps for its own files."""
+    ours = (INFO, *PUBLISHED, *_STORED)
+    return any(
+        path.relative_to(folder).parts[0] in ours and os.path.exists(folder / INFO)
+        for folder in path.parents
+    )
+
+
+def detector_folder(folder: Path, dataset: str) -> Path:
+    """Where a run saves a data set's detector."""
+    return folder / DETECTORS / folder_name(dataset)
 
 
 def check_same_run(folder: Path, header: dict[str, Any]) -> None:
@@ -91,8 +113,11 @@ def check_same_run(folder: Path, header: dict[str, Any]) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder for writing. The system frees the lock if this process is killed."""
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(file := folder / ".lock")
     with writing(folder):
+        # Taking the lock may empty or delete its file.
+        if file.is_file() and file.stat().st_size and not (folder / INFO).exists():
+            raise OtherRunError(folder, f"{file.name}, which no study wrote")
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(blocking=False)
@@ -102,8 +127,9 @@ def locked(folder: Path) -> Iterator[None]:
                 "To share one study between processes, start them with torchrun."
             ) from None
     try:
-        for leftover in folder.glob(f".*.[0-9]*{PARTIAL}"):
-            leftover.unlink()
+        for path in folder.iterdir():
+            if scratch_target(path) in (INFO, *PUBLISHED):
+                path.unlink()
         yield
     finally:
         lock.release()

@@ -1,7 +1,6 @@
 """From the stored stages to what a reader opens: tables, detectors, `study.json` and the report."""
 
 import json
-import shutil
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,10 +10,11 @@ from typing import Any
 import pandas as pd
 
 from anchorlens import detect, pathways, qa
+from anchorlens.detect import storage
 from anchorlens.study import report
 from anchorlens.study.claim import provenance_of
-from anchorlens.study.files import atomic, digest, folder_name, write_json
-from anchorlens.study.folder import DETECTORS, INFO, REPORT, TABLES, read_info
+from anchorlens.study.files import atomic, checksum, digest, write_json, writing
+from anchorlens.study.folder import INFO, PUBLISHED, REPORT, TABLES, detector_folder, read_info
 from anchorlens.study.results import Study
 from anchorlens.study.stages import Stages
 
@@ -34,8 +34,8 @@ def publish(
     """Write the run's public files, unless they are already whole and current."""
     key = digest([(s.data.key, [t.key for t in (*s.detectors(), *s.summary())]) for s in datasets])
     earlier = read_info(folder)
-    current = earlier["complete"] and earlier["key"] == key
-    if current and not again and earlier["files"] == _sizes(folder):
+    current = earlier["complete"] and earlier.get("key") == key
+    if current and not again and _inventory(folder, datasets).items() <= earlier.items():
         return
     start = time.perf_counter()
     tables = _tables(datasets, header["model"])
@@ -50,7 +50,7 @@ def publish(
         _save_detector(folder, header, stages)
     report.write_report(Study(folder, info), folder / REPORT)
     info["seconds"]["report"] = round(time.perf_counter() - start, 2)
-    write_json(folder / INFO, info | {"complete": True, "files": _sizes(folder)})
+    write_json(folder / INFO, info | {"complete": True} | _inventory(folder, datasets))
 
 
 def _tables(datasets: Sequence[Stages], model: dict[str, Any]) -> dict[str, pd.DataFrame]:
@@ -76,9 +76,10 @@ def _transfer(datasets: Sequence[Stages]) -> Iterator[dict[str, pd.DataFrame]]:
 def _save_detector(folder: Path, header: dict[str, Any], stages: Stages) -> None:
     if stages.scorer:
         prompt = qa.Prompt.from_json(json.dumps(header["prompt"]))
-        place = folder / DETECTORS / folder_name(stages.data.name)
+        place = detector_folder(folder, stages.data.name)
         # Saving refuses to replace a file that it cannot read, but this one is the run's own.
-        shutil.rmtree(place, ignore_errors=True)
+        with writing(place):
+            (place / storage.SETTINGS).unlink(missing_ok=True)
         detect.Detector(stages.scorer, prompt, provenance_of(header)).save(place)
 
 
@@ -96,6 +97,7 @@ def _dataset_facts(stages: Stages) -> dict[str, Any]:
         "test": int((kept["split"] == "test").sum()),
         "accuracy": float(kept["correct"].mean()) if len(kept) else None,
         "excluded": dict(Counter(examples["excluded"].dropna())),
+        "graded_by": dict(Counter(kept["graded_by"].dropna() if "graded_by" in kept else ())),
         "problem": stages.problem,
         "layer": None if stages.problem else stages.analysis.layer,
         "detector": stages.scorer is not None,
@@ -111,7 +113,13 @@ def _seconds(datasets: Sequence[Stages]) -> dict[str, float]:
     return {stage: round(seconds, 2) for stage, seconds in total.items()}
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    tables = (folder / f"{name}.parquet" for name in TABLES)
-    files = [folder / REPORT, *tables, *folder.glob(f"{DETECTORS}/*/*")]
-    return {f.relative_to(folder).as_posix(): f.stat().st_size for f in files if f.is_file()}
+def _inventory(folder: Path, datasets: Sequence[Stages]) -> dict[str, Any]:
+    """The size and the checksum of each public file that is the run's own."""
+    places = [detector_folder(folder, stages.data.name) for stages in datasets if stages.scorer]
+    paths = [folder / name for name in PUBLISHED]
+    paths += [place / name for place in places for name in (storage.SETTINGS, storage.WEIGHTS)]
+    files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    return {
+        "files": {name: path.stat().st_size for name, path in files.items()},
+        "checksums": {name: checksum(path) for name, path in files.items()},
+    }

@@ -1,5 +1,6 @@
 """A finished study, read from its folder."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.study.files import folder_name
-from anchorlens.study.folder import DETECTORS, INFO, REPORT, TABLES, read_info
+from anchorlens.study.destinations import check_writable, real_path
+from anchorlens.study.folder import REPORT, TABLES, detector_folder, is_run_file, read_info
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -90,7 +91,7 @@ class Study:
         """The detector fitted on a data set; by default on the first that has one."""
         from anchorlens.detect import Detector
 
-        return Detector.load(self.folder / DETECTORS / folder_name(self.detector_dataset(dataset)))
+        return Detector.load(detector_folder(self.folder, self.detector_dataset(dataset)))
 
     def abstention(
         self, error_rate: float, dataset: str | None = None, *, confidence: float = 0.9
@@ -100,8 +101,17 @@ class Study:
 
         name, scores = self.detector_dataset(dataset), self.scores
         rows = scores[(scores["dataset"] == name) & (scores["method"] == "default")]
+        # The largest subject may have fallen among the train rows.
+        usable = self.examples[
+            (self.examples["dataset"] == name) & self.examples["excluded"].isna()
+        ]
         return abstention(
-            rows["score"], rows["correct"], error_rate, groups=rows["group"], confidence=confidence
+            rows["score"],
+            rows["correct"],
+            error_rate,
+            groups=rows["group"],
+            confidence=confidence,
+            max_group_size=usable["group"].value_counts().max(),
         )
 
     def detector_dataset(self, dataset: str | None = None) -> str:
@@ -133,7 +143,7 @@ def load_study(folder: str | Path) -> Study:
     Raises:
         AnchorlensError: If the folder holds no run, an unfinished one, or one of a newer format.
     """
-    folder = Path(folder).expanduser()
+    folder = Path(os.path.expanduser(folder))
     info = read_info(folder)
     if not info.get("complete"):
         raise AnchorlensError(
@@ -150,27 +160,29 @@ def report_studies(
     Args:
         folders: The runs.
         out: A file, or a folder to hold `report.html`. By default the run's own report if there
-            is one run, and otherwise `report.html` in the current folder.
+            is one run, and otherwise `report.html` in the current folder. A file that is not an
+            anchorlens report is never replaced.
         depth: Put relative depth on the x axis, in place of the layer.
     """
     from anchorlens.study import report
 
     studies = [load_study(folder) for folder in folders]
-    return report.write_report(studies, _report_path(studies, out), depth=depth)
+    given = Path(os.path.expanduser(out or (studies[0].folder if len(studies) == 1 else ".")))
+    path = given if given.suffix.lower() in (".html", ".htm") else given / REPORT
+    _check_report_path(studies, real_path(path))
+    report.write_report(studies, real_path(path), depth=depth)
+    return path
 
 
-def _report_path(studies: Sequence[Study], out: str | Path | None) -> Path:
-    """Where the report goes. It replaces neither another run's, nor a file that nobody named."""
+def _check_report_path(studies: Sequence[Study], path: Path) -> None:
+    """A report replaces neither another run's own report, nor any file that is not a report."""
     from anchorlens.study.report.page import is_report
 
-    given = Path(out or (studies[0].folder if len(studies) == 1 else ".")).expanduser()
-    path = given if given.suffix.lower() in (".html", ".htm") else given / REPORT
-    if path.name == REPORT and (path.parent / INFO).exists():
-        if not all(study.folder.samefile(path.parent) for study in studies):
-            raise AnchorlensError(f"{path} is the report of one run. Name another file with --out.")
-    elif path != given and path.is_file() and not is_report(path):
-        raise AnchorlensError(f"{path} is not an anchorlens report. Name a file with --out.")
-    return path
+    own = all(path == real_path(study.folder) / REPORT for study in studies)
+    if not own and is_run_file(path):
+        what = "the report of one run" if path.name == REPORT else "part of a run"
+        raise AnchorlensError(f"{path} is {what}. Name another file with --out.")
+    check_writable(path, "an anchorlens report", lambda file: own or is_report(file))
 
 
 def _read_table(path: Path) -> pd.DataFrame:

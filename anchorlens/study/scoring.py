@@ -1,20 +1,23 @@
 """Scoring new questions with a run's detector, and writing the scores down."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 
 import anchorlens as al
 from anchorlens import qa
 from anchorlens.detect import Abstention, Detector, storage
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa.previews import printable
+from anchorlens.qa.printing import printable
+from anchorlens.study.destinations import check_writable, real_path
 from anchorlens.study.files import atomic
-from anchorlens.study.folder import INFO, TABLES
+from anchorlens.study.folder import INFO, is_run_file
 from anchorlens.study.inputs import open_model
 from anchorlens.study.results import load_study
 from anchorlens.study.settings import ModelOptions, validated
@@ -46,7 +49,7 @@ def score_questions(
         columns: As for `qa.load`.
         **loading: How to load the model: `device`, `device_map` and the like.
     """
-    detector, abstention, revision = _open(folder, dataset, max_error)
+    detector, abstention, revision = _open(Path(os.path.expanduser(folder)), dataset, max_error)
     fitted = {"dtype": detector.provenance.dtype, "revision": revision}
     options = validated(ModelOptions, fitted | loading)
     source = pd.DataFrame({"question": question}) if data is None else data
@@ -70,17 +73,21 @@ def check_destination(path: Path, data: str | None = None) -> None:
     """Refuse, before any work, a file that `write_scores` could not or should not write."""
     if path.suffix.lower() not in _WRITERS:
         raise AnchorlensError(f"Cannot write {path}. End its name in {', '.join(_WRITERS)}.")
-    if data and path.exists() and Path(data).exists() and path.samefile(data):
+    target = real_path(path)
+    exists = os.path.exists(target)
+    source = real_path(data) if data and os.path.exists(real_path(data)) else None
+    # A folder is a source too, and any file in it may hold some of the questions.
+    if exists and source and (target.samefile(source) or target.is_relative_to(source)):
         raise AnchorlensError(f"{path} holds the questions. Name another file with --out.")
-    is_table = path.suffix == ".parquet" and path.stem in TABLES and (path.parent / INFO).exists()
-    if is_table or (path.name in (INFO, storage.SETTINGS) and path.exists()):
+    if is_run_file(target) or (exists and target.name == storage.SETTINGS):
         raise AnchorlensError(f"{path} is part of a run. Name another file with --out.")
+    check_writable(target, "a file of anchorlens scores", _holds_scores)
 
 
 def write_scores(table: pd.DataFrame, path: Path) -> None:
-    """Write scores in the format that the file's suffix names."""
+    """Write scores in the format that the file's suffix names. Only scores are replaced."""
     check_destination(path)
-    with atomic(path) as scratch:
+    with atomic(real_path(path)) as scratch:
         _WRITERS[path.suffix.lower()](table, scratch)
 
 
@@ -104,6 +111,21 @@ def _open(
     if max_error is not None or dataset is not None:
         raise AnchorlensError("--max-error and --dataset need the whole run folder as DIR.")
     return Detector.load(folder), None, None
+
+
+def _holds_scores(path: Path) -> bool:
+    """Whether a file has the columns that `write_scores` gives every file."""
+    names = ["question", "response", "exact_answer", "p_correct", "pathway"]
+    with path.open("rb") as file:
+        start = file.read(2**20)
+    try:
+        if start.startswith(b"PAR1"):
+            return set(names) <= set(pq.read_schema(path).names)
+    except ValueError:
+        return False
+    if start.lstrip().startswith((b"[", b"{")):
+        return all(f'"{name}":'.encode() in start for name in names)
+    return start.replace(b"\t", b",").startswith(",".join(names).encode())
 
 
 def _inert(cell: Any) -> Any:

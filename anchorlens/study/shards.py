@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pandas as pd
+from pydantic import TypeAdapter
 
 from anchorlens.study.files import digest, write_json
-from anchorlens.study.folder import DroppedRowsError, OtherRunError
+from anchorlens.study.folder import DroppedRowsError
 from anchorlens.study.store import Store
 
 PLAN = Path("shards", "plan.json")
@@ -60,14 +61,14 @@ def plan_shards(folder: Path, tables: Mapping[str, pd.DataFrame], size: int) -> 
 
 
 def read_plan(folder: Path) -> list[Shard]:
-    """The shards of a run folder, in the order of its examples."""
+    """The shards of a run folder, in the order of its examples.
+
+    A damaged plan counts as none. The same rows are then cut into the same shards again.
+    """
     try:
-        entries = json.loads((folder / PLAN).read_bytes())
-    except FileNotFoundError:
+        return TypeAdapter(list[Shard]).validate_json((folder / PLAN).read_bytes())
+    except (OSError, ValueError):
         return []
-    except ValueError:
-        raise OtherRunError(folder, f"a damaged {PLAN}", "Delete that file to go on") from None
-    return [Shard(entry["dataset"], tuple(entry["rows"])) for entry in entries]
 
 
 def write_plan(folder: Path, shards: Sequence[Shard]) -> None:
@@ -97,6 +98,6 @@ def _cut(table: pd.DataFrame, size: int) -> Iterator[tuple[str, ...]]:
 
 
 def text_lengths(table: pd.DataFrame) -> "pd.Series[int]":
-    """The characters in each row's question, and in its response if it brings one."""
-    texts = table.filter(["question", "response"]).astype("string").fillna("")
+    """The characters in each row's question, and in its passage and response if it has them."""
+    texts = table.filter(["question", "context", "response"]).astype("string").fillna("")
     return texts.map(len).sum(axis=1)

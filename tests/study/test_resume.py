@@ -94,7 +94,7 @@ def test_a_newer_format_is_refused_by_name_and_left_untouched(rerun, copied):
     assert not (copied / ".lock").exists()
 
 
-@pytest.mark.parametrize("name", ["report.html", "study.json"])
+@pytest.mark.parametrize("name", ["report.html", "study.json", ".lock"])
 def test_somebody_elses_file_is_not_overwritten(rerun, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(AnchorlensError, match=name):
@@ -121,6 +121,96 @@ def test_a_truncated_file_is_redone_and_nothing_else(rerun, copied, study, patte
     toy.assert_same_tables(rerun(), study)
     assert victim.stat().st_size == size
     assert others.items() <= toy.snapshot(copied, ACTIVATIONS).items()
+
+
+def flip_a_bit(content):
+    return content[:-20] + bytes([content[-20] ^ 1]) + content[-19:]
+
+
+def blank(content):
+    return bytes(len(content))
+
+
+def damage(folder, pattern, change):
+    victim = min(folder.glob(pattern))
+    victim.write_bytes(change(victim.read_bytes()))
+
+
+def test_files_of_the_right_size_with_damaged_content_are_redone(rerun, copied, study):
+    damage(copied, "shards/*/answer*", blank)
+    for pattern in ["shards/*/untouched*", "shards/*/idk*", "analysis/*/probes/*.safetensors"]:
+        damage(copied, pattern, flip_a_bit)
+    damage(copied, "analysis/*/summary/*.parquet", blank)
+    toy.assert_same_tables(rerun(), study)
+    for path in study.folder.glob("**/*.safetensors"):
+        assert (copied / path.relative_to(study.folder)).read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["examples.parquet", "detectors/toy/detector.json"])
+def test_a_damaged_public_file_is_written_again(rerun, copied, study, name):
+    damage(copied, name, blank)
+    rerun()
+    assert (copied / name).read_bytes() == (study.folder / name).read_bytes()
+
+
+@pytest.mark.parametrize("content", [b"\0\xff", b'{"rows": 1}', b"[7]"])
+def test_a_damaged_plan_costs_no_shard(rerun, copied, study, content):
+    (copied / "shards" / "plan.json").write_bytes(content)
+    before = toy.snapshot(copied, ACTIVATIONS)
+    toy.assert_same_tables(rerun(), study)
+    assert toy.snapshot(copied, ACTIVATIONS) == before
+
+
+@pytest.mark.parametrize("key", ["complete", "experiments", "settings", "datasets"])
+def test_a_study_json_that_lacks_a_part_is_named(rerun, copied, key):
+    damage(copied, "study.json", lambda text: text.replace(f'"{key}"'.encode(), b'"other"'))
+    with pytest.raises(AnchorlensError, match=r"study\.json that is damaged"):
+        rerun()
+
+
+def test_a_run_without_checksums_resumes_and_redoes_what_cannot_be_read(rerun, copied, study):
+    for path in copied.glob("**/done.json"):
+        ledger = json.loads(path.read_text())
+        for entry in ledger.values():
+            del entry["checksum"]
+        path.write_text(json.dumps(ledger))
+    damage(copied, "shards/*/answer*", blank)
+    damage(copied, "analysis/*/summary/*.parquet", blank)
+    before = toy.snapshot(copied, "[as]*/**/*.safetensors")
+    toy.assert_same_tables(rerun(), study)
+    assert toy.snapshot(copied, "[as]*/**/*.safetensors") == before
+
+
+def test_a_users_files_survive_wherever_they_are_in_the_run(rerun, copied):
+    shard = min(copied.glob("shards/*/done.json")).parent
+    places = ["detectors/toy", "detectors/mine", shard, "analysis/toy", "analysis/toy/summary"]
+    mine = [copied / place / "notes.parquet" for place in places] + [copied / ".a.2024.partial"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("Mine")
+    (shard / "done.json").unlink()
+    rerun()
+    al.analyse_study(copied, ["summary"], progress=False)
+    assert [path.read_text() for path in mine] == ["Mine"] * len(mine)
+
+
+def test_a_users_detector_is_not_replaced_when_the_run_gains_its_own(rerun, study, tmp_path):
+    place = rerun(out=tmp_path / "bare", **toy.BARE).folder / "detectors" / "toy"
+    study.detector().save(place)
+    with pytest.raises(AnchorlensError, match="a detector in detectors/toy that this run did not"):
+        rerun(out=tmp_path / "bare")
+
+
+def test_a_users_file_in_an_unfinished_run_is_not_replaced(rerun, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(store, "save_file", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        rerun(out=tmp_path / "stopped")
+    (tmp_path / "stopped" / "scores.parquet").write_text("Mine")
+    with pytest.raises(AnchorlensError, match=r"scores\.parquet, which no study wrote"):
+        rerun(out=tmp_path / "stopped")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -58,6 +60,48 @@ def test_a_stage_is_done_only_once_committed_and_only_for_its_key(tmp_path):
     assert not Store(tmp_path).has("stage", "new")
     stored(tmp_path, {"x": VALUES}, "new")
     assert {path.name for path in tmp_path.iterdir()} == {"done.json", "stage.new.safetensors"}
+
+
+def test_a_change_to_any_byte_of_a_stages_files_is_noticed(tmp_path):
+    store = stored(tmp_path, {"x": VALUES[:2], "table": pd.DataFrame({"a": [1]})})
+    for path in tmp_path.glob("stage.*"):
+        whole = path.read_bytes()
+        for at in range(len(whole)):
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+            assert not store.has("stage", "key")
+        path.write_bytes(whole)
+    assert store.has("stage", "key")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(
+            lambda _, text=text: text
+            for text in ["", "null", "[]", '{"stage": 1}', '{"stage": {}}']
+        ),
+        lambda text: text.replace('"x"', '"y"'),
+        lambda text: text.replace('"files"', '"filez"'),
+    ],
+)
+def test_a_damaged_ledger_has_its_stage_computed_again(tmp_path, change):
+    stored(tmp_path, {"x": VALUES})
+    (tmp_path / "done.json").write_text(change((tmp_path / "done.json").read_text()))
+    assert not Store(tmp_path).has("stage", "key")
+    assert torch.equal(stored(tmp_path, {"x": VALUES}).tensors("stage")["x"], VALUES)
+
+
+@pytest.mark.parametrize("part", [slice(0, 16), slice(-16, None)], ids=["header", "values"])
+def test_without_a_checksum_a_broken_header_or_nan_activations_are_noticed(tmp_path, part):
+    path = stored(tmp_path, {"x": VALUES}).tensor_files("stage")["x"]
+    ledger = json.loads((tmp_path / "done.json").read_text())
+    del ledger["stage"]["checksum"]
+    (tmp_path / "done.json").write_text(json.dumps(ledger))
+    assert Store(tmp_path).has("stage", "key")
+    content = bytearray(path.read_bytes())
+    content[part] = b"\xff" * 16
+    path.write_bytes(content)
+    assert not Store(tmp_path).has("stage", "key")
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):

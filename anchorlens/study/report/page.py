@@ -65,9 +65,10 @@ def write_report(
         scripts=[plotly, _asset("figures.js"), _asset("examples.js"), _asset("page.js")],
         style=_asset("findings.css") + _asset("page.css"),
     )
-    with atomic(Path(path)) as scratch:
+    path = Path(path).expanduser()
+    with atomic(path) as scratch:
         scratch.write_text(page, encoding="utf-8")
-    return Path(path)
+    return path
 
 
 def is_report(path: Path) -> bool:

@@ -8,6 +8,7 @@ from anchorlens import pathways
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.reading import Band, Reading
 from anchorlens.pathways.tables import where
+from anchorlens.qa.printing import printable
 
 if TYPE_CHECKING:
     from anchorlens.study.results import Study
@@ -24,19 +25,20 @@ _BY_PATHWAY = {
 
 def describe_study(study: "Study") -> str:
     """A few lines for each data set, and the report's path."""
-    return "\n\n".join([study.info["model"]["name"], *_datasets(study), f"Report: {study.report}"])
+    model, report = printable(study.info["model"]["name"]), printable(f"Report: {study.report}")
+    return "\n\n".join([model, *_datasets(study), report])
 
 
 def describe_failure(study: "Study") -> str:
     """Why no data set has a probe. Its exclusions are there too, since they may be the cause."""
     answers = study.folder / "examples.parquet"
-    return "\n".join([*_datasets(study), f"The answers are in {answers}."])
+    return "\n".join([*_datasets(study), printable(f"The answers are in {answers}.")])
 
 
 def _datasets(study: "Study") -> Iterator[str]:
     for name, facts in study.info["datasets"].items():
         body = [facts["problem"]] if facts["problem"] else _results(study, name, facts["layer"])
-        yield "\n  ".join([*_counts(name, facts), *body])
+        yield "\n  ".join(map(printable, [*_counts(name, facts), *_graders(study, facts), *body]))
 
 
 def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
@@ -44,7 +46,17 @@ def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
     split = f"{facts['train']:,} train, {facts['test']:,} test"
     yield f"{name}: {facts['rows']:,} rows ({split}){right}"
     if facts["excluded"]:
-        yield "Excluded: " + ", ".join(f"{why} ({n:,})" for why, n in facts["excluded"].items())
+        yield f"Excluded: {_tally(facts['excluded'])}"
+
+
+def _graders(study: "Study", facts: dict[str, Any]) -> Iterator[str]:
+    """A study with a judge says how many of the grades are really the judge's."""
+    if study.info["settings"].get("judge") and facts.get("graded_by"):
+        yield f"Graded by: {_tally(facts['graded_by'])}"
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{name} ({n:,})" for name, n in counts.items())
 
 
 def _results(study: "Study", name: str, layer: int) -> Iterator[str]:

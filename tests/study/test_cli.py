@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from transformers import LlamaConfig, T5Config
 
+from anchorlens import load_study
 from anchorlens.cli import main
 from tests.study import toy
 
@@ -164,3 +165,40 @@ def test_score_will_not_write_over_its_input(capsys, study, questions):
 def test_score_will_not_write_over_the_run(capsys, copied, name):
     flags = ["--question", "Why?", "--out", copied / name]
     assert "is part of a run" in run(capsys, "score", copied, *flags)[2]
+
+
+ESCAPE, SHOWN = "\x1b[2J\x9b\r", r"\x1b[2J\x9b\r"
+
+
+def assert_shown_as_text(text):
+    assert SHOWN in text
+    assert not set(text) & {"\x1b", "\x9b"}
+
+
+@pytest.mark.parametrize("answer", [None, "Oslo"], ids=["summary", "failure"])
+def test_escape_codes_in_cells_and_names_are_shown_as_text(
+    capsys, speaker_folder, tmp_path, answer
+):
+    rows = toy.with_responses(40).assign(excluded=[f"a{ESCAPE}b"] + [None] * 39)
+    data, out = tmp_path / f"a{ESCAPE}.json", tmp_path / f"b{ESCAPE}"
+    rows.assign(answer=answer or rows["answer"]).to_json(data, orient="records")
+    flags = ["--model", speaker_folder, "--data", data, "--out", out, *toy.FLAGS]
+    flags += ["--skip", *toy.BARE["skip"]]
+    for command in (["study", *flags], ["preview", *flags[:4]], ["report", out]):
+        assert_shown_as_text("".join(run(capsys, *command)[1:]))
+    assert f"Excluded: a{SHOWN}b (1)" in str(load_study(out))
+    assert_shown_as_text(str(load_study(out)))
+
+
+def test_escape_codes_in_errors_and_scores_are_shown_as_text(capsys, study, tmp_path, monkeypatch):
+    data = tmp_path / "data.json"
+    data.write_text(json.dumps([{f"a{ESCAPE}b": "Why?", "other": "So."}]))
+    assert_shown_as_text(run(capsys, "study", "--data", data)[2])
+    assert_shown_as_text(run(capsys, "report", ESCAPE)[2])
+    with pytest.raises(SystemExit):
+        run(capsys, "analyse", study.folder, ESCAPE)
+    assert_shown_as_text(capsys.readouterr().err)
+    ask = ["score", study.folder, "--question", f"Why{ESCAPE}not?"]
+    assert_shown_as_text(run(capsys, *ask, "--out", tmp_path / f"{ESCAPE}.csv")[1])
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert_shown_as_text(run(capsys, *ask)[1])

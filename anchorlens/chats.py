@@ -142,27 +142,37 @@ def is_chat_model(tokenizer: Any) -> bool:
 
 
 def end_of_turn(tokenizer: Any) -> set[int]:
-    """The token that the chat template puts after an answer, if it has one.
+    """The token that the chat template puts after an answer, and not after a thought.
 
     A model's config does not always list it among the tokens that end generation.
     """
+    after_thought, ending = _endings(tokenizer)
+    added = tokenizer.added_tokens_decoder if ending else {}
+    tokens = [t for t in tokenizer.encode(ending, add_special_tokens=False) if t in added]
+    return set([t for t in tokens if added[t].content.strip() not in after_thought][:1])
+
+
+def closing_tag(tokenizer: Any) -> str:
+    """The tag that follows an answer, such as `</assistant>`, which need not be one token."""
+    tag = re.match(r"\s*(<[^<>\s]+>)", _endings(tokenizer)[1])
+    return tag[1] if tag else ""
+
+
+def _endings(tokenizer: Any) -> tuple[str, str]:
+    """The chat template's text after a thought, and after an answer."""
     if not template_source(tokenizer):
-        return set()
-    chat, added = Chat(tokenizer), tokenizer.added_tokens_decoder
+        return "", ""
+    chat = Chat(tokenizer)
     question = {"role": "user", "content": "?"}
     answer = {"role": "assistant", "content": _MARKER.format(1)}
-    # Older versions of transformers pass each name for a thought on as it is.
     thought = dict.fromkeys(["reasoning_content", "thinking"], _MARKER.format(0))
     try:
-        *_, ending = last = _MARKED.split(chat.text([question, answer | thought]))
-        # GLM ends a turn only by starting the next.
-        ending = ending or _MARKED.split(chat.text([question, answer, question]))[-1]
+        _, *texts = _MARKED.split(chat.text([question, answer | thought]))[::2]
+        if texts and not texts[-1]:  # GLM ends a turn only by starting the next.
+            texts[-1] = _MARKED.split(chat.text([question, answer, question]))[-1]
     except RefusedChatError:
-        return set()
-    after_thought = last[2] if len(last) == 5 else ""
-    tokens = [t for t in tokenizer.encode(ending, add_special_tokens=False) if t in added]
-    marks = [t for t in tokens if added[t].content.strip() not in after_thought]
-    return set(marks[:1])
+        return "", ""
+    return "".join(texts[:-1]), "".join(texts[-1:])
 
 
 @lru_cache(maxsize=16)

@@ -136,7 +136,7 @@ def encode_text(
     for row, given in enumerate(texts):
         with _naming(row):
             if isinstance(given, str):
-                text, turns, literal = given, [], []
+                text, turns, literal = given, list[Placed](), list[Span]()
             else:
                 messages = as_messages(given)
                 chat = chat or Chat(tokenizer.wrapped, template_arguments)

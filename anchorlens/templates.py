@@ -133,7 +133,8 @@ class Renderer:
             turns.append(("assistant", answer or _STAND_IN))
         text, placed = self.chat.place([{"role": role, "content": said} for role, said in turns])
         for (role, said), turn in zip(turns, placed, strict=True):
-            if said.strip() and not turn.shown:
+            # Mistral 7B's template shows the system turn only until the assistant has answered.
+            if said.strip() and not turn.shown and not (role == "system" and answer):
                 raise RefusedChatError(
                     f"The model's chat template leaves the {role} turn {said!r:.60} out of the "
                     "prompt. Put its text into another turn, or use a plain template."

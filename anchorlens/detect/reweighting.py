@@ -19,6 +19,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 import anchorlens as al
+from anchorlens.arguments import integer, integers, per_row
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.detect.evidence import Evidence, one_layer
 from anchorlens.detect.mixture import gate
@@ -89,6 +90,9 @@ def reweight(
     """
     if len(batch) != len(evidence.table):
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")
+    if not (seeds := integers(per_row(seeds, "seeds"), "seeds")):
+        raise AnchorlensError("Give at least one seed.")
+    steps = integer(steps, "steps", least=0)
     nets = [Reweighted(evidence.blind(seed)) for seed in seeds]
     with al.reuse(model, fixed_weights=True):
         _remember(model, batch, nets, steps)

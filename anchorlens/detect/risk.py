@@ -6,9 +6,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
+from anchorlens.arguments import number
 from anchorlens.detect import gaffke
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.folds import group_codes
+from anchorlens.stats import as_numbers, require_same_order
 
 BINS = 10
 # Fixed before any data is seen, which the guarantee relies on.
@@ -76,13 +78,18 @@ def abstention(
         correct: Whether each answer is right.
         error_rate: Between 0 and 1.
         groups: Each row's subject. Rows of one subject may depend on each other in any way.
-        confidence: Between 0 and 1.
+        confidence: Between 0.5 and 1.
         max_group_size: The most questions that a new subject can have, if that is more than any
             held-out subject has.
     """
     for name, value in {"error rate": error_rate, "confidence": confidence}.items():
-        if not 0 < value < 1:
+        if not 0 < number(value, f"The {name}") < 1:
             raise AnchorlensError(f"The {name} must lie between 0 and 1, not {value}.")
+    if confidence < 0.5:
+        raise AnchorlensError(
+            f"For a {confidence:.0%} risk, give the confidence {1 - confidence:g}."
+        )
+    require_same_order(scores=scores, groups=groups)
     chance, right = _checked(scores, correct)
     group = group_codes(groups, len(chance))
     sizes, answered = np.bincount(group), chance >= THRESHOLDS[:, None]
@@ -131,7 +138,8 @@ def _last_passed(
 def _checked(
     scores: ArrayLike, correct: ArrayLike
 ) -> tuple[Float[np.ndarray, " row"], Bool[np.ndarray, " row"]]:
-    chance, right = np.asarray(scores, float), np.asarray(correct)
+    require_same_order(scores=scores, correct=correct)
+    chance, right = as_numbers(scores, "scores"), as_numbers(correct, "correct")
     if chance.ndim != 1 or chance.shape != right.shape or not len(chance):
         raise AnchorlensError("Give one score and one label for each of at least one row.")
     if not (((chance >= 0) & (chance <= 1)).all() and set(right) <= {0, 1}):

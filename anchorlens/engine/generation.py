@@ -146,7 +146,7 @@ def _stop_rule(model: Model, stop: Stop) -> Callable[[list[int]], bool]:
     text = partial(decode, tokenizer_of(model))
     if callable(stop):
         return lambda tokens: stop(text(tokens))
-    marks = list(stop) if isinstance(stop, list | tuple | set) else [stop]
+    marks: list[Any] = list(stop) if isinstance(stop, list | tuple | set) else [stop]
     if not all(isinstance(mark, str) and mark for mark in marks):
         raise AnchorlensError(
             f"stop takes text, a list of texts or a function of the new text, not {stop!r:.80}."

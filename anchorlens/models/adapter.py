@@ -143,7 +143,7 @@ class Adapter(ABC):
         if self.embedding.dtype not in HALF:
             yield
             return
-        stack, entered = ExitStack(), []
+        stack, entered = ExitStack(), list[InFloat32]()
 
         def widen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if not entered:

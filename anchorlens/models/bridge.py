@@ -186,7 +186,7 @@ def _move_mask_to_arguments(block: nn.Module, recorded: _Arguments) -> dict[nn.M
     Returns:
         What to override so that the block no longer applies it.
     """
-    attention = next(m for m in block.modules() if type(m).__name__ == "GPTNeoSelfAttention")
+    attention: Any = next(m for m in block.modules() if type(m).__name__ == "GPTNeoSelfAttention")
     mask = recorded[1]["attention_mask"]
     allowed = attention.bias[..., : mask.shape[-1], : mask.shape[-1]].to(mask.device)
     recorded[1]["attention_mask"] = allowed & (mask if mask.dtype == torch.bool else mask == 0)

@@ -18,6 +18,7 @@ from anchorlens import Activations, Anchor, Batch, EffectCurve, Knockout, Probes
 from anchorlens.arguments import one_of
 from anchorlens.errors import AnchorlensError
 from anchorlens.splicing import template_leads
+from anchorlens.stats import as_booleans
 
 EXACT = Anchor("exact_question")
 PATCHES = {"subject": Anchor("subject"), "relation": Anchor("relation"), "both": EXACT}
@@ -96,8 +97,8 @@ def saliency(
     edges to the exact answer tokens, and `later`, for edges to every token outside the exact
     question ones.
     """
-    labels = torch.tensor(np.asarray(correct), dtype=torch.float32)
-    if labels.shape != (len(batch),) or not torch.isin(labels, torch.tensor([0, 1])).all():
+    labels = torch.tensor(as_booleans(correct, "correct"), dtype=torch.float32)
+    if labels.shape != (len(batch),):
         raise AnchorlensError(f"correct needs True or False for each of the {len(batch)} rows.")
 
     def loss(activations: Float[Tensor, "row 1 d_model"], rows: Any) -> Float[Tensor, ""]:

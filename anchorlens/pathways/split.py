@@ -13,6 +13,7 @@ import pandas as pd
 from jaxtyping import Float
 from scipy.cluster.hierarchy import DisjointSet
 
+from anchorlens.arguments import instance, integer, number
 from anchorlens.errors import AnchorlensError
 
 DONOR_CANDIDATES = 64
@@ -36,7 +37,9 @@ def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5
     Returns:
         The columns `group` and `split`, with the index of `table`.
     """
-    if not 0 < test_share < 1:
+    instance(table, "table", pd.DataFrame, "Give the rows as a DataFrame.")
+    seed = integer(seed, "seed")
+    if not 0 < number(test_share, "test_share") < 1:
         raise AnchorlensError(f"The test share must lie between 0 and 1, not {test_share}.")
     keys = [_keys(row) for row in _records(table)]
     groups = _groups(keys)

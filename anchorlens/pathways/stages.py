@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from anchorlens import Batch, Probes, qa, read
+from anchorlens.arguments import integer
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe
 from anchorlens.pathways import experiments
@@ -18,6 +19,7 @@ from anchorlens.pathways.analysis import Analysis
 from anchorlens.pathways.positions import DEFAULT_POSITION
 from anchorlens.pathways.split import choose_donors, lottery
 from anchorlens.pathways.tables import Tables, by_layer, merge_tables, skip, to_array, where
+from anchorlens.stats import as_booleans
 
 
 @dataclass(frozen=True)
@@ -140,9 +142,9 @@ def select_rows(
         seed: Chooses the sample.
     """
     experiment, test = _experiment(name), where(examples, split="test")
-    if sample is not None and sample < 1:
+    if sample is not None and integer(sample, "sample") < 1:
         raise AnchorlensError(f"The sample for {name} must be at least 1 row, not {sample}.")
-    wrong = ~test["correct"].to_numpy(bool) & experiment.right_only
+    wrong = ~as_booleans(test["correct"], "correct") & experiment.right_only
     rows = test[~wrong]
     rank = lottery(rows["id"], f"sample {seed}").argsort().argsort()
     drawn = rank < (sample or experiment.sample or len(rows))

@@ -21,7 +21,7 @@ from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, to_rows, usable
 from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
-from anchorlens.qa.prompts import Prompt, choose_prompt, thought_state
+from anchorlens.qa.prompts import Prompt, choose_prompt, response_marks
 from anchorlens.qa.responses import ENDLESS, TOO_LONG, passage, respond
 from anchorlens.readouts import TokenScores
 from anchorlens.templates import CONTEXT, Renderer
@@ -124,7 +124,7 @@ def require_passages(rows: Sequence[Row], prompt: Prompt) -> None:
 
 def adopt_responses(rows: Sequence[Row], tokenizer: Any, prompt: Prompt) -> None:
     """Take rows' own responses. A thought in one stays among the tokens, but is not the answer."""
-    state = thought_state(prompt, tokenizer)
+    state = response_marks(prompt, tokenizer)
     for row in rows:
         text = row["response"] = str(row["response"])
         # Many a saved response has lost its thought, even where the prompt opens one.
@@ -135,8 +135,7 @@ def adopt_responses(rows: Sequence[Row], tokenizer: Any, prompt: Prompt) -> None
             row["response"] = text[start:].strip()
             row["response_tokens"] = _thought_tokens(row, text, tokenizer, prompt, state["opened"])
             shift, span = text.rfind(row["response"]), row.get("answer_span")
-            inside = span and span[0] >= shift
-            row["answer_span"] = [end - shift for end in span] if inside else None
+            row["answer_span"] = [at - shift for at in span] if span and span[0] >= shift else None
 
 
 def _thought_tokens(

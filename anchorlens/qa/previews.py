@@ -14,6 +14,7 @@ from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, t
 from anchorlens.qa.answers import adopt_responses, answer, require_passages
 from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
+from anchorlens.qa.printing import printable
 from anchorlens.qa.prompts import Prompt, choose_prompt
 from anchorlens.qa.responses import passage
 from anchorlens.templates import Renderer
@@ -87,11 +88,6 @@ def prompt_text(row: Row, tokenizer: Any, prompt: Prompt) -> str:
     if not question.strip():
         return "".join(prompt.template.around(tokenizer))
     return Renderer(prompt.template, tokenizer).render(question, passage(row)).text
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelled out, so that it cannot rewrite a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _mark(rows: list[Row], tokenizer: Any, prompt: Prompt, judge: Judge | None) -> list[Row]:

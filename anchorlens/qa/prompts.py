@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from anchorlens.arguments import flag, instance, integer
-from anchorlens.chats import RefusedChatError, is_chat_model, template_source
+from anchorlens.chats import RefusedChatError, closing_tag, is_chat_model, template_source
 from anchorlens.errors import AnchorlensError
-from anchorlens.templates import SLOT, SWITCH, Template, as_template
+from anchorlens.models import tokenizer_of
+from anchorlens.templates import SLOT, SWITCH, Renderer, Template, as_template
 from anchorlens.thoughts import after_thought, ends_in_thought, mentions_thought
 
 STYLES = ("auto", "short", "chat", "few-shot", "thinking")
@@ -72,18 +75,19 @@ def choose_prompt(
     """The prompt for a model.
 
     Args:
-        tokenizer: The model's tokenizer.
+        tokenizer: The model's tokenizer, or the model.
         style: `short` is the chat template with three worked short answers and no thought, `chat`
             the chat template alone, `thinking` that with room for a thought, and `few-shot` plain
             `Q:`/`A:` pairs. `auto` takes `thinking`, `short` or `few-shot`, the first that the
             model is made for. Or give your own `Template`, or text that holds `{question}`.
         template_arguments: For the chat template, such as `{"reasoning_effort": "low"}`.
     """
-    tokenizer, arguments = getattr(tokenizer, "tokenizer", tokenizer), template_arguments or {}
+    tokenizer = tokenizer_of(tokenizer) if isinstance(tokenizer, nn.Module) else tokenizer
+    arguments = template_arguments or {}
     if isinstance(style, Prompt):
         return replace(style, template=_with_arguments(style.template, arguments))
     if style == "auto":
-        style = _style_for(tokenizer, arguments)
+        style = auto_style(tokenizer, arguments)
     if isinstance(style, Template) or (isinstance(style, str) and SLOT in style):
         prompt = _own(_with_arguments(as_template(style, tokenizer), arguments), tokenizer)
     elif style in STYLES:
@@ -96,15 +100,20 @@ def choose_prompt(
 
 
 def accepted(template: Template, tokenizer: Any) -> Template:
-    """The template, with its instruction moved into each question if system turns are refused."""
+    """The template, with its instruction moved into each question if a system turn would not do.
+
+    Some chat templates refuse one, and some leave it out once the assistant has answered.
+    """
     try:
         template.around(tokenizer)
+        answered = Renderer(template, tokenizer).render("?", answer="!").text
+        if (template.system or "").strip() in answered:
+            return template
     except RefusedChatError:
         if not template.system:
             raise
-        moved = replace(template, system=None, text=f"{template.system}\n{template.text}")
-        return accepted(moved, tokenizer)
-    return template
+    moved = replace(template, system=None, text=f"{template.system}\n{template.text}")
+    return accepted(moved, tokenizer)
 
 
 _PROMPTS = {
@@ -115,7 +124,8 @@ _PROMPTS = {
 }
 
 
-def _style_for(tokenizer: Any, arguments: Mapping[str, Any]) -> str:
+def auto_style(tokenizer: Any, arguments: Mapping[str, Any]) -> str:
+    """The style that `auto` stands for."""
     if not is_chat_model(tokenizer):
         return "few-shot"
     return "thinking" if _thinks(Template(chat=True, arguments=arguments), tokenizer) else "short"
@@ -151,15 +161,24 @@ def _own(template: Template, tokenizer: Any) -> Prompt:
     return replace(_PROMPTS["thinking" if thinks else "chat"], template=template)
 
 
-def thought_state(prompt: Prompt, tokenizer: Any) -> dict[str, bool]:
-    """The arguments with which `after_thought` and `first_line` read responses to a prompt."""
+def response_marks(prompt: Prompt, tokenizer: Any) -> dict[str, Any]:
+    """The arguments with which `first_line` reads the responses to a prompt."""
     template = prompt.template
     thinks = prompt.thinking or (template.chat and mentions_thought(template_source(tokenizer)))
-    return {"opened": thinks and ends_in_thought(template.around(tokenizer)[1]), "thinks": thinks}
+    opened = thinks and ends_in_thought(template.around(tokenizer)[1])
+    return {"opened": opened, "thinks": thinks, "tag": closing_tag(tokenizer) * template.chat}
 
 
-def first_line(text: str, opened: bool = False, thinks: bool = True) -> tuple[str | None, bool]:
-    """The response in generated text (None inside a thought), and whether it is complete."""
-    start = after_thought(text, opened, thinks)
-    line = None if start is None else _FIRST_LINE.match(text, start)
-    return (None, False) if line is None else (line[1].strip(), bool(line[2]))
+def first_line(
+    text: str, opened: bool = False, thinks: bool = True, tag: str = ""
+) -> tuple[str | None, bool]:
+    """The response in generated text (None inside a thought), and whether it is complete.
+
+    `opened` and `thinks` are as for `after_thought`. A closing `tag` ends the response too.
+    """
+    if (start := after_thought(text, opened, thinks)) is None:
+        return None, False
+    said, closed, _ = text[start:].partition(tag) if tag else (text[start:], "", "")
+    line = _FIRST_LINE.match(said)
+    assert line
+    return line[1].strip(), bool(line[2] or closed)

@@ -11,7 +11,7 @@ from torch import Tensor
 from anchorlens.encoding import Example, encode
 from anchorlens.engine import generate
 from anchorlens.models import Model, describe, tokenizer_of
-from anchorlens.qa.prompts import Prompt, first_line, thought_state
+from anchorlens.qa.prompts import Prompt, first_line, response_marks
 
 TOO_LONG = "longer than the context"
 ENDLESS = "thought never ended"
@@ -53,7 +53,7 @@ def respond(model: Model, questions: Sequence[Example], prompt: Prompt) -> list[
     room = describe(model).n_ctx - batch.lengths
     if not (rows := (room >= min(prompt.max_new_tokens, _LEAST_ROOM)).nonzero().flatten().tolist()):
         return responses
-    state, starts = thought_state(prompt, tokenizer_of(model)), batch.lengths.tolist()
+    state, starts = response_marks(prompt, tokenizer_of(model)), batch.lengths.tolist()
     written = generate(
         model,
         batch[rows],

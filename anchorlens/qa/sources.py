@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 import pandas as pd
 
+from anchorlens.arguments import flag, integer
 from anchorlens.errors import AnchorlensError
 from anchorlens.qa.choices import NOTATIONS
 from anchorlens.qa.columns import Named, match_columns, rate_header, unused_columns
@@ -66,8 +67,8 @@ def load(
         `subject_spans`, `exact_question_spans` and `answer_span`. A multiple-choice `question`
         ends with a line for each option, and its `aliases` hold the right option's text.
     """
-    if limit is not None and limit < 1:
-        raise AnchorlensError(f"The limit must be at least 1, not {limit}.")
+    limit = None if limit is None else integer(limit, "The limit", least=1)
+    seed, need_answers = integer(seed, "seed"), flag(need_answers, "need_answers")
     named = dict(columns or {})
     if isinstance(source, str) and source.lower() == "hotpotqa":
         named.setdefault("context", None)  # The paper asks these questions closed-book.

@@ -11,6 +11,7 @@ import pandas as pd
 from anchorlens import qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, load_model
+from anchorlens.qa.prompts import STYLES, auto_style
 from anchorlens.study.passes import Examinee
 from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
 from anchorlens.study.shards import index_rows
@@ -47,10 +48,13 @@ class Request:
         return cls(settings, sources or _named(settings.data), model, prompt)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """Each data set's sample, indexed by the digests of its rows."""
+        """Each data set's sample, indexed by the digests of its rows, with its columns' roles."""
         options = self.settings.model_dump(include={"columns", "limit", "seed"})
         loaded = {name: qa.load(source, **options) for name, source in self.sources.items()}
-        return {name: index_rows(rows.to_pandas()) for name, rows in loaded.items()}
+        tables = {name: index_rows(rows.to_pandas()) for name, rows in loaded.items()}
+        for name, table in tables.items():
+            table.attrs["columns"] = qa.columns_used(loaded[name])
+        return tables
 
     def model(self) -> Any:
         """The held model, or else the named one, loaded now."""
@@ -58,11 +62,18 @@ class Request:
             return self.held_model
         return open_model(self.settings.model, self.settings)
 
+    def style(self, tokenizer: Any) -> str:
+        """The name of the prompt that was chosen."""
+        arguments = self.settings.template_arguments
+        if self.settings.prompt == "auto":
+            return f"{auto_style(tokenizer, arguments)} (chosen for this model)"
+        return self.settings.prompt if self.settings.prompt in STYLES else "your own"
+
     def examinee(self, model: Any) -> Examinee:
         """The model, or just its tokenizer, with the prompt and judge that the settings ask for."""
         settings, judge = self.settings, None
         style = self.held_prompt or settings.prompt
-        prompt = qa.choose_prompt(getattr(model, "tokenizer", model), style)
+        prompt = qa.choose_prompt(model, style, settings.template_arguments)
         prompt = replace(prompt, max_new_tokens=settings.max_new_tokens or prompt.max_new_tokens)
         if settings.judge:
             judge = qa.Judge(settings.judge, settings.judge_url, api_key_env=settings.judge_key_env)
@@ -87,7 +98,9 @@ def _named(data: Any) -> dict[str, Any]:
     if type(data) is dict:
         return {str(name): source for name, source in data.items()}
     named: dict[str, Any] = {}
-    for source in data if isinstance(data, list | tuple) else [data]:
+    # A list of dicts is the rows of one source.
+    several = isinstance(data, list | tuple) and not any(type(row) is dict for row in data)
+    for source in data if several else [data]:
         if isinstance(source, str) and source in [s for s in named.values() if isinstance(s, str)]:
             raise AnchorlensError(f"{source} is given twice as data. Give it once.")
         stem = qa.dataset_name(source)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from anchorlens.arguments import flag
 from anchorlens.errors import AnchorlensError
 from anchorlens.study.destinations import check_writable, real_path
 from anchorlens.study.folder import REPORT, TABLES, detector_folder, is_run_file, read_info
@@ -166,7 +167,10 @@ def report_studies(
     """
     from anchorlens.study import report
 
-    studies = [load_study(folder) for folder in folders]
+    listed = [folders] if isinstance(folders, str | Path) else folders
+    if not (studies := [load_study(folder) for folder in listed]):
+        raise AnchorlensError("There are no runs to report.")
+    flag(depth, "depth")
     given = Path(os.path.expanduser(out or (studies[0].folder if len(studies) == 1 else ".")))
     path = given if given.suffix.lower() in (".html", ".htm") else given / REPORT
     _check_report_path(studies, real_path(path))

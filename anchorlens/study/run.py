@@ -1,7 +1,8 @@
 """A study from start to finish.
 
-1. Load the rows and the model, and claim a run folder.
-2. Collect: for each shard, generate, grade and store the activations.
+1. Load the rows, check that the model can run the study, load it, and claim a run folder.
+2. Collect: for each shard, generate, grade and store the activations. Stop after the first if
+   almost nothing is graded right.
 3. Fit the probes of each data set, from the shards alone.
 4. Run the experiments that need those probes, or the split.
 5. Compare the detectors and summarise, again without the model.
@@ -10,9 +11,12 @@
 Every step before the last is stored as it finishes and shared out among the processes.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,17 +26,19 @@ from tqdm.auto import tqdm
 import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import load_tokenizer
+from anchorlens.models import load_empty, load_tokenizer, tokenizer_of
 from anchorlens.study.budget import Budget, estimate, release_memory
 from anchorlens.study.claim import claim, make_header
 from anchorlens.study.cohort import cohorts
 from anchorlens.study.folder import check_same_run, earlier_info, locked, read_info
 from anchorlens.study.inputs import Request
+from anchorlens.study.opening import FEWEST_ROWS, check_accuracy, describe_inputs
 from anchorlens.study.passes import Examinee, collect, is_collected
 from anchorlens.study.publish import publish
+from anchorlens.study.readiness import check_family, check_prompts, check_span_model
 from anchorlens.study.results import Study, load_study
 from anchorlens.study.settings import ANALYSES, Settings, locate, validated
-from anchorlens.study.shards import read_plan
+from anchorlens.study.shards import Shard, read_plan
 from anchorlens.study.stages import Stages, Task
 from anchorlens.study.team import Team, join_team
 from anchorlens.study.terminal import describe_failure
@@ -59,16 +65,17 @@ def run_study(
             `prompt` may also be a `qa.Prompt` or a `Template`.
 
     Raises:
-        AnchorlensError: For bad input, for a folder that holds another run, and if no data set
-            has enough right and wrong answers. The answers are then in the folder all the same.
+        AnchorlensError: For bad input, for a model that cannot run the study, for a folder that
+            holds another run, and if no data set has enough right and wrong answers.
     """
     request = Request.of(config, {"model": model, "data": data, **settings})
     tables = _checked_tables(request)
     if request.held_model is None:
-        estimate(request.settings, tables).check()
-    examinee = request.examinee(request.model())
+        _checked_budget(request, tables)
+    examinee, team = _checked_examinee(request, request.model()), join_team()
+    if team.leads:
+        print(_inputs(request, tables, examinee), end="\n\n", file=sys.stderr)
     header = make_header(request.settings, examinee)
-    team = join_team()
     with ExitStack() as stack:
         stack.enter_context(al.options(**request.settings.engine_options))
         hold = partial(stack.enter_context, claim(request.settings, header, tables))
@@ -94,7 +101,7 @@ def analyse_study(
         redo: Which of `probes`, `detectors` and `summary` to compute again.
         progress: Whether to show progress bars.
     """
-    folder, redo = Path(folder).expanduser(), tuple(redo)
+    folder, redo = Path(folder).expanduser(), (redo,) if isinstance(redo, str) else tuple(redo)
     info = read_info(folder)
     if unknown := [name for name in redo if name not in ANALYSES]:
         raise AnchorlensError(f"Cannot redo {unknown[0]!r}. Choose from {', '.join(ANALYSES)}.")
@@ -115,15 +122,14 @@ def dry_run(
     config: str | Path | None = None,
     **settings: Any,
 ) -> Budget:
-    """The memory, disk and work that `run_study` would need. No weights load; nothing is written.
+    """Whether `run_study` can run, and what it would need. No weights load; nothing is written.
 
     Raises:
-        AnchorlensError: If the study cannot fit on this machine.
+        AnchorlensError: If the model's family, tokenizer or template cannot run the study, or if
+            the study cannot fit on this machine.
     """
     request = Request.of(config, {"model": model, "data": data, **settings})
-    budget = estimate(request.settings, _checked_tables(request))
-    budget.check()
-    return budget
+    return _checked_budget(request, _checked_tables(request))
 
 
 def preview_study(
@@ -144,7 +150,7 @@ def preview_study(
     if answers:
         reader = request.model()
     elif request.held_model is not None:
-        reader = request.held_model.tokenizer
+        reader = tokenizer_of(request.held_model)
     else:
         reader = load_tokenizer(locate(request.settings.model), **request.settings.hub_options)
     examinee = request.examinee(reader)
@@ -161,7 +167,33 @@ class _Run:
 
     def collect(self, examinee: Examinee, tables: Mapping[str, pd.DataFrame]) -> None:
         todo = [s for s in self.plan if not is_collected(s.store(self.folder), self.settings)]
-        for shard in self._share("answers", todo):
+        leading = {name: self._leading(name) for name in tables}
+        first = [shard for shard in todo if shard in leading[shard.dataset]]
+        self._collect("first answers", first, examinee, tables)
+        rest = [shard for shard in todo if shard not in first]
+        # With only a few rows left, stopping would save nothing.
+        if sum(len(shard.rows) for shard in rest) >= FEWEST_ROWS:
+            answers = {
+                name: pd.concat(s.store(self.folder).tables("answer")["answers"] for s in shards)
+                for name, shards in leading.items()
+            }
+            check_accuracy(answers, self.settings.min_accuracy)
+        self._collect("answers", rest, examinee, tables)
+
+    def _leading(self, dataset: str) -> list[Shard]:
+        """A data set's first shard, and the next ones while there are too few rows to judge by."""
+        shards = [shard for shard in self.plan if shard.dataset == dataset]
+        earlier = accumulate((len(shard.rows) for shard in shards), initial=0)
+        return [shard for shard, rows in zip(shards, earlier, strict=False) if rows < FEWEST_ROWS]
+
+    def _collect(
+        self,
+        title: str,
+        shards: Sequence[Shard],
+        examinee: Examinee,
+        tables: Mapping[str, pd.DataFrame],
+    ) -> None:
+        for shard in self._share(title, shards):
             rows = tables[shard.dataset].loc[list(shard.rows)]
             collect(examinee, shard.store(self.folder), rows, self.settings)
 
@@ -197,7 +229,32 @@ def _checked_tables(request: Request) -> dict[str, pd.DataFrame]:
     """The rows, after the refusals that need no model and so need not wait for one to load."""
     if request.settings.out:
         earlier_info(request.settings.out)
-    return request.tables()
+    check_span_model(tables := request.tables())
+    return tables
+
+
+def _checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Budget:
+    """The budget, after every refusal that the model's config and tokenizer are enough for."""
+    settings = request.settings
+    budget = estimate(settings, tables)
+    budget.check()
+    examinee = _checked_examinee(
+        request, load_empty(locate(settings.model), **settings.hub_options)
+    )
+    verdict = "The model's architecture, tokenizer and template can run the study."
+    return replace(budget, verdict=f"{_inputs(request, tables, examinee)}\n\n{verdict}")
+
+
+def _checked_examinee(request: Request, model: Any) -> Examinee:
+    check_family(model, request.settings)
+    examinee = request.examinee(model)
+    check_prompts(model, examinee.prompt, request.settings)
+    return examinee
+
+
+def _inputs(request: Request, tables: Mapping[str, pd.DataFrame], examinee: Examinee) -> str:
+    tokenizer = tokenizer_of(examinee.model)
+    return describe_inputs(tables, tokenizer, examinee.prompt, request.style(tokenizer))
 
 
 def _needs_model(folder: Path) -> Examinee:

@@ -11,6 +11,8 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     ConfigDict,
+    Field,
+    JsonValue,
     NonNegativeInt,
     PositiveInt,
     ValidationError,
@@ -45,6 +47,14 @@ EXPERIMENTS: tuple[Experiment, ...] = get_args(Experiment)
 
 Options = TypeVar("Options", bound=BaseModel)
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def _literal(value: Any) -> Any:
+    """A flag's value arrives as text, and to a template the text "false" is true."""
+    words = {"true": True, "false": False, "null": None}
+    if not isinstance(value, str):
+        return value
+    return int(value) if value.isdecimal() else words.get(value.lower(), value)
 
 
 class ModelOptions(BaseModel):
@@ -95,8 +105,12 @@ class Settings(ModelOptions):
     """Which of your columns holds what, such as question=Frage."""
     prompt: str = "auto"
     """auto, short, chat, few-shot, thinking, or a template that holds {question}."""
+    template_arguments: dict[str, Annotated[JsonValue, BeforeValidator(_literal)]] = {}
+    """For the chat template, such as enable_thinking=false or reasoning_effort=low."""
     max_new_tokens: PositiveInt | None = None
     """The longest response (default: what suits the prompt)."""
+    min_accuracy: Annotated[float, Field(ge=0, le=1)] = 0.02
+    """Stop after the first shard if a smaller share of its answers is right."""
     seed: NonNegativeInt = 0
     """Seeds the sample, the split and the random controls."""
     skip: Annotated[tuple[Experiment, ...], _one_or_many] = ()
@@ -126,7 +140,7 @@ def make_settings(config: str | Path | None = None, **overrides: Any) -> Setting
     Raises:
         AnchorlensError: For an unknown key or an unusable value.
     """
-    values = {**(_read_toml(Path(config)) if config else {}), **overrides}
+    values = {**(_read_toml(Path(config).expanduser()) if config else {}), **overrides}
     settings = validated(Settings, values)
     if (settings.judge_url or settings.judge_key_env) and not settings.judge:
         raise AnchorlensError("A judge's endpoint needs its model too. Name that with --judge.")

@@ -8,7 +8,9 @@ from anchorlens import pathways
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.reading import Band, Reading
 from anchorlens.pathways.tables import where
+from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.printing import printable
+from anchorlens.study.opening import beside_golds
 
 if TYPE_CHECKING:
     from anchorlens.study.results import Study
@@ -32,7 +34,8 @@ def describe_study(study: "Study") -> str:
 def describe_failure(study: "Study") -> str:
     """Why no data set has a probe. Its exclusions are there too, since they may be the cause."""
     answers = study.folder / "examples.parquet"
-    return "\n".join([*_datasets(study), printable(f"The answers are in {answers}.")])
+    shown = beside_golds(to_rows(study.examples))
+    return "\n".join([*_datasets(study), *shown, printable(f"The answers are in {answers}.")])
 
 
 def _datasets(study: "Study") -> Iterator[str]:

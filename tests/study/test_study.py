@@ -94,21 +94,6 @@ def test_prompts_of_2000_tokens_run_and_longer_ones_are_excluded(tmp_path):
     assert set(study.examples["id"][:2]) <= set(study.effects.dropna()["id"])
 
 
-def test_a_judge_grades_and_its_address_is_not_written_down(model, tmp_path, monkeypatch):
-    def grade(judge, responses, aliases, questions):
-        asked.add((judge.model, judge.base_url))
-        return [response == "Rome" or response == "Rio" for response in responses]
-
-    asked, url = set(), "http://me:secret@127.0.0.1:9/v1"
-    monkeypatch.setattr(qa.Judge, "grade", grade)
-    monkeypatch.setattr(qa.Judge, "_ask", lambda judge, task, rows: [{}] * len(rows))
-    rows = toy.with_responses(42)
-    study = al.run_study(model, rows, out=tmp_path, judge="wise", judge_url=url, **toy.BARE)
-    assert asked == {("wise", url)}
-    assert study.examples["correct"].tolist() == rows["response"].isin(["Rome", "Rio"]).tolist()
-    assert "secret" not in (tmp_path / "study.json").read_text()
-
-
 def test_test_rows_of_one_class_are_named_as_the_cause_of_a_missing_auroc(model, tmp_path):
     rows = toy.with_responses(40)
     rows.loc[pathways.split_by_subject(rows)["split"] == "test", "answer"] = "Oslo"

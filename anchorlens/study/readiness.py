@@ -1,0 +1,61 @@
+"""Whether a model's family, tokenizer and template can run a study. None of this needs weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import pandas as pd
+
+from anchorlens import Example, encode, pathways, qa
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import Model, adapt, check_causal, check_edges, describe, token_site
+from anchorlens.qa.followups import verdict_batch, with_leave
+from anchorlens.qa.reader import check_reader
+from anchorlens.study.passes import positions
+from anchorlens.study.settings import Settings
+
+# Its passage also suits a template that has a place for one.
+_SAMPLE = {"question": "What is the capital of Peru?", "response": "Lima", "context": "In Peru."}
+
+
+def check_family(model: Model, settings: Settings) -> None:
+    """Refuse a model whose attention cannot be knocked out, or that lacks a site for the probes."""
+    with _naming(model, "architecture"):
+        adapter = adapt(model)
+        check_causal(adapter)
+        check_edges(adapter, "scores")
+        for name in positions(settings):
+            token_site(adapter, pathways.POSITIONS[name].site)
+
+
+def check_prompts(model: Model, prompt: qa.Prompt, settings: Settings) -> None:
+    """Refuse a tokenizer or chat template under which any of the study's prompts would fail."""
+    question, response, context = _SAMPLE.values()
+    with _naming(model, "tokenizer or template"):
+        example = Example(question, response, context=context, subject="Peru")
+        batches = [encode(model, [example], template=prompt.template)]
+        if "idk" in settings.experiments:
+            batches.append(encode(model, [example], template=with_leave(prompt, model).template))
+        if "p_true" in settings.experiments:
+            batches.append(verdict_batch(model, [_SAMPLE], prompt))
+        vocabulary = describe(model).d_vocab
+        if (largest := max(int(batch.tokens.max()) for batch in batches)) >= vocabulary:
+            raise AnchorlensError(
+                f"The prompt has token {largest}, but the model has only {vocabulary} embeddings. "
+                "The tokenizer is another model's."
+            )
+
+
+def check_span_model(tables: Mapping[str, pd.DataFrame]) -> None:
+    """Refuse a study that may need the model that finds answer spans, if that is out of reach."""
+    given = (table.reindex(columns=["response", "answer_span"]) for table in tables.values())
+    if any(columns.isna().any(axis=None) for columns in given):
+        check_reader()
+
+
+@contextmanager
+def _naming(model: Model, part: str) -> Iterator[None]:
+    try:
+        yield
+    except AnchorlensError as error:
+        name = describe(model).name
+        raise AnchorlensError(f"The {part} of {name} cannot run the study. {error}") from None

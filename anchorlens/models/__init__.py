@@ -2,6 +2,7 @@
 
 from anchorlens.models.adapter import Adapter, Attention, BlockRunner, Hook, Model
 from anchorlens.models.bridge import BridgeAdapter
+from anchorlens.models.held import as_model
 from anchorlens.models.hooked import HookedAdapter
 from anchorlens.models.info import (
     ModelInfo,
@@ -11,13 +12,8 @@ from anchorlens.models.info import (
     fingerprint,
     tokenizer_of,
 )
-from anchorlens.models.loading import (
-    default_device,
-    default_dtype,
-    load_config,
-    load_model,
-    load_tokenizer,
-)
+from anchorlens.models.loading import load_config, load_empty, load_model, load_tokenizer
+from anchorlens.models.placement import default_device, default_dtype
 from anchorlens.models.support import check_causal, check_edges, check_left_padding, token_site
 
 __all__ = [
@@ -30,6 +26,7 @@ __all__ = [
     "Model",
     "ModelInfo",
     "adapt",
+    "as_model",
     "bos_tokens",
     "check_causal",
     "check_edges",
@@ -39,6 +36,7 @@ __all__ = [
     "describe",
     "fingerprint",
     "load_config",
+    "load_empty",
     "load_model",
     "load_tokenizer",
     "token_site",

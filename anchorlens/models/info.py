@@ -9,23 +9,22 @@ import torch
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapter import Adapter, Model
 from anchorlens.models.bridge import BridgeAdapter
+from anchorlens.models.held import as_model
 from anchorlens.models.hooked import HookedAdapter
+from anchorlens.models.lora import scales
+from anchorlens.models.mirroring import DERIVED
+from anchorlens.models.sharing import is_instance
 
 
 def adapt(model: Model) -> Adapter:
     """The adapter for a model's class."""
-    classes = {cls.__name__ for cls in type(model).__mro__}
-    if "TransformerBridge" in classes:
+    model = as_model(model)
+    if is_instance(model, "TransformerBridge"):
         return BridgeAdapter(model)
-    if "HookedTransformer" in classes:
-        # It would attend to padding, and edits to edges look only backwards.
-        if model.cfg.attention_dir != "causal":
-            raise AnchorlensError("This model's attention is bidirectional; it must be causal.")
-        return HookedAdapter(model)
-    raise AnchorlensError(
-        f"Expected a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
-        "anchorlens.load_model(name) gives one."
-    )
+    # It would attend to padding, and edits to edges look only backwards.
+    if model.cfg.attention_dir != "causal":
+        raise AnchorlensError("This model's attention is bidirectional; it must be causal.")
+    return HookedAdapter(model)
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,8 @@ class ModelInfo:
 
 def describe(model: Model) -> ModelInfo:
     """The name and shape of a model of either class."""
-    adapter, cfg = adapt(model), model.cfg
+    adapter = adapt(model)
+    cfg = adapter.cfg
     return ModelInfo(
         name=cfg.model_name,
         n_layers=cfg.n_layers,
@@ -67,8 +67,10 @@ def fingerprint(model: Model) -> str:
     from accelerate.utils import align_module_device
 
     digests = set()
-    for module in model.modules():
-        if module._parameters:
+    for module in as_model(model).modules():
+        digests |= set(map(_digest, scales(module)))
+        # Weights merged with an adapter round differently by device, and their sources count.
+        if module._parameters and DERIVED not in vars(module):
             with align_module_device(module):
                 # A bias of zeros is no bias, and TransformerLens 3.9 adds one that 4.x does not.
                 own = [w for w in module.parameters(recurse=False) if w.ndim > 1 or w.any()]
@@ -84,13 +86,17 @@ def _digest(weight: torch.Tensor) -> bytes:
 
 def tokenizer_of(model: Model) -> Any:
     """The model's Hugging Face tokenizer."""
-    if getattr(model, "tokenizer", None) is None:
-        raise AnchorlensError("This model has no tokenizer. Make a Batch from your own tokens.")
-    return model.tokenizer
+    tokenizer = as_model(model, refresh=False).tokenizer
+    if tokenizer is None:
+        raise AnchorlensError(
+            "This model has no tokenizer. Make a Batch from your own tokens, or wrap a "
+            "transformers model with anchorlens.load_model(model, tokenizer=tokenizer)."
+        )
+    return tokenizer
 
 
 def bos_tokens(model: Model, text: str) -> list[int]:
     """The token that TransformerLens would put before a plain text, unless the text has it."""
     tokenizer = tokenizer_of(model)
-    wanted = model.cfg.default_prepend_bos and tokenizer.bos_token
+    wanted = as_model(model, refresh=False).cfg.default_prepend_bos and tokenizer.bos_token
     return [tokenizer.bos_token_id] if wanted and not text.startswith(tokenizer.bos_token) else []

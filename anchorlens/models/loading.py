@@ -1,35 +1,29 @@
 """Loading a model, with defaults that suit the hardware and errors that say what to do."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from anchorlens.arguments import flag
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapter import Model
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def default_device() -> torch.device:
-    """CUDA if there is one, else an Apple GPU, else the CPU."""
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
-
-
-def default_dtype(device: str | torch.device) -> torch.dtype:
-    """bf16 on a CUDA device that has it, where large models live; otherwise fp32."""
-    on_cuda = torch.device(device).type == "cuda"
-    return torch.bfloat16 if on_cuda and torch.cuda.is_bf16_supported() else torch.float32
+from anchorlens.models.checkpoints import choose_dtype, empty_module, read_module
+from anchorlens.models.held import find_tokenizer, follow, is_held_model, is_lens_model
+from anchorlens.models.hub import Checkpoint
+from anchorlens.models.mirroring import mirror
+from anchorlens.models.placement import Placement, check_dtype
+from anchorlens.models.sharing import uncompiled
+from anchorlens.models.vocabulary import own_tokenizer, read_tokenizer
+from anchorlens.models.wrapping import build_bridge, text_model
 
 
 def load_model(
-    name_or_folder: str | Path,
+    name_or_folder: str | Path | torch.nn.Module,
     *,
-    device: str | torch.device | None = None,
+    tokenizer: Any = None,
+    device: str | int | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: str | dict[str, Any] | None = None,
     max_memory: dict[Any, Any] | None = None,
@@ -40,107 +34,96 @@ def load_model(
     """Load a Hugging Face model as a plain `TransformerBridge`, with its weights unprocessed.
 
     Args:
-        name_or_folder: A name on the hub, or a folder with a config and safetensors weights.
-        device: By default CUDA, else an Apple GPU, else the CPU.
-        dtype: By default bf16 on CUDA, and fp32 elsewhere.
+        name_or_folder: A name on the hub, or a folder with safetensors weights or a PEFT adapter.
+            It may also be a transformers or PEFT model that you hold. The bridge then shares its
+            weights and follows later changes to it, and your model is not modified.
+        tokenizer: A tokenizer, which is copied, or its name or folder. By default the model's own.
+        device: By default CUDA, else an Apple GPU, else the CPU. A number means that CUDA device.
+        dtype: By default fp32. A model that would then take over 60% of its GPUs' memory gets
+            bf16, or fp16 on a GPU that has no bf16.
         device_map: Spreads the model over devices instead, as in transformers.
-        max_memory: Limits for `device_map`.
+        max_memory: Limits for an automatic `device_map`.
         offload_folder: Where `device_map` may put weights on disk.
         revision: A branch, tag or commit on the hub.
         trust_remote_code: Whether to run code that comes with the model.
+
+    Raises:
+        AnchorlensError: If weights or the tokenizer are missing, or TransformerLens cannot
+            reproduce the model.
     """
-    name = str(name_or_folder)
-    if device is not None and device_map is not None:
-        raise AnchorlensError("Give either device or device_map, not both.")
-    device = check_device(device or default_device())
-    if isinstance(dtype, str) and dtype not in _DTYPES:
-        raise AnchorlensError(f"Unknown dtype {dtype!r}. Choose from {', '.join(_DTYPES)}.")
-    dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype or default_dtype(device)
-    source: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
-    config = load_config(name, **source)
-
-    from transformer_lens.model_bridge.sources import build_bridge_from_module
-    from transformers import AutoModelForCausalLM
-
-    with _explained(name):
-        module = AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype,
-            device_map=device_map or device,
-            max_memory=max_memory,
-            offload_folder=offload_folder,
-            attn_implementation="eager",
-            use_safetensors=True,
-            **source,
+    trust_remote_code = flag(trust_remote_code, "trust_remote_code")
+    places = {
+        "device": device,
+        "device_map": device_map,
+        "max_memory": max_memory,
+        "offload_folder": offload_folder,
+    }
+    if is_lens_model(name_or_folder):
+        raise AnchorlensError(
+            "This is already a TransformerLens model. Use it as it is, without load_model."
         )
-        return build_bridge_from_module(
-            module,
-            type(module).__name__,
-            hf_config=module.config,
-            tokenizer=load_tokenizer(name, **source),
-            model_name=name,
-        ).eval()
+    if isinstance(name_or_folder, torch.nn.Module) and is_held_model(name_or_folder):
+        given = places | {"dtype": dtype, "revision": revision}
+        if unusable := [name for name, value in given.items() if value is not None]:
+            raise AnchorlensError(
+                f"{unusable[0]} does not apply to a model that you hold, since its weights are "
+                "shared as they are. Leave it out. To move or cast the model, call model.to(...)."
+            )
+        held = uncompiled(name_or_folder)
+        if tokenizer is None:
+            return follow(lambda: held, find_tokenizer(held, trust_remote_code))
+        return follow(lambda: held, _given_tokenizer(tokenizer, trust_remote_code))
+
+    checkpoint = Checkpoint.of(name_or_folder, revision, trust_remote_code)
+    placement = Placement.of(**places)
+    placement.check_gpus()
+    dtype = None if dtype is None else check_dtype(dtype)
+    # Whatever can be refused without the weights is refused before they are downloaded.
+    empty = empty_module(checkpoint)
+    if tokenizer is None:
+        tokenizer = read_tokenizer(checkpoint)
+    else:
+        tokenizer = _given_tokenizer(tokenizer, trust_remote_code)
+    module = read_module(checkpoint, placement, dtype or choose_dtype(empty, placement))
+    if checkpoint.base() or text_model(empty) is not empty:
+        return mirror(module, tokenizer, checkpoint.name).bridge
+    return build_bridge(module, tokenizer, checkpoint.name)
+
+
+def load_empty(
+    name_or_folder: str | Path, *, revision: str | None = None, trust_remote_code: bool = False
+) -> Model:
+    """The bridge that `load_model` would give, with its tokenizer, but on the meta device.
+
+    No weights are downloaded or read, so it shows the model's shape and sites but cannot run. For
+    a PEFT adapter it has the layers of the base model.
+
+    Raises:
+        AnchorlensError: If TransformerLens does not support the model's family.
+    """
+    checkpoint = Checkpoint.of(name_or_folder, revision, trust_remote_code)
+    module, tokenizer = text_model(empty_module(checkpoint)), read_tokenizer(checkpoint)
+    if settings := (checkpoint.base() or checkpoint).read_json("generation_config.json"):
+        module.generation_config = type(module.generation_config).from_dict(settings)
+    with torch.device("meta"):
+        return build_bridge(module, tokenizer, checkpoint.name)
 
 
 def load_config(
     name_or_folder: str | Path, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> Any:
-    """A model's Hugging Face config, without its weights."""
-    from transformers import AutoConfig
-
-    with _explained(name := str(name_or_folder)):
-        return AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
-        )
+    """A model's Hugging Face config, without its weights. A PEFT adapter has its base model's."""
+    return Checkpoint.of(name_or_folder, revision, trust_remote_code).config()
 
 
 def load_tokenizer(
     name_or_folder: str | Path, *, revision: str | None = None, trust_remote_code: bool = False
 ) -> Any:
     """A model's Hugging Face tokenizer, without its weights."""
-    from transformers import AutoTokenizer
-
-    with _explained(name := str(name_or_folder)):
-        return AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
-        )
+    return read_tokenizer(Checkpoint.of(name_or_folder, revision, trust_remote_code))
 
 
-def check_device(name: str | torch.device) -> torch.device:
-    """The device of that name, if this machine has it."""
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
-        raise AnchorlensError(
-            f"Cannot use the device {str(name)!r}: {_first_line(error)}"
-        ) from None
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    from huggingface_hub.errors import GatedRepoError
-
-    try:
-        yield
-    except AnchorlensError:
-        raise
-    except (OSError, ValueError) as error:
-        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-            advice = (
-                f"it is gated. Accept its licence at https://huggingface.co/{name}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
-        elif Path(name).is_dir() or isinstance(error, ValueError) or "safetensors" in str(error):
-            advice = _first_line(error)
-        else:
-            advice = (
-                "it is not a folder, and the Hugging Face hub did not give it. Check the name "
-                "(such as HuggingFaceTB/SmolLM2-135M-Instruct) and your connection. If it is "
-                "gated or private, run `hf auth login` or set HF_TOKEN."
-            )
-        raise AnchorlensError(f"Cannot load the model {name!r}: {advice}") from error
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300]
+def _given_tokenizer(tokenizer: Any, trust_remote_code: bool) -> Any:
+    if isinstance(tokenizer, str | os.PathLike):
+        return read_tokenizer(Checkpoint.of(tokenizer, None, trust_remote_code))
+    return own_tokenizer(tokenizer)

@@ -11,15 +11,17 @@ from typing import Any
 import pandas as pd
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import default_device, default_dtype, load_config
-from anchorlens.models.loading import check_device
+from anchorlens.models.checkpoints import choose_dtype, empty_module
+from anchorlens.models.hub import Checkpoint
+from anchorlens.models.placement import Placement
+from anchorlens.models.sizes import count_parameters, quantisation, weight_bytes
 from anchorlens.study.claim import RUNS, run_stem
 from anchorlens.study.passes import positions, sample_sizes
 from anchorlens.study.settings import Settings, locate
 from anchorlens.study.shards import SHARD_CHARACTERS, text_lengths
+from anchorlens.study.team import local_device
 
 CHARACTERS_PER_TOKEN = 4
 # The template's tokens after the question, and a short answer.
@@ -45,6 +47,7 @@ class Budget:
     disk: float
     disk_at_hand: float
     tokens: float
+    quantised: bool = False
 
     @property
     def flops(self) -> float:
@@ -52,8 +55,9 @@ class Budget:
         return 2 * self.parameters * self.tokens
 
     def __str__(self) -> str:
+        stored = f", quantised, run in {self.dtype}" if self.quantised else f" in {self.dtype}"
         return (
-            f"Model   {self.model}: {self.parameters / 1e9:.2f}B parameters in {self.dtype}\n"
+            f"Model   {self.model}: {self.parameters / 1e9:.2f}B parameters{stored}\n"
             f"Memory  {_size(self.weights)} of weights and about {_size(self.working_memory)} to "
             f"work in, of {_size(self.memory_at_hand)} on {self.place}\n"
             f"Disk    about {_size(self.disk)} more, of {_size(self.disk_at_hand)} free\n"
@@ -77,45 +81,37 @@ class Budget:
 
 def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget of a study of these rows. Only the model's config is read."""
-    config = load_config(locate(settings.model), **settings.hub_options)
-    text, parameters = config.get_text_config(), _count_parameters(config, settings)
-    device = check_device(settings.device or default_device())
-    dtype = getattr(torch, settings.dtype) if settings.dtype else default_dtype(device)
+    module = empty_module(Checkpoint.of(locate(settings.model), **settings.hub_options))
+    placement = Placement.of(
+        settings.device or (None if settings.device_map else local_device()),
+        settings.device_map,
+        {place: int(size) for place, size in settings.max_memory.items()},
+        settings.offload_folder,
+    )
+    text = module.config.get_text_config()
+    dtype = getattr(torch, settings.dtype) if settings.dtype else choose_dtype(module, placement)
     lengths = pd.concat([text_lengths(table) for table in tables.values()])
     tokens = lengths.sum() / CHARACTERS_PER_TOKEN + len(lengths) * TOKENS_AFTER_QUESTION
     row_values = (2 * len(positions(settings)) + 2) * text.num_hidden_layers * text.hidden_size
     shard_rows = min(settings.shard_rows, len(lengths))
     shard_tokens = SHARD_CHARACTERS / CHARACTERS_PER_TOKEN + shard_rows * TOKENS_AFTER_QUESTION
     cache = min(tokens, shard_tokens) * _cached_values(text) * dtype.itemsize
-    place, memory = _memory(settings, device)
+    place, memory = _memory(placement)
     return Budget(
         model=settings.model,
-        parameters=parameters,
+        parameters=count_parameters(module),
         dtype=str(dtype).removeprefix("torch."),
         place=place,
         rows=len(lengths),
-        weights=parameters * dtype.itemsize,
+        weights=weight_bytes(module, dtype),
         working_memory=RUNTIME_BYTES + cache + shard_rows * row_values * 4,
         memory_at_hand=memory,
         disk=max(0, len(lengths) * row_values * dtype.itemsize - _stored(settings, tables)),
         disk_at_hand=_free(settings.out or RUNS),
         tokens=tokens * (2 + sum(PASSES.get(name, 0) for name in settings.experiments))
         + tokens / len(lengths) * len(tables) * _swept_rows(settings, text),
+        quantised=bool(quantisation(module.config)),
     )
-
-
-def _count_parameters(config: Any, settings: Settings) -> int:
-    try:
-        with torch.device("meta"):
-            shell = AutoModelForCausalLM.from_config(
-                config, trust_remote_code=settings.trust_remote_code
-            )
-    except ValueError as error:
-        raise AnchorlensError(
-            f"{settings.model} is a {config.model_type} model, which cannot be built as a causal "
-            "language model. Choose a decoder, such as a Llama, Qwen, Gemma or GPT-2."
-        ) from error
-    return sum(parameter.numel() for parameter in shell.parameters())
 
 
 def _cached_values(text: Any) -> int:
@@ -134,18 +130,17 @@ def _swept_rows(settings: Settings, text: Any) -> float:
     return sum(cost.get(name, 0) * (rows or 0) for name, rows in sample_sizes(settings).items())
 
 
-def _memory(settings: Settings, device: torch.device) -> tuple[str, float]:
+def _memory(placement: Placement) -> tuple[str, float]:
     """Where the weights may go, and the room there."""
-    rooms: dict[str, float] = {"cpu": psutil.virtual_memory().total}
-    for index in range(torch.cuda.device_count()):
-        rooms[str(index)] = torch.cuda.get_device_properties(index).total_memory
-    if not settings.device_map:
-        return str(device), rooms.get(str(device.index or 0) if device.type == "cuda" else "cpu", 0)
-    rooms = dict(settings.max_memory) or rooms
-    if settings.offload_folder:
-        rooms["disk"] = _free(settings.offload_folder)
-    names = [f"cuda:{name}" if name.isdigit() else name for name in rooms]
-    return " + ".join(names), sum(rooms.values())
+    gpus, host = placement.gpus(), psutil.virtual_memory().total
+    if placement.device is not None:
+        return str(placement.device), sum(gpus.values()) or host
+    limits = placement.max_memory or {"cpu": host}
+    rooms: dict[str, float] = {f"cuda:{index}": room for index, room in gpus.items()}
+    rooms |= {place: room for place, room in limits.items() if isinstance(place, str)}
+    if placement.offload_folder:
+        rooms["disk"] = _free(Path(placement.offload_folder))
+    return " + ".join(rooms), sum(rooms.values())
 
 
 def _stored(settings: Settings, names: Iterable[str]) -> int:

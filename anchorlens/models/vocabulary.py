@@ -1,0 +1,127 @@
+"""Finding a checkpoint's tokenizer, and preparing a tokenizer for the bridge."""
+
+import copy
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.models.hub import Checkpoint
+
+_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tokenizer_config.json",
+)
+_MISTRAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+
+
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    """A checkpoint's tokenizer. A PEFT adapter that was saved without one has its base model's."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    base = checkpoint.base() or checkpoint
+    source = checkpoint if base == checkpoint or any(map(checkpoint.file, _FILES)) else base
+    if not any(map(source.file, _FILES)):
+        source.config()  # This says so if the whole checkpoint is out of reach.
+        raise _no_tokenizer(source)
+    # The family decides the tokenizer's class, and an adapter's folder does not name the family.
+    config = None if source == base else base.config()
+    with source.explained():
+        if tekken := source.file("tekken.json"):
+            return _from_tekken(source, tekken)
+        tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
+        if _is_mistral_common(tokenizer):
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(source.name, **source.options)
+    # Without a vocabulary file, transformers builds a tokenizer of little but special tokens.
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2:
+        raise _no_tokenizer(source)
+    tokenizer.chat_template = tokenizer.chat_template or _template_file(source)
+    return tokenizer
+
+
+def own_tokenizer(given: Any) -> Any:
+    """A copy of a tokenizer, with any changes made in memory, for the bridge to modify."""
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+    if isinstance(given, ProcessorMixin):
+        tokenizer = own_tokenizer(given.tokenizer)
+        tokenizer.chat_template = given.chat_template or tokenizer.chat_template
+        return tokenizer
+    if _is_mistral_common(given):
+        return read_tokenizer(Checkpoint(str(Path(given._tokenizer_path).parent)))
+    if not isinstance(given, PreTrainedTokenizerBase):
+        raise AnchorlensError(
+            f"tokenizer cannot be a {type(given).__name__}. Pass a transformers tokenizer, such as "
+            "AutoTokenizer.from_pretrained(name), or its name or folder."
+        )
+    return copy.deepcopy(given)
+
+
+def prevent_reload(tokenizer: Any) -> Any:
+    """Make a tokenizer add its BOS token. TransformerLens would load it again by name for that."""
+    adds = tokenizer.init_kwargs.get("add_bos_token", getattr(tokenizer, "add_bos_token", False))
+    if tokenizer.bos_token is not None and not adds:
+        # The tokenizers library cannot prepend a token that holds a colon.
+        with suppress(ValueError):
+            tokenizer.add_bos_token = True
+    tokenizer.init_kwargs |= {"name_or_path": tokenizer.name_or_path, "add_bos_token": True}
+    return tokenizer
+
+
+def _from_tekken(source: Checkpoint, tekken: Path) -> Any:
+    """A fast tokenizer. `AutoTokenizer` gives Mistral's own, with no offsets and no template."""
+    from transformers import PreTrainedTokenizerFast
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    if source.file("tokenizer.json"):
+        # Some of Mistral's tokenizer.json files split text by another pattern than tekken.json.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(
+            source.name, fix_mistral_regex=True, **source.options
+        )
+        shipped = tokenizer.chat_template
+    else:
+        tokenizer = convert_tekken_tokenizer(str(tekken))
+        tokenizer.name_or_path = source.name
+        shipped = source.read_json("tokenizer_config.json").get("chat_template")
+    for role, token in _MISTRAL_TOKENS.items():
+        if getattr(tokenizer, role) is None:
+            setattr(tokenizer, role, token)
+    tokenizer.chat_template = _template_file(source, shipped) or _mistral_template(tekken)
+    return tokenizer
+
+
+def _template_file(source: Checkpoint, otherwise: Any = None) -> Any:
+    """The chat template in a file of its own. Text-and-image checkpoints may keep it as JSON."""
+    if path := source.file("chat_template.jinja"):
+        return path.read_text(encoding="utf-8")
+    return otherwise or source.read_json("chat_template.json").get("chat_template")
+
+
+def _mistral_template(tekken: Path) -> str | None:
+    try:
+        from mistral_common.integrations.chat_templates.chat_templates import (
+            convert_tokenizer_to_chat_template,
+        )
+    except ImportError:
+        logging.getLogger(__name__).warning(
+            "%s comes with no chat template. To have Mistral's own written for it, run "
+            "`pip install --upgrade mistral-common`.",
+            tekken,
+        )
+        return None
+    return convert_tokenizer_to_chat_template(tekken)
+
+
+def _is_mistral_common(tokenizer: Any) -> bool:
+    return type(tokenizer).__name__ == "MistralCommonBackend"
+
+
+def _no_tokenizer(source: Checkpoint) -> AnchorlensError:
+    return AnchorlensError(
+        f"{source.name} has no tokenizer files. Add them with tokenizer.save_pretrained(folder), "
+        "or name a tokenizer in load_model(..., tokenizer=...)."
+    )

@@ -19,7 +19,7 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 def empty_module(checkpoint: Checkpoint) -> Any:
     """The model on the meta device, from its config. A family that cannot run is refused."""
     config = checkpoint.config()
-    if checkpoint.base():
+    if checkpoint.base:
         check_method(_adapter_config(checkpoint))
     with checkpoint.explained(), torch.device("meta"):
         module = _auto_class(checkpoint, config).from_config(
@@ -38,12 +38,11 @@ def choose_dtype(module: Any, placement: Placement) -> torch.dtype:
 
 def read_module(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> Any:
     """The model with its weights. For a PEFT adapter, it is the `PeftModel` on its base model."""
-    base, config = checkpoint.base(), checkpoint.config()
+    base, config = checkpoint.base, checkpoint.config()
     adapter = _adapter_weights(checkpoint) if base else None
-    source, auto = base or checkpoint, _auto_class(checkpoint, config)
-    if adapter and any("language_model." in name for name in _shapes(adapter)):
-        # It was trained on the whole text-and-image model, and names the modules of that.
-        from transformers import AutoModelForImageTextToText as auto
+    # An adapter that was trained on a whole text-and-image model names the modules of that.
+    whole = adapter is not None and any("language_model." in name for name in _shapes(adapter))
+    source, auto = base or checkpoint, _auto_class(checkpoint, config, whole)
     with source.explained():
         module, report = auto.from_pretrained(
             source.name,
@@ -63,14 +62,15 @@ def read_module(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype
     return _with_adapter(module, checkpoint, adapter, placement)
 
 
-def _auto_class(checkpoint: Checkpoint, config: Any) -> Any:
+def _auto_class(checkpoint: Checkpoint, config: Any, with_images: bool = False) -> Any:
     import transformers as hf
 
     remote = getattr(config, "auto_map", None) or {}
-    if type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
-        return hf.AutoModelForCausalLM
-    if type(config) in hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+    causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote
+    if type(config) in hf.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (with_images or not causal):
         return hf.AutoModelForImageTextToText
+    if causal:
+        return hf.AutoModelForCausalLM
     raise AnchorlensError(
         f"{checkpoint.name} is a {config.model_type} model, which cannot be built as a causal "
         "language model. Choose a decoder, such as a Llama, Qwen, Gemma or GPT-2."

@@ -15,7 +15,7 @@ from anchorlens.models import lora
 from anchorlens.models.adapter import Model
 from anchorlens.models.hub import Checkpoint
 from anchorlens.models.mirroring import language_model, mirror
-from anchorlens.models.sharing import is_instance, uncompiled, user_hooks
+from anchorlens.models.sharing import is_instance, take_parameters, uncompiled, user_hooks
 from anchorlens.models.vocabulary import read_tokenizer
 
 # What a user may have set on a bridge, and expects to stay when it is built again.
@@ -61,7 +61,7 @@ def as_model(model: Any, *, refresh: bool = True) -> Model:
                 tokenizer = None
                 with suppress(AnchorlensError):
                     tokenizer = find_tokenizer(held)
-                _bridges[held] = follow(weakref.ref(held), tokenizer)
+                _bridges[held] = _Follower(held, tokenizer, cached=True).bridge
                 return _bridges[held]
             model = _bridges[held]
     elif not is_lens_model(model):
@@ -87,9 +87,9 @@ def find_tokenizer(model: nn.Module, trust_remote_code: bool = False) -> Any:
         raise AnchorlensError(f"Found no tokenizer for {name}. {advice}") from error
 
 
-def follow(source: Callable[[], Any], tokenizer: Any) -> Model:
-    """A bridge for the model that `source` returns, for as long as it returns one."""
-    return _Follower(source, tokenizer).bridge
+def follow(model: nn.Module, tokenizer: Any) -> Model:
+    """A new bridge for a model, which follows the model's changes."""
+    return _Follower(model, tokenizer, cached=False).bridge
 
 
 class _Follower:
@@ -97,11 +97,16 @@ class _Follower:
 
     Shared weights need no help. But the model may be moved, gain a hook or switch adapters, and
     a few of the bridge's weights are copies.
+
+    The user does not see a `cached` bridge, so it must hold neither the model nor, once the model
+    has moved, the memory on the old device.
     """
 
-    def __init__(self, source: Callable[[], Any], tokenizer: Any) -> None:
-        self.source = source
-        self.bridge = self._build(source(), tokenizer)
+    def __init__(self, model: nn.Module, tokenizer: Any, cached: bool) -> None:
+        self.source: Callable[[], Any] = weakref.ref(model) if cached else lambda: model
+        self.cached = cached
+        self.bridge = self._build(model, tokenizer)
+        self.state = _state(model, self.copied)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.refresh()
@@ -132,16 +137,17 @@ class _Follower:
                     vars(points[name]).update({key: vars(point)[key] for key in _HOOK_TABLES})
             old.__dict__ = new.__dict__
             # In TransformerLens 4 the config has a weak reference to its bridge.
-            if hasattr(old.cfg, "_bind_bridge"):
-                vars(old.cfg).pop("_bridge_ref", None)
-                old.cfg._bind_bridge(old)
+            if hasattr(old.cfg, "_bridge_ref"):
+                object.__setattr__(old.cfg, "_bridge_ref", weakref.ref(old))
+            self.state = _state(model, self.copied)
 
     def _build(self, model: nn.Module, tokenizer: Any) -> Model:
         inner = language_model(model)
         bridge, copied = mirror(model, tokenizer, inner.config.name_or_path or type(inner).__name__)
+        if self.cached:
+            take_parameters(bridge.original_model, model)
         self.copied = weakref.WeakSet(copied)
-        self.state = _state(model, self.copied)
-        vars(bridge)["forward"] = self
+        bridge.__dict__["forward"] = self
         return bridge
 
 

@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ class Checkpoint:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    _files: dict[str, Path | None] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, name_or_folder: Any, revision: Any, trust_remote_code: Any) -> "Checkpoint":
@@ -51,11 +53,13 @@ class Checkpoint:
         """The path of one file, if the checkpoint has it. A file on the hub is downloaded."""
         from transformers.utils import cached_file
 
-        try:
-            return Path(cached_file(self.name, name, revision=self.revision))
-        except (OSError, ValueError, TypeError):
+        if name not in self._files:
+            self._files[name] = None
             # If the whole checkpoint is out of reach, reading its config says why.
-            return None
+            with suppress(OSError, ValueError):
+                path = cached_file(self.name, name, revision=self.revision)
+                self._files[name] = Path(path) if path else None
+        return self._files[name]
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The contents of a JSON file, or an empty dict if the checkpoint lacks it."""
@@ -66,16 +70,22 @@ class Checkpoint:
         """The transformers config. For a PEFT adapter it is the base model's."""
         from transformers import AutoConfig
 
-        source = self.base() or self
+        source = self.base or self
         with source.explained():
             return AutoConfig.from_pretrained(source.name, **source.options)
 
+    @cached_property
     def base(self) -> "Checkpoint | None":
         """The model that this checkpoint adapts, if it was saved by PEFT."""
+        from transformers.utils import has_file
+
         if not (adapter := self.read_json(ADAPTER_CONFIG)):
             return None
-        if self.file("model.safetensors.index.json") or self.file("model.safetensors"):
-            return self
+        if self.file("config.json"):
+            with self.explained():
+                weights = ("model.safetensors", "model.safetensors.index.json")
+                if any(has_file(self.name, name, revision=self.revision) for name in weights):
+                    return self
         name = os.path.expanduser(adapter.get("base_model_name_or_path") or "")
         # A relative path holds from the folder in which the adapter was trained.
         for parent in (Path(), *Path(self.name).resolve().parents):

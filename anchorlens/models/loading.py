@@ -13,10 +13,10 @@ from anchorlens.models.checkpoints import choose_dtype, empty_module, read_modul
 from anchorlens.models.held import find_tokenizer, follow, is_held_model, is_lens_model
 from anchorlens.models.hub import Checkpoint
 from anchorlens.models.mirroring import mirror
-from anchorlens.models.placement import Placement, check_dtype
+from anchorlens.models.placement import Placement, check_dtype, default_device
 from anchorlens.models.sharing import uncompiled
 from anchorlens.models.vocabulary import own_tokenizer, read_tokenizer
-from anchorlens.models.wrapping import build_bridge, text_model
+from anchorlens.models.wrapping import build_bridge, build_empty_bridge, text_model
 
 
 def load_model(
@@ -71,8 +71,8 @@ def load_model(
             )
         held = uncompiled(name_or_folder)
         if tokenizer is None:
-            return follow(lambda: held, find_tokenizer(held, trust_remote_code))
-        return follow(lambda: held, _given_tokenizer(tokenizer, trust_remote_code))
+            return follow(held, find_tokenizer(held, trust_remote_code))
+        return follow(held, _given_tokenizer(tokenizer, trust_remote_code))
 
     checkpoint = Checkpoint.of(name_or_folder, revision, trust_remote_code)
     placement = Placement.of(**places)
@@ -85,7 +85,7 @@ def load_model(
     else:
         tokenizer = _given_tokenizer(tokenizer, trust_remote_code)
     module = read_module(checkpoint, placement, dtype or choose_dtype(empty, placement))
-    if checkpoint.base() or text_model(empty) is not empty:
+    if checkpoint.base or text_model(empty) is not empty:
         return mirror(module, tokenizer, checkpoint.name).bridge
     return build_bridge(module, tokenizer, checkpoint.name)
 
@@ -102,11 +102,11 @@ def load_empty(
         AnchorlensError: If TransformerLens does not support the model's family.
     """
     checkpoint = Checkpoint.of(name_or_folder, revision, trust_remote_code)
-    module, tokenizer = text_model(empty_module(checkpoint)), read_tokenizer(checkpoint)
-    if settings := (checkpoint.base() or checkpoint).read_json("generation_config.json"):
+    whole, tokenizer = empty_module(checkpoint), read_tokenizer(checkpoint)
+    module = text_model(whole.to(choose_dtype(whole, Placement(default_device()))))
+    if settings := (checkpoint.base or checkpoint).read_json("generation_config.json"):
         module.generation_config = type(module.generation_config).from_dict(settings)
-    with torch.device("meta"):
-        return build_bridge(module, tokenizer, checkpoint.name)
+    return build_empty_bridge(module, tokenizer, checkpoint.name)
 
 
 def load_config(

@@ -18,6 +18,7 @@ from anchorlens.models.sharing import SharedCopy, is_instance
 
 # These choose their weights for each input, or replace attention.
 _NOT_WEIGHTS = ("XLORA", "POLY", "ADAPTION_PROMPT")
+_SCALES = "_active_scales"
 
 
 def check_method(config: Any) -> None:
@@ -55,8 +56,8 @@ def layer_state(layer: Any) -> str:
 
 def undo_pending_merges(model: nn.Module) -> None:
     """Unmerge disabled adapters now. PEFT would on the next call, in the shared weights."""
-    layer: Any
-    for layer in list(model.modules()):
+    layers: list[Any] = list(model.modules())
+    for layer in layers:
         if is_instance(layer, "BaseTunerLayer") and layer.disable_adapters and layer.merged:
             _own_weights(layer.get_base_layer())
             layer.unmerge()
@@ -122,11 +123,8 @@ class _MergedOnUse(Tensor):
 
 
 def scales(module: nn.Module) -> list[Tensor]:
-    """The factors by which an `Adapted` layer multiplies its adapters. Other modules have none."""
-    if not isinstance(module, Adapted):
-        return []
-    factors = vars(module.layer).get("scaling", {})
-    return [torch.tensor(float(factors[n])) for n in module.layer.active_adapters if n in factors]
+    """The factors by which a PEFT layer that `replace_layers` kept multiplies its adapters."""
+    return [torch.tensor(float(factor)) for factor in vars(module).get(_SCALES, ())]
 
 
 def _replacement(layer: Any) -> nn.Module:
@@ -146,6 +144,7 @@ def _replacement(layer: Any) -> nn.Module:
         if isinstance(table := getattr(layer, attribute, None), nn.ModuleDict | nn.ParameterDict):
             for name in set(table) - set(active):
                 del table[name]
+    vars(layer)[_SCALES] = [s for n, s in vars(layer).get("scaling", {}).items() if n in active]
     weights = list(base.parameters())
     if not all(
         type(w) is nn.Parameter and w.is_floating_point() and w.itemsize > 1 for w in weights
@@ -154,7 +153,7 @@ def _replacement(layer: Any) -> nn.Module:
         return layer
     if not weights or not is_instance(base, "Linear", "Conv1D", "Embedding"):
         return _merged(layer) if weights else layer
-    adapted = object.__new__(_adapted_class(type(base)))
+    adapted = object.__new__(_adapted_class(type(base)))  # type: ignore[arg-type]
     nn.Module.__init__(adapted)
     public = {k: v for k, v in vars(base).items() if not k.startswith("_") and k != "forward"}
     present = {name for name, weight in base._parameters.items() if weight is not None}
@@ -171,7 +170,7 @@ def _adapted_class(base: type) -> type[Adapted]:
 
 
 @torch.no_grad()
-def _merged(layer: nn.Module) -> nn.Module:
+def _merged(layer: nn.Module) -> Any:
     """A copy of a PEFT layer's base layer, with the active adapters merged into it."""
     twin = SharedCopy()(layer)
     _own_weights(twin.get_base_layer())

@@ -53,7 +53,7 @@ def mirror(model: nn.Module, tokenizer: Any, name: str) -> Mirror:
     if any(isinstance(part, lora.Adapted) for part in before):
         for part in made:
             vars(part)[DERIVED] = True
-        vars(bridge).update(
+        bridge.__dict__.update(
             dict.fromkeys(("enable_compatibility_mode", "process_weights"), _refuse)
         )
 

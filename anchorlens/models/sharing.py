@@ -77,6 +77,19 @@ class SharedCopy:
         return twin
 
 
+def take_parameters(twin: nn.Module, original: nn.Module) -> None:
+    """Give a `SharedCopy` the original's own `Parameter` objects, so that they move together."""
+
+    def place(weight: nn.Parameter) -> tuple[Any, ...]:
+        return weight.data_ptr(), weight.device, weight.shape, weight.stride()
+
+    own = {place(weight): weight for weight in original.parameters() if not weight.is_meta}
+    for module in twin.modules():
+        for name, weight in module._parameters.items():
+            if weight is not None:
+                module._parameters[name] = own.get(place(weight), weight)
+
+
 def user_hooks(module: nn.Module) -> list[tuple[str, int, Callable[..., Any]]]:
     """The forward hooks that no library put on a module, each with its kind and key."""
     return [

@@ -14,7 +14,9 @@ _FILES = (
     "tekken.json",
     "tokenizer.model",
     "vocab.json",
-    "tokenizer_config.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
 )
 _MISTRAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
@@ -23,9 +25,9 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     """A checkpoint's tokenizer. A PEFT adapter that was saved without one has its base model's."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    base = checkpoint.base() or checkpoint
-    source = checkpoint if base == checkpoint or any(map(checkpoint.file, _FILES)) else base
-    if not any(map(source.file, _FILES)):
+    base = checkpoint.base or checkpoint
+    source = checkpoint if _has_vocabulary(checkpoint) else base
+    if not _has_vocabulary(source):
         source.config()  # This says so if the whole checkpoint is out of reach.
         raise _no_tokenizer(source)
     # The family decides the tokenizer's class, and an adapter's folder does not name the family.
@@ -70,6 +72,12 @@ def prevent_reload(tokenizer: Any) -> Any:
             tokenizer.add_bos_token = True
     tokenizer.init_kwargs |= {"name_or_path": tokenizer.name_or_path, "add_bos_token": True}
     return tokenizer
+
+
+def _has_vocabulary(source: Checkpoint) -> bool:
+    # A tokenizer class that the settings name may have files of its own, or need none.
+    named = {"tokenizer_class", "auto_map"} & set(source.read_json("tokenizer_config.json"))
+    return bool(named) or any(map(source.file, _FILES))
 
 
 def _from_tekken(source: Checkpoint, tekken: Path) -> Any:

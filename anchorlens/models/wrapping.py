@@ -33,6 +33,22 @@ def build_bridge(module: Any, tokenizer: Any, name: str) -> Model:
         ) from error
 
 
+def build_empty_bridge(module: Any, tokenizer: Any, name: str) -> Model:
+    """The bridge around a model on the meta device."""
+    from unittest.mock import patch
+
+    from transformer_lens.utilities import quantization
+
+    reason = quantization.unreadable_weight_reason
+
+    def unless_empty(weight: Any) -> str | None:
+        return None if getattr(weight, "is_meta", False) else reason(weight)
+
+    # TransformerLens will not split a fused projection that has no values, but shapes suffice here.
+    with patch.object(quantization, "unreadable_weight_reason", unless_empty), torch.device("meta"):
+        return build_bridge(module, tokenizer, name)
+
+
 def architecture_of(module: Any, name: str) -> str:
     """The name under which TransformerLens knows a model's class."""
     from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory

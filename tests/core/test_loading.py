@@ -213,7 +213,8 @@ def test_a_checkpoint_without_all_its_weights_is_refused(damage, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_an_empty_model_has_the_shape_and_sites_of_the_real_one(family, tmp_path):
-    model = al.load_model(save_tiny(tmp_path, family, chat=True), device="cpu")
+    edit_json(save_tiny(tmp_path, family, chat=True) / "config.json", dtype="bfloat16")
+    model = al.load_model(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     empty = load_empty(tmp_path)
     assert all(weight.is_meta for weight in empty.parameters())
@@ -381,8 +382,11 @@ def test_what_is_not_a_checkpoint_is_named(folder, model):
 
 def test_a_number_is_that_gpu_and_a_tilde_is_the_home_folder(folder, gpus, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
-    limits = {"max_memory": {"cpu": "60KB"}, "offload_folder": "~/spill"}
-    model = al.load_model(name_or_folder=f"~/{folder.name}", device_map="auto", **limits)
+    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu")
+    places |= {"lm_head": "cpu", "model.layers": "disk"}
+    model = al.load_model(
+        name_or_folder=f"~/{folder.name}", device_map=places, offload_folder="~/spill"
+    )
     close(model(TOKENS), from_folder(folder)(TOKENS).logits)
     assert (folder.parent / "spill").is_dir()
     gpus((80, 9), (80, 9))

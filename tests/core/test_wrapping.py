@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import anchorlens as al
 from anchorlens.models import as_model, describe, fingerprint, tokenizer_of
@@ -68,7 +69,7 @@ def train_step(module):
     torch.optim.SGD(weights, lr=0.1).step()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma2", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma3_text", "mixtral"])
 def test_a_held_model_is_shared_and_left_as_it_was(family, tmp_path):
     folder = save_tiny(tmp_path / "model", family)
     held = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
@@ -254,7 +255,7 @@ def test_what_cannot_be_reproduced_is_refused():
 def test_models_as_training_leaves_them():
     held = tiny_module().to(torch.bfloat16)
     held.gradient_checkpointing_enable()
-    held.add_adapter(lora(["q_proj", "v_proj"]))
+    peft.inject_adapter_in_model(lora(["q_proj", "v_proj"]), held)
     with torch.inference_mode():
         model = wrap(torch.compile(held))
     assert al.route(model).name == "engine"
@@ -286,6 +287,17 @@ def test_as_model_wraps_once_and_lets_the_model_go(model):
     assert [reference() for reference in references] == [None] * 3
     with pytest.raises(al.AnchorlensError, match="not a str"):
         as_model("gpt2")
+
+
+def test_a_model_that_was_passed_directly_frees_its_memory_when_it_moves():
+    held = tiny_module()
+    before = snapshot(held)
+    al.attribute(as_model(held), BATCH, al.Knockout("span"), ANSWER)
+    assert snapshot(held) == before
+    memory = StorageWeakRef(held.lm_head.weight.untyped_storage())
+    held.half()
+    gc.collect()
+    assert memory.expired()
 
 
 def test_the_users_tokenizer_keeps_its_changes_and_gains_none(tmp_path):

@@ -110,7 +110,7 @@ class Batch:
             [row for part in tokens for row in part],
             {name: [row for part in anchors for row in part[name]] for name in shared},
             batches[0].tokenizer,
-        )
+        ).to(batches[0].tokens.device)
 
     def to_rows(
         self, anchor: AnchorLike = "all"
@@ -143,7 +143,7 @@ class Batch:
         return batch
 
     def to(self, device: str | torch.device) -> "Batch":
-        """The same batch with its tokens and masks on a device, for forward passes of your own."""
+        """The same batch on a device. `mask` and `rows` stay on the CPU, and index either."""
         batch = copy(self)
         batch.tokens, batch.attention_mask = self.tokens.to(device), self.attention_mask.to(device)
         batch.anchors = {name: mask.to(device) for name, mask in self.anchors.items()}
@@ -182,7 +182,8 @@ class Batch:
 
     def keep(self, anchor: AnchorLike) -> "Batch":
         """Only the tokens of an anchor, closed up, with the anchors moved along."""
-        return Batch.from_rows(*self.to_rows(anchor), self.tokenizer).numbered(self.rows)
+        kept = Batch.from_rows(*self.to_rows(anchor), self.tokenizer)
+        return kept.numbered(self.rows).to(self.tokens.device)
 
     def seeds(self, seed: int) -> list[int]:
         """A random seed for each row that depends on its tokens, and not on its company."""

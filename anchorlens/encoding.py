@@ -12,7 +12,7 @@ from anchorlens.arguments import flag, instance, integer, integers, per_row
 from anchorlens.batch import Batch
 from anchorlens.chats import Chat, Message, as_messages, template_source
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Model, bos_tokens, tokenizer_of
+from anchorlens.models import Model, bos_tokens, input_device, tokenizer_of
 from anchorlens.parts import Part, Placed, Span, is_span, locate, locate_apart
 from anchorlens.templates import CONTEXT, Rendered, Renderer, Template, as_template, check_arguments
 from anchorlens.thoughts import after_thought, mentions_thought
@@ -84,9 +84,9 @@ def encode(
             says so, and plain text does if TransformerLens would add one.
 
     Returns:
-        A batch with the anchors `bos`, `prompt`, `question`, `subject`, `relation`,
-        `exact_question`, `answer` and `exact_answer`, and `context` if an example has a passage.
-        An anchor is empty in the rows that do not give it.
+        A batch on the model's device, with the anchors `bos`, `prompt`, `question`, `subject`,
+        `relation`, `exact_question`, `answer` and `exact_answer`, and `context` if an example has
+        a passage. An anchor is empty in the rows that do not give it.
     """
     if hasattr(examples, "columns"):
         raise AnchorlensError("examples is a list of Example, not a table. Make one of each row.")
@@ -99,7 +99,7 @@ def encode(
         rows.append(_with_bos(model, (ids, anchors), renderer.template.chat, prepend_bos))
     for _, anchors in rows:
         anchors["prompt"] = sorted({*anchors[BOS], *anchors["prompt"]})
-    return _batch(rows, tokenizer)
+    return _batch(rows, model)
 
 
 def encode_text(
@@ -122,7 +122,7 @@ def encode_text(
         template_arguments: For the chat template, such as `{"enable_thinking": False}`.
 
     Returns:
-        A batch with those anchors, and `bos`.
+        A batch on the model's device, with those anchors, and `bos`.
     """
     texts, tokenizer = per_row(texts, "texts"), Tokenizer(tokenizer_of(model))
     named = {} if anchors is None else anchors
@@ -151,7 +151,7 @@ def encode_text(
                 for name, parts in columns.items()
             }
         rows.append(_with_bos(model, (tokens.ids, found), bool(turns), prepend_bos))
-    return _batch(rows, tokenizer)
+    return _batch(rows, model)
 
 
 def _encode_example(tokenizer: Tokenizer, renderer: Renderer, example: Example) -> _Row:
@@ -270,7 +270,8 @@ def _naming(row: int) -> Iterator[None]:
         raise AnchorlensError(f"In row {row}: {error}") from None
 
 
-def _batch(rows: list[_Row], tokenizer: Tokenizer) -> Batch:
+def _batch(rows: list[_Row], model: Model) -> Batch:
     names = max((anchors for _, anchors in rows), key=len, default={})
     anchors = {name: [found.get(name, []) for _, found in rows] for name in names}
-    return Batch.from_rows([ids for ids, _ in rows], anchors, tokenizer.wrapped)
+    batch = Batch.from_rows([ids for ids, _ in rows], anchors, tokenizer_of(model))
+    return batch.to(input_device(model))

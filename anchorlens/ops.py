@@ -2,7 +2,7 @@
 
 import torch
 from einops import einsum, rearrange
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 
 
@@ -37,7 +37,7 @@ def knock_out(
 def rescale(
     pattern: Float[Tensor, "batch head query key"],
     edges: Bool[Tensor, "#batch #head #query #key"],
-    factor: Float[Tensor, "#batch #head #query #key"] | float,
+    factor: Real[Tensor, "#batch #head #query #key"] | float,
 ) -> Float[Tensor, "batch head query key"]:
     """Multiply edges after the softmax, without renormalising."""
     scaled = pattern * (factor.to(pattern) if isinstance(factor, Tensor) else factor)

@@ -41,7 +41,8 @@ def splice(
         for name in batch.anchors
     }
     tokens = [[token for token, _ in row] for row in rows]
-    return Batch.from_rows(tokens, anchors, batch.tokenizer).numbered(batch.rows)
+    spliced = Batch.from_rows(tokens, anchors, batch.tokenizer)
+    return spliced.numbered(batch.rows).to(batch.tokens.device)
 
 
 def template_leads(batch: Batch) -> list[tuple[int, str]]:

@@ -99,6 +99,7 @@ class Plan:
                 "schedule must be each_layer(), window(n), cumulative() or each_head()."
             )
         job = engine.make_job(adapter, batch, {"": readout})
+        batch = job.batch
         tap, everywhere = job.taps[""], check_layers(None, adapter.n_layers)
         if tap.readout.per_layer and tap.layers != everywhere:
             raise AnchorlensError(

@@ -52,10 +52,13 @@ OWN = {
     **dict.fromkeys(["gemma3_text", "cohere2", "olmo3", "exaone4", "afmoe"], ALTERNATING),
     **dict.fromkeys(["gemma4_text", "gemma4_unified_text"], SHARED_KEYS),
     **dict.fromkeys(["deepseek_v2", "deepseek_v3", "youtu", "glm4_moe_lite"], LATENT),
-    **dict.fromkeys(["glm_moe_dsa", "minicpm3"], LATENT),
+    **dict.fromkeys(["minicpm3"], LATENT),
     **dict.fromkeys(["qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text", "glm4v_text"], SECTIONS),
     "gemma3n_text": SHARED_KEYS | {"activation_sparsity_pattern": [0.0] * LAYERS},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 3, "<image>": 4}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 8, "attn_resolutions": []},
+    # With few heads, the indexer has ties, which it breaks differently in a padded row.
+    "glm_moe_dsa": LATENT | {"index_n_heads": 32},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW},
     "mamba2": {"head_dim": 16},
@@ -80,7 +83,7 @@ def decoder_classes():
     ]
 
 
-def _shrunk(kind, default):
+def _shrunk(kind, default, **overrides):
     known = {*inspect.signature(kind.__init__).parameters, *kind.attribute_map}
     settings = {name: value for name, value in SMALL.items() if name in known}
     for name in kind.sub_configs:
@@ -88,13 +91,13 @@ def _shrunk(kind, default):
             settings[name] = _shrunk(type(inner), inner)
     if "out_hidden_size" in known:
         settings["out_hidden_size"] = WIDTH
-    return kind(**settings | OWN.get(kind.model_type, {}))
+    return kind(**settings | OWN.get(kind.model_type, {}) | overrides)
 
 
-def family_module(name, dtype=torch.float32):
+def family_module(name, dtype=torch.float32, **overrides):
     """The transformers model of a class."""
     kind = getattr(transformers, name)
-    config = _shrunk(kind.config_class, kind.config_class())
+    config = _shrunk(kind.config_class, kind.config_class(), **overrides)
     with torch.device("meta"):
         size = sum(weight.numel() for weight in kind._from_config(config).parameters())
     assert size < 5e7, f"{name} has a large setting that SMALL lacks."
@@ -103,6 +106,6 @@ def family_module(name, dtype=torch.float32):
         return kind._from_config(config, attn_implementation="eager", dtype=dtype).eval()
 
 
-def family_bridge(name, dtype=torch.float32):
-    module = family_module(name, dtype)
+def family_bridge(name, dtype=torch.float32, **overrides):
+    module = family_module(name, dtype, **overrides)
     return build_bridge_from_module(module, name, hf_config=module.config).eval()

@@ -75,7 +75,7 @@ class Transform(Edit):
         token = x[-1:]
         company = torch.cat([3 * token.roll(1, -1) + 1, token, -2 * token.flip(-1) - 1])
         call = partial(self._middle_token, where)
-        with torch.random.fork_rng([x.device] if x.is_cuda else [], device_type="cuda"):
+        with torch.random.fork_rng(devices=[x.device] if x.is_cuda else [], device_type="cuda"):
             alone = call(token)
             # A function that draws random numbers differs from itself, and cannot be judged.
             mixes = _differ(alone, call(company), x) and not _differ(alone, call(token), x)

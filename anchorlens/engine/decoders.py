@@ -64,7 +64,7 @@ class Request:
         model, batch = self.model, self.batch
         if route.name == "plain":
             return plain_pieces(model, batch, self.max_new_tokens)
-        order, added = by_prefix(ragged(batch.tokens.cpu(), batch.real))
+        order, added = by_prefix(ragged(batch.tokens, batch.real))
         slots = (batch.lengths if self.changes else added) + self.max_new_tokens
         slot_bytes = 2 * self.depth * model.width("k") * model.embedding.element_size()
         # Each row also holds its logits, and each slot its view of the row.
@@ -79,7 +79,7 @@ class CachedDecoder:
         self.request, self.model, self.rows = request, request.model, rows
         self.batch_tokens, self.lengths = batch_tokens, request.batch.lengths[rows]
         batch, changes, room = request.batch, request.changes, request.max_new_tokens
-        self.prompts = ragged(batch.tokens[rows].cpu(), batch.real[rows])
+        self.prompts = ragged(batch.tokens[rows], batch.real[rows])
         self.tree = Tree.of(
             self.prompts, first_touched(changes, batch)[rows].tolist() if changes else None
         )
@@ -145,7 +145,7 @@ class PlainDecoder:
     def __init__(self, request: Request, rows: Int[Tensor, " row"]) -> None:
         self.request, self.model, self.rows = request, request.model, rows
         batch, room = request.batch, (0, request.max_new_tokens)
-        self.tokens = torch.nn.functional.pad(batch.tokens[rows].cpu(), room)
+        self.tokens = torch.nn.functional.pad(batch.tokens[rows], room)
         self.real = torch.nn.functional.pad(batch.real[rows], room)
         self.end = self.real.int().argmax(-1) + batch.lengths[rows]
         self.columns = request.columns(

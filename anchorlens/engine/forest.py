@@ -39,7 +39,7 @@ class Forest:
         end, first = job.end[rows], job.first_touched[[step.edit for step in edited]][:, rows]
         positions = torch.arange(int(end.max()))
         self.columns = (job.start[:, None] + positions).clamp(max=job.batch.tokens.shape[1] - 1)
-        self.tokens = job.batch.tokens[rows].cpu().gather(1, self.columns[rows])
+        self.tokens = job.batch.tokens[rows].gather(1, self.columns[rows])
 
         # A branch that starts at layer 0 begins from embeddings, and needs only the keys before it.
         self._whole = job.untouched or bool(self.starts.any())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -20,7 +20,7 @@ from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
 from anchorlens.engine.memory import current_memory
 from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import Route, choose
-from anchorlens.engine.running import Layers, bind, check_batch, edited_layers, prepared
+from anchorlens.engine.running import Layers, bind, checked_batch, edited_layers, prepared
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt, tokenizer_of
 from anchorlens.tokenizing import decode
@@ -105,7 +105,7 @@ def generate(
         layers: Where the edit applies; by default at every layer.
     """
     adapter = adapt(model)
-    check_batch(adapter, batch, new_tokens=1)
+    batch = checked_batch(adapter, batch, new_tokens=1)
     max_new_tokens = integer(max_new_tokens, "max_new_tokens", least=1)
     room = (adapter.cfg.n_ctx - batch.lengths).clamp(max=max_new_tokens)
     edited = edited_layers(adapter, edit, layers)

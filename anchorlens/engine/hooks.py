@@ -12,7 +12,7 @@ from anchorlens.edits import Edit
 from anchorlens.edits.base import Apply
 from anchorlens.engine.job import layer_hooks, prepare
 from anchorlens.engine.plain import Pass, current_pass, whole_rows
-from anchorlens.engine.running import Layers, bind, check_batch, reading_donor
+from anchorlens.engine.running import Layers, bind, checked_batch, reading_donor
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Hook, Model, adapt
 from anchorlens.models.adapter import EDGE_SITES
@@ -22,7 +22,7 @@ from anchorlens.schedules import check_layers
 def edit_hooks(model: Model, batch: Batch, edit: Edit, layers: Layers) -> list[Hook]:
     """The `fwd_hooks` that apply an edit to a batch at some layers."""
     adapter = adapt(model)
-    check_batch(adapter, batch)
+    batch = checked_batch(adapter, batch)
     chosen = check_layers(layers, adapter.n_layers)
     applies = prepare(bind(adapter, batch, edit, chosen), torch.arange(len(batch)))
     return [
@@ -48,10 +48,6 @@ def intervene(model: Model, batch: Batch, edit: Edit, layers: Layers = None) -> 
         yield
 
 
-def _same_tokens(one: Batch, other: Batch) -> bool:
-    return torch.equal(one.tokens.cpu(), other.tokens.cpu())
-
-
 @dataclass
 class _Follower:
     """Works out which tokens a pass holds from the shape of an activation, and applies an edit."""
@@ -69,7 +65,7 @@ class _Follower:
         n_rows, width = self.batch.tokens.shape
         columns = torch.arange(queries.stop).clamp(max=width).expand(n_rows, -1)
         running = current_pass.get() or Pass(self.batch, torch.arange(n_rows), columns)
-        same = running.batch is self.batch or _same_tokens(running.batch, self.batch)
+        same = running.batch is self.batch or torch.equal(running.batch.tokens, self.batch.tokens)
         if not same or len(activation) != len(running.rows) or queries.stop < width:
             raise AnchorlensError(
                 f"These hooks were made for a batch of {n_rows} rows and {width} positions, but "

@@ -11,7 +11,7 @@ from anchorlens.engine.decoders import CachedDecoder, Request
 from anchorlens.engine.memory import current_memory
 from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import choose
-from anchorlens.engine.running import check_batch, prepared
+from anchorlens.engine.running import checked_batch, prepared
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt
 from anchorlens.schedules import check_layers
@@ -31,7 +31,7 @@ def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:
     adapter = adapt(model)
     if (memory := current_memory(adapter)) is None:
         raise AnchorlensError("remember() works only inside `with reuse(model):`.")
-    check_batch(adapter, batch)
+    batch = checked_batch(adapter, batch)
     last = check_layers(integer(last_layer, "last_layer"), adapter.n_layers)[-1]
     request = Request(adapter, batch, max_new_tokens=0, last_layer=last)
 

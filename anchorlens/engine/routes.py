@@ -11,7 +11,7 @@ from anchorlens.arguments import integer
 from anchorlens.engine import selfcheck, settings
 from anchorlens.errors import out_of_memory
 from anchorlens.models import Adapter, Model, adapt, check_causal
-from anchorlens.models.support import other_mixers
+from anchorlens.models.support import other_mixers, run_trials
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,24 @@ class Route:
 # GPT-2's logits are around -100. There, two kernels' roundings move a log-probability by over 1e-4,
 # so readouts leave its unembedding to the kernel that the model itself uses.
 _LARGE_LOGIT = 25
+# Rows are checked at a multiple of this length.
+_LENGTH_STEP = 128
 
 
-def route(model: Model, length: int = 1) -> Route:
+def route(model: Model, length: int | None = None) -> Route:
     """The route that `read`, `sweep` and `generate` take for a model as it now stands.
+
+    It makes the checks that those would make on first use, so call it before you time them.
 
     Args:
         model: The model.
-        length: The number of tokens in the longest row.
+        length: The number of tokens in the longest row; by default 128.
     """
     adapter = adapt(model)
     with adapter.exclusive(), adapter.evaluating():
-        return choose(adapter, integer(length, "length", least=1))
+        run_trials(adapter)
+        usual = min(_LENGTH_STEP, adapter.stable_length)
+        return choose(adapter, usual if length is None else integer(length, "length", least=1))
 
 
 def choose(model: Adapter, length: int, checked_length: int | None = None) -> Route:
@@ -63,7 +69,7 @@ def choose(model: Adapter, length: int, checked_length: int | None = None) -> Ro
 
 def _rounded_up(model: Adapter, length: int) -> int:
     """So that slightly longer rows need no new check: by a quarter at most, past 512 tokens."""
-    step = max(128, 2 ** length.bit_length() // 8)
+    step = max(_LENGTH_STEP, 2 ** length.bit_length() // 8)
     return min(ceil(length / step) * step, model.stable_length)
 
 

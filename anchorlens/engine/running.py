@@ -122,7 +122,7 @@ def _one_run(
         return job
     compares = any(tap.readout.compares for tap in job.taps.values())
     return replace(
-        job, edits=[bind(model, batch, edit, step.layers)], steps=[step], untouched=compares
+        job, edits=[bind(model, job.batch, edit, step.layers)], steps=[step], untouched=compares
     )
 
 
@@ -135,7 +135,7 @@ def edited_layers(model: Adapter, edit: Edit | None, layers: Layers) -> tuple[in
 
 def make_job(model: Adapter, batch: Batch, readouts: Mapping[str, ReadoutLike]) -> Job:
     """The job of reading the untouched model, with its input checked."""
-    check_batch(model, batch)
+    batch = checked_batch(model, batch)
     if not readouts:
         raise AnchorlensError("There are no readouts to read.")
     return Job(
@@ -143,19 +143,21 @@ def make_job(model: Adapter, batch: Batch, readouts: Mapping[str, ReadoutLike]) 
     )
 
 
-def check_batch(model: Adapter, batch: Batch, new_tokens: int = 0) -> None:
-    """Check that the model can take a batch."""
+def checked_batch(model: Adapter, batch: Batch, new_tokens: int = 0) -> Batch:
+    """Check that the model can take a batch, and give it on the CPU, where work is planned."""
     if not isinstance(batch, Batch):
         raise AnchorlensError(f"Expected a Batch, not a {type(batch).__name__}. See encode().")
     if not len(batch):
         raise AnchorlensError("The batch has no rows.")
-    n_ctx, d_vocab, tokens = model.cfg.n_ctx, model.cfg.d_vocab, batch.tokens.cpu()
+    batch = batch.to("cpu")
+    n_ctx, d_vocab, tokens = model.cfg.n_ctx, model.cfg.d_vocab, batch.tokens
     require(
         batch.lengths + new_tokens <= n_ctx,
         f"The text {'fills' if new_tokens else 'is longer than'} the context of {n_ctx} tokens",
     )
     known = ((tokens >= 0) & (tokens < d_vocab)) | ~batch.real
     require(known.all(-1), f"A token id is outside the model's vocabulary of {d_vocab}")
+    return batch
 
 
 def bind(
@@ -272,7 +274,7 @@ def _pieces(job: Job, steps: range, route: Route, gradients: bool) -> Pieces:
     if route.name == "plain":
         pieces = plain_pieces(job.model, job.batch)
         return replace(pieces, budget=pieces.budget / job.model.n_layers) if gradients else pieces
-    order, trunk = by_prefix(ragged(job.batch.tokens.cpu(), job.batch.real))
+    order, trunk = by_prefix(ragged(job.batch.tokens, job.batch.real))
     branches = _token_costs(job)[[job.steps[step].edit for step in steps]].sum(0)
     if gradients:
         return Pieces(order, branches, _CALLS_HELD_WITH_GRADIENTS)

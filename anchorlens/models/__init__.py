@@ -10,6 +10,7 @@ from anchorlens.models.info import (
     bos_tokens,
     describe,
     fingerprint,
+    input_device,
     tokenizer_of,
 )
 from anchorlens.models.loading import load_config, load_empty, load_model, load_tokenizer
@@ -35,6 +36,7 @@ __all__ = [
     "default_dtype",
     "describe",
     "fingerprint",
+    "input_device",
     "load_config",
     "load_empty",
     "load_model",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from threading import RLock
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -64,7 +64,7 @@ class Stop(Exception):
 
 # What outlasts a call is kept beside the model, not on it.
 _locks: WeakKeyDictionary[Model, AbstractContextManager[Any]] = WeakKeyDictionary()
-_findings: WeakKeyDictionary[Model, dict[Any, dict[str, Any]]] = WeakKeyDictionary()
+_findings: WeakKeyDictionary[nn.Module, dict[Any, dict[str, Any]]] = WeakKeyDictionary()
 # The layers of all known families repeat within this many, unless their config lists their kinds.
 _SAMPLE_LAYERS = 4
 
@@ -163,7 +163,7 @@ class Adapter(ABC):
     def findings(self) -> dict[str, Any]:
         """What checks have found of this model, in its present dtype and on its present device."""
         state = (self.embedding.dtype, self.device, self.rounding, len(self._points))
-        return _findings.setdefault(self.model, {}).setdefault(state, {})
+        return _findings.setdefault(self._roots()[-1], {}).setdefault(state, {})
 
     @property
     def rounding(self) -> float:
@@ -182,13 +182,9 @@ class Adapter(ABC):
         return min(max(_SAMPLE_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)), self.n_layers)
 
     def checksum(self) -> list[Any]:
-        """Changes with the weights. It reads them all, as a write to `.data` leaves no trace."""
+        """Changes with the weights, and when the bridge of a held model is built again."""
         held = {w for module in self._modules for w in module._parameters.values() if w is not None}
-        return [
-            (w.dtype, w.device, w._version, _bit_sum(w))
-            for w in sorted(held, key=id)
-            if not w.is_meta
-        ]
+        return [ref(self._roots()[-1]), *map(weight_checksum, sorted(held, key=id))]
 
     def _positions(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         """The arguments that make positions count from each row's first real token."""
@@ -343,11 +339,15 @@ def overridden(methods: Mapping[nn.Module, Mapping[str, Any]]) -> Iterator[None]
                 own[name] = old
 
 
-def _bit_sum(weight: Tensor) -> int:
-    """The sum of a tensor's bit patterns, which unlike that of its values loses nothing small."""
+def weight_checksum(weight: Tensor) -> tuple[Any, ...]:
+    """Changes with a tensor. It reads every value, since a write to `.data` leaves no trace."""
+    if weight.is_meta:
+        return weight.dtype, weight.device
+    # A sum of bit patterns, unlike one of values, loses nothing small.
     flat = weight.detach().reshape(-1).view(torch.uint8)
     aligned = len(flat) % 8 == 0 and flat.storage_offset() % 8 == 0
-    return int((flat.view(torch.int64) if aligned else flat).sum())
+    total = int((flat.view(torch.int64) if aligned else flat).sum())
+    return weight.dtype, weight.device, 0 if weight.is_inference() else weight._version, total
 
 
 def _detach(point: Any, handle: Any) -> None:

@@ -7,12 +7,11 @@ from contextlib import suppress
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import lora
-from anchorlens.models.adapter import Model
+from anchorlens.models.adapter import Model, weight_checksum
 from anchorlens.models.hub import Checkpoint
 from anchorlens.models.mirroring import language_model, mirror
 from anchorlens.models.sharing import is_instance, take_parameters, uncompiled, user_hooks
@@ -168,11 +167,5 @@ def _state(model: nn.Module, copied: "weakref.WeakSet[nn.Module]") -> list[Any]:
         if lora.is_peft_layer(part):
             state.append(lora.layer_state(part))
         if part in copied:
-            state += [_checksum(weight) for weight in part.parameters() if not weight.is_meta]
+            state += map(weight_checksum, part.parameters())
     return state
-
-
-def _checksum(weight: Tensor) -> tuple[int, str]:
-    # The version counter misses writes through `.data`. The sum is text so that NaN equals NaN.
-    version = 0 if weight.is_inference() else weight._version
-    return version, repr(weight.detach().sum(dtype=torch.float32).item())

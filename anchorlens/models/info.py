@@ -84,6 +84,12 @@ def _digest(weight: torch.Tensor) -> bytes:
     return hashlib.sha256(sample.detach().cpu().float().numpy().tobytes()).digest()
 
 
+def input_device(model: Model) -> torch.device:
+    """Where a model's forward pass takes its tokens; the CPU for a model without weights."""
+    device = adapt(model).device
+    return torch.device("cpu") if device.type == "meta" else device
+
+
 def tokenizer_of(model: Model) -> Any:
     """The model's Hugging Face tokenizer."""
     tokenizer = as_model(model, refresh=False).tokenizer

@@ -91,7 +91,11 @@ def load_model(
 
 
 def load_empty(
-    name_or_folder: str | Path, *, revision: str | None = None, trust_remote_code: bool = False
+    name_or_folder: str | Path,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    with_tokenizer: bool = True,
 ) -> Model:
     """The bridge that `load_model` would give, with its tokenizer, but on the meta device.
 
@@ -102,7 +106,10 @@ def load_empty(
         AnchorlensError: If TransformerLens does not support the model's family.
     """
     checkpoint = Checkpoint.of(name_or_folder, revision, trust_remote_code)
-    whole, tokenizer = empty_module(checkpoint), read_tokenizer(checkpoint)
+    whole, tokenizer = (
+        empty_module(checkpoint),
+        read_tokenizer(checkpoint) if with_tokenizer else None,
+    )
     module = text_model(whole.to(choose_dtype(whole, Placement(default_device()))))
     if settings := (checkpoint.base or checkpoint).read_json("generation_config.json"):
         module.generation_config = type(module.generation_config).from_dict(settings)

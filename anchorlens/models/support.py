@@ -5,6 +5,7 @@ tokens, because a bridge offers hook points even where an edit would be lost or 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -17,6 +18,10 @@ from anchorlens.models.adapter import EDGE_SITES, TOKEN_SITES, Adapter, Hook
 _LENGTH = 8
 # The tokens that a trial changes or hides. Some come before them, and some after.
 _SPAN = slice(2, 5)
+_LEAKS = (
+    "In this model, tokens that are hidden from attention still reach later ones by another path, "
+    "so an edit to attention edges would not do what it says."
+)
 
 
 def token_site(model: Adapter, site: str, layers: Sequence[int] | None = None) -> str:
@@ -40,6 +45,9 @@ def check_edges(model: Adapter, site: str) -> None:
             "do. An edit to attention edges would not hide a token from them."
         )
     model.check_site(site)
+    # An indexer starts to drop keys only in rows that are far longer than the trial's.
+    if any(type(part).__name__.endswith("Indexer") for part in model.model.blocks[0].modules()):
+        raise AnchorlensError(_LEAKS)
     _try_once(model, "a knockout", partial(_leak, model))
 
 
@@ -51,6 +59,14 @@ def check_causal(model: Adapter) -> None:
 def check_left_padding(model: Adapter) -> None:
     """Check that the model's own forward pass takes no notice of padding before a row."""
     _try_once(model, "left padding", partial(_padding_problem, model))
+
+
+def run_trials(model: Adapter) -> None:
+    """Try every site and the edges now. What fails is refused only when it is used."""
+    checks = [partial(token_site, model, site) for site in TOKEN_SITES]
+    for check in [*checks, partial(check_edges, model, "scores")]:
+        with suppress(AnchorlensError):
+            check()
 
 
 def other_mixers(model: Adapter) -> list[int]:
@@ -121,10 +137,7 @@ def _leak(model: Adapter) -> str | None:
     hidden[_SPAN.stop :, _SPAN] = True
     hooks = _everywhere(model, "scores", lambda x: x.masked_fill(hidden.to(x.device), -torch.inf))
     if _differ(model, *_logits(model, _rows(model), hooks)[:, _SPAN.stop :]):
-        return (
-            "In this model, tokens that are hidden from attention still reach later ones by "
-            "another path, so an edit to attention edges would not do what it says."
-        )
+        return _LEAKS
     return None
 
 

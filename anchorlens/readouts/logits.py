@@ -55,7 +55,7 @@ class TokenScores(LogProb):
 
 
 def _next_tokens(reading: Reading) -> Int[Tensor, " token"]:
-    ids = reading.batch.tokens[reading.rows].cpu().roll(-1, dims=1)[reading.mask]
+    ids = reading.batch.tokens[reading.rows].roll(-1, dims=1)[reading.mask]
     return _predicted(ids, reading)
 
 
@@ -131,7 +131,7 @@ def _token_ids(
         if find and isinstance(listed[row], str)
         else integer(listed[row], "A token of LogitDiff that is not text")
         for row, previous in zip(
-            mask.nonzero()[:, 0].tolist(), batch.tokens.cpu()[mask].tolist(), strict=True
+            mask.nonzero()[:, 0].tolist(), batch.tokens[mask].tolist(), strict=True
         )
     ]
     return torch.zeros(mask.shape, dtype=torch.long).masked_scatter(mask, torch.tensor(ids))

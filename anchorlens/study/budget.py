@@ -48,6 +48,8 @@ class Budget:
     disk_at_hand: float
     tokens: float
     quantised: bool = False
+    #: What the study would ask, and whether the model can run it.
+    verdict: str = ""
 
     @property
     def flops(self) -> float:
@@ -63,7 +65,7 @@ class Budget:
             f"Disk    about {_size(self.disk)} more, of {_size(self.disk_at_hand)} free\n"
             f"Work    {self.rows:,} rows, about {self.tokens:,.0f} tokens through the model, "
             f"{self.flops / 1e12:,.0f} TFLOP"
-        )
+        ) + (self.verdict and f"\n\n{self.verdict}")
 
     def check(self) -> None:
         """Refuse a run that cannot fit. Working memory is not counted, since batches shrink."""

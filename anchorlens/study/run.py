@@ -238,9 +238,12 @@ def _checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Bud
     settings = request.settings
     budget = estimate(settings, tables)
     budget.check()
-    examinee = _checked_examinee(
-        request, load_empty(locate(settings.model), **settings.hub_options)
-    )
+    name = locate(settings.model)
+    if Path(name).is_dir() and [path.name for path in Path(name).iterdir()] == ["config.json"]:
+        check_family(load_empty(name, with_tokenizer=False, **settings.hub_options), settings)
+        verdict = "The architecture can run the study. The folder has no tokenizer to check."
+        return replace(budget, verdict=verdict)
+    examinee = _checked_examinee(request, load_empty(name, **settings.hub_options))
     verdict = "The model's architecture, tokenizer and template can run the study."
     return replace(budget, verdict=f"{_inputs(request, tables, examinee)}\n\n{verdict}")
 

@@ -183,7 +183,7 @@ def test_escape_codes_in_cells_and_names_are_shown_as_text(
     data, out = tmp_path / f"a{ESCAPE}.json", tmp_path / f"b{ESCAPE}"
     rows.assign(answer=answer or rows["answer"]).to_json(data, orient="records")
     flags = ["--model", speaker_folder, "--data", data, "--out", out, *toy.FLAGS]
-    flags += ["--skip", *toy.BARE["skip"]]
+    flags += ["--min-accuracy", 0, "--skip", *toy.BARE["skip"]]
     for command in (["study", *flags], ["preview", *flags[:4]], ["report", out]):
         assert_shown_as_text("".join(run(capsys, *command)[1:]))
     assert f"Excluded: a{SHOWN}b (1)" in str(load_study(out))

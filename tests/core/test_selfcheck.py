@@ -1,0 +1,184 @@
+"""The engine is used only where it reproduces the model, in every dtype and at every length."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import anchorlens as al
+from anchorlens.edits import Layout
+from anchorlens.engine.lanes import Lane
+from anchorlens.engine.tiles import Tiles
+from anchorlens.models import bridge
+from tests.core import oracle
+from tests.core.oracle import close
+from tests.families import family_bridge
+from tests.tiny import HOOKED, tiny_bridge, tiny_model
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+needs_version_4 = pytest.mark.skipif(
+    HOOKED, reason="TransformerLens 3.9 runs this family otherwise"
+)
+
+
+def with_offset(model):
+    """Move every logit to about -100, where GPT-2's are."""
+    with torch.no_grad():
+        (model.b_U if hasattr(model, "W_E") and HOOKED else model.unembed.bias).sub_(100)
+    return model
+
+
+def long_rows(n_rows, length):
+    tokens = torch.randint(3, 200, (n_rows, length), generator=torch.Generator().manual_seed(0))
+    anchors = {"span": [[5, length - 9]] * n_rows, "answer": [[-2, -1]] * n_rows}
+    return al.Batch.from_rows(tokens, anchors)
+
+
+def no_mask(monkeypatch):
+    make = Tiles._call
+
+    def unmasked(self, tiles):
+        call = make(self, tiles)
+        visible = torch.ones_like(call.attention.visible)
+        return replace(call, attention=replace(call.attention, visible=visible))
+
+    monkeypatch.setattr(Tiles, "_call", unmasked)
+
+
+def no_edit(monkeypatch):
+    """The engine, and not the plain route, applies a knockout to no edge."""
+    edges, layouts, inside = Layout.edges, Lane.step_layouts, set()
+
+    def noting(*args):
+        found = layouts(*args)
+        inside.update(id(layout.key_position) for layout in found.values())
+        return found
+
+    monkeypatch.setattr(Lane, "step_layouts", noting)
+    monkeypatch.setattr(
+        Layout, "edges", lambda at, *masks: edges(at, *masks) & (id(at.key_position) not in inside)
+    )
+
+
+def wrong_positions(monkeypatch):
+    make = Tiles._call
+
+    def unplaced(self, tiles):
+        call = make(self, tiles)
+        memo = _AtStart(call.attention.position)
+        return replace(call, attention=replace(call.attention, memo=memo))
+
+    class _AtStart(dict):
+        """Gives every token the rotation of a tile's first."""
+
+        def __init__(self, _):
+            super().__init__()
+
+        def __setitem__(self, key, rows):
+            super().__setitem__(key, rows if rows.ndim == 4 else rows[:, :1].expand_as(rows))
+
+    monkeypatch.setattr(Tiles, "_call", unplaced)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fault", [None, no_mask, no_edit, wrong_positions])
+def test_a_broken_engine_is_not_used(monkeypatch, dtype, fault):
+    if fault:
+        fault(monkeypatch)
+    make = tiny_bridge if fault is wrong_positions else tiny_model
+    found = al.route(with_offset(make(dtype=dtype)))
+    assert found.name == ("plain" if fault else "engine")
+    assert "cannot be run" not in found.reason
+
+
+@needs_version_4
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_window_that_is_off_by_one_is_caught_at_the_length_where_it_starts(monkeypatch, dtype):
+    mask = bridge._mask
+    wider = lambda recorded, *rest: mask(recorded.maximum(recorded.roll(-1, -1)), *rest)  # noqa: E731
+    monkeypatch.setattr(bridge, "_mask", wider)
+    model = tiny_bridge("mistral", dtype=dtype, sliding_window=200)
+    work = al.Knockout("span"), al.LogProb("answer")
+    assert al.sweep(model, long_rows(2, 100), *work).route == "engine"
+    assert al.sweep(model, long_rows(2, 230), *work).route == "plain"
+    assert "attend to other keys" in al.route(model, 230).reason
+    assert al.generate(model, long_rows(1, 100), max_new_tokens=2).route.name == "engine"
+    grown = al.generate(model, long_rows(1, 126), max_new_tokens=8)
+    assert (len(grown.tokens[0]), grown.route.name) == (8, "plain")
+
+
+@needs_version_4
+@pytest.mark.parametrize("handled", [True, False])
+def test_a_window_by_key_index_gives_the_right_numbers(monkeypatch, handled):
+    """GPT-Neo's window is wider than these rows, but narrower than the keys of a tile."""
+    if not handled:
+        monkeypatch.setattr(bridge, "_move_mask_to_arguments", lambda *_: {})
+    settings = {"window_size": 256, "max_position_embeddings": 2048}
+    model, batch = family_bridge("GPTNeoForCausalLM", **settings), long_rows(8, 100)
+    curve = al.sweep(model, batch, al.Ablate("span", "mlp_out"), al.LogProb("answer"))
+    assert curve.route == ("engine" if handled else "plain")
+    for row, (tokens, anchors) in enumerate(oracle.rows_of(batch)):
+        zero = lambda x, at=anchors["span"]: x.index_fill(1, torch.tensor(at), 0)  # noqa: E731
+        logits, _ = oracle.run(model, tokens, oracle.site_hooks(model, "mlp_out", 1, zero))
+        close(curve.intervened[row, 1], oracle.log_prob(logits, tokens, anchors["answer"]))
+
+
+def test_a_model_is_checked_again_in_another_dtype(monkeypatch):
+    model = tiny_model()
+    assert al.route(model).name == "engine"
+    no_mask(monkeypatch)
+    assert al.route(model.to(torch.bfloat16)).name == "plain"
+
+
+@needs_version_4
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("FalconH1ForCausalLM", "recurrence or a convolution"),
+        ("Lfm2ForCausalLM", "2 of this model's 4 layers"),
+        ("GlmMoeDsaForCausalLM", "by another path"),
+    ],
+)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_knockout_is_refused_where_there_is_a_path_around_attention(family, reason, hooked):
+    model, seen = family_bridge(family), []
+    if hooked:
+        model.add_hook("blocks.0.hook_resid_pre", lambda x, hook: seen.append(x.shape))
+    with pytest.raises(al.AnchorlensError, match=reason):
+        al.read(model, long_rows(1, 20), al.LogProb("answer"), edit=al.Knockout("span"))
+    assert not seen
+
+
+@needs_version_4
+def test_an_edit_that_the_bridge_would_lose_is_an_error(monkeypatch):
+    model = tiny_bridge()
+    for block in model.blocks:
+        point = block.attn.v.hook_out
+        monkeypatch.setitem(
+            vars(point), "_call_impl", lambda x, p=point: (type(p)._call_impl(p, x), x)[1]
+        )
+    with pytest.raises(al.AnchorlensError, match="does not reach the output"):
+        al.read(model, long_rows(1, 20), al.LogProb("answer"), edit=al.Ablate("span", "v"))
+
+
+@pytest.mark.parametrize("route", ["auto", "plain"])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_half_precision_logits_are_not_rounded(family, dtype, route):
+    model, batch = with_offset(tiny_model(family, dtype=dtype)), oracle.ragged_batch()
+    exact = with_offset(tiny_model(family, dtype=dtype)).to(torch.float32)
+    work = batch, al.Ablate("span", "z"), al.LogitDiff(5, 9), al.each_head()
+    with al.options(route=route):
+        found, expected = al.sweep(model, *work), al.sweep(exact, *work)
+        scores = al.generate(model, batch, max_new_tokens=1).logits
+    # Rounded to bf16, every logit near -100 is a multiple of 0.5, and to fp16 of 0.0625.
+    assert (found.intervened % 0.0625 == 0).float().mean() < 0.05
+    assert (torch.cat(scores) % 0.0625 != 0).any()
+    assert (found.effect - expected.effect).abs().mean() < 4 * torch.finfo(dtype).eps
+    assert model(batch.tokens).dtype == dtype
+
+
+def test_logits_that_overflow_are_an_error_in_generation():
+    model, huge = tiny_model(dtype=torch.float16), al.Transform("all", lambda x, _: x * 1e4)
+    with pytest.raises(al.AnchorlensError, match="not finite"):
+        al.generate(model, long_rows(1, 12), edit=huge)

@@ -1,0 +1,138 @@
+"""Tests that `test_accelerator.py` runs in a process of their own, on the simulated accelerator."""
+
+import runpy
+
+import numpy as np
+import pytest
+import torch
+
+import anchorlens as al
+from anchorlens.models import adapt
+from tests import accelerator
+from tests.accelerator import DEVICE
+from tests.core.oracle import close, ragged_batch, random_probes
+from tests.docs.test_pages import PROGRAMS
+from tests.study import toy
+from tests.tiny import save_tiny
+
+ANSWER, DONOR = al.LogProb("answer"), ragged_batch(seed=1)
+EDITS = [
+    al.Knockout("span", heads={1: [0]}) + al.Knockout("span.first", renormalize=False),
+    al.Rescale("span", "answer", torch.rand(5, 3, generator=torch.Generator().manual_seed(0))),
+    al.Patch("span", DONOR, "v") + al.Patch("span", DONOR, "resid_mid", align="mean"),
+    al.Ablate("span", "z", heads=[1]) + al.Ablate("span", mode="noise", reference=DONOR),
+    al.Ablate("span", mode="mean", reference=DONOR),
+    al.Ablate("span", "mlp_out", mode="resample", reference=DONOR),
+    al.Transform("span", lambda x, where: x * (1 + where.index.to(x))[:, None]),
+]
+
+
+def first_token(logits, batch):
+    return logits.gather(2, batch.tokens[:, :, None])[batch.mask("all.first")][:, 0]
+
+
+def masked(logits, batch):
+    return (logits.amax(-1) * batch.mask("answer").to(logits.device)).sum(-1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"), chat=True)
+
+
+@pytest.fixture(scope="module")
+def on_cpu(folder, speaker_folder):
+    """Loaded before `load_model` is made to use the accelerator."""
+    models = al.load_model(folder), al.load_model(speaker_folder)
+    accelerator.load_models_here()
+    return models
+
+
+@pytest.fixture(scope="module")
+def speaker_folder(tmp_path_factory):
+    return toy.save_speaker(tmp_path_factory.mktemp("speaker"))
+
+
+@pytest.fixture(scope="module")
+def models(on_cpu, folder):
+    return al.load_model(folder), on_cpu[0]
+
+
+def test_it_has_cudas_rules():
+    there, here = torch.ones(3, device=DEVICE), torch.ones(3)
+    assert (there[torch.tensor([0])] + torch.tensor(2.0)).tolist() == [3]
+    for mixed in (
+        lambda: there + here,
+        lambda: here[there.long()],
+        lambda: there.gather(0, here.long()),
+    ):
+        with pytest.raises(RuntimeError, match="same device"):
+            mixed()
+    with pytest.raises(TypeError, match="numpy"):
+        np.asarray(there)
+
+
+@pytest.mark.parametrize("route", ["auto", "plain"])
+@pytest.mark.parametrize("place", ["cpu", DEVICE], ids=str)
+def test_the_primitives_give_the_cpus_numbers(models, route, place):
+    assert adapt(models[0]).device == DEVICE
+    batch, probes = ragged_batch("left").to(place), random_probes(models[1])
+    readouts = {"kl": al.KL(), "scores": al.TokenScores("answer"), "diff": al.LogitDiff(5, 9)}
+    readouts |= {"z": al.Activations("z", "answer"), "first": first_token, "masked": masked}
+
+    def everything(model):
+        factor = torch.ones(1, 3, requires_grad=True, device=adapt(model).device)
+        al.backward(model, batch, al.Rescale("span", None, factor), ANSWER, lambda v, _: v.sum())
+        found = [factor.grad.cpu()]
+        found += al.edge_saliency(
+            model, batch, "span", {"": "answer"}, ANSWER, lambda v, _: v.sum()
+        ).values()
+        for edit in EDITS:
+            found += al.read(model, batch, readouts, edit=edit).values()
+            found.append(al.sweep(model, batch, edit, probes, al.cumulative()).effect)
+        heads = al.Ablate("span", "z"), al.LogitDiff(5, 9), al.each_head()
+        found += [run(model, batch, *heads).effect for run in (al.sweep, al.attribute)]
+        found.append(al.attribute(model, batch, al.Knockout("span"), ANSWER).effect)
+        with al.reuse(model):
+            found += al.generate(model, batch, max_new_tokens=4).logits
+            found.append(al.read(model, batch, ANSWER))
+        found += al.generate(model, batch, max_new_tokens=3, edit=EDITS[0]).logits
+        with al.intervene(model, batch, al.Knockout("span")):
+            found.append(al.read(model, batch, ANSWER))
+        found.append(al.read(model, al.splice(batch, "span", DONOR).keep("all"), ANSWER))
+        return [values.nan_to_num() for values in found]
+
+    with al.options(route=route):
+        assert al.route(models[0]).name == route.replace("auto", "engine")
+        for found, expected in zip(*map(everything, models), strict=True):
+            close(found, expected, 1e-3)
+
+
+def test_half_precision(on_cpu, folder):
+    model, batch = al.load_model(folder, dtype="bfloat16"), ragged_batch()
+    curves = [al.sweep(m, batch, al.Knockout("span"), ANSWER) for m in (model, on_cpu[0])]
+    assert curves[0].route == "engine"
+    close(curves[0].effect, curves[1].effect, 0.3)
+
+
+def test_a_whole_study_gives_the_cpus_tables(on_cpu, speaker_folder, tmp_path):
+    rows, model = toy.half_known(on_cpu[1], 48), al.load_model(speaker_folder)
+    found = al.run_study(model, rows, out=tmp_path / "there", **toy.SETTINGS)
+    expected = al.run_study(on_cpu[1], rows, out=tmp_path / "here", **toy.SETTINGS)
+    assert found.report.exists()
+    for table, column in {"effects": "after", "sweeps": "after", "saliency": "value"}.items():
+        np.testing.assert_allclose(
+            found.tables[table][column], expected.tables[table][column], atol=1e-2
+        )
+    scores = [expected.detector().score(m, rows[:4])["p_correct"] for m in (model, on_cpu[1])]
+    np.testing.assert_allclose(*scores, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page, code in PROGRAMS.items() if "load_model" in code])
+def test_the_code_of_a_page_runs(on_cpu, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("plotly.io.show", lambda *_, **__: None)
+    (script := tmp_path / f"{page}.py").write_text(PROGRAMS[page], "utf-8")
+    names = runpy.run_path(str(script), run_name="__main__")
+    assert adapt(names["model"]).device == DEVICE

@@ -8,6 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from anchorlens.errors import AnchorlensError
+from anchorlens.qa.arithmetic import operands, results
+from anchorlens.qa.multiple_choice import picks
+from anchorlens.qa.phrases import Phrase
+from anchorlens.qa.question_parts import split_question
 from anchorlens.qa.refusals import is_abstention
 from anchorlens.qa.sentences import Sentence
 from anchorlens.qa.words import has_words
@@ -30,24 +34,42 @@ _PER_WORD = 1.5  # For each word after the third.
 def answer_spans(questions: Sequence[str], responses: Sequence[str]) -> list[Span | None]:
     """Find the words of each response that are its answer.
 
-    Rules settle a bare answer, and a sentence that adds one name or number to the question's own
-    words. The rest go to a small extractive model, which is loaded on first need.
+    Rules settle a bare answer, the letter or text of an option, the result of a calculation, and a
+    sentence that adds one name or number to the question's own words. The rest go to a small
+    extractive model, which is loaded on first need.
 
     Returns:
         For each response a `(start, end)` span of characters; None if it has no words or abstains.
     """
     if isinstance(responses, str) or len(questions) != len(responses):
         raise AnchorlensError("Give a list of questions and a list of as many responses.")
-    sentences = [Sentence(*pair) for pair in zip(questions, responses, strict=True)]
-    spans = {
-        s: s.plain_answer() for s in sentences if has_words(s.text) and not is_abstention(s.text)
-    }
-    if hard := [sentence for sentence, span in spans.items() if span is None]:
+    pairs = list(zip(questions, responses, strict=True))
+    answered = [pair for pair in pairs if has_words(pair[1]) and not is_abstention(*pair[::-1])]
+    spans = {pair: _span_by_rule(*pair) for pair in dict.fromkeys(answered)}
+    if hard := [pair for pair, span in spans.items() if span is None]:
         from anchorlens.qa.reader import read_responses  # Only now is torch needed.
 
-        readings = read_responses([s.question for s in hard], [s.text for s in hard])
-        spans.update(zip(hard, map(best_span, hard, readings), strict=True))
-    return [spans.get(sentence) for sentence in sentences]
+        sentences = [_sentence(*pair) for pair in hard]
+        readings = read_responses([s.question for s in sentences], [s.text for s in sentences])
+        spans.update(zip(hard, map(best_span, sentences, readings), strict=True))
+    return [spans.get(pair) for pair in pairs]
+
+
+def _sentence(question: str, response: str) -> Sentence:
+    """A response beside the sentence that asks. Words that it takes from a passage count as new."""
+    return Sentence(split_question(question).asked.text, response)
+
+
+def _span_by_rule(question: str, response: str) -> Span | None:
+    """The option that a response picks, the result of its calculation, or its plain answer."""
+    parts, sentence = split_question(question), _sentence(question, response)
+    if parts.options and (found := picks(response, parts)):
+        same = [mention for mention in found if mention.option == found[0].option]
+        return min(same, key=lambda mention: mention.is_letter)[:2]
+    said = Phrase.as_typed(response)
+    if "=" in response and operands(said) and (numbers := results(said)):
+        return said.span(numbers[:1])
+    return sentence.plain_answer()
 
 
 def best_span(sentence: Sentence, reading: "Reading") -> Span:

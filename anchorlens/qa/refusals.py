@@ -2,36 +2,79 @@
 
 import re
 
+from anchorlens.qa.multiple_choice import picks
+from anchorlens.qa.question_parts import QuestionParts, split_question
+
 _NOT = r"(?:n'?t|\s?not)"
+_SOURCE = r"(?:passage|text|context|article|paragraph|document|excerpt|question|information|source)"
+_TOLD = r"(?:mentioned|stated|specified|provided|given|available|found|recorded|included)"
 _DECLINES = re.compile(
-    rf"""\bi\s(?:\w+ly\s)?(?:do{_NOT}|did{_NOT}|ca{_NOT}|can{_NOT}|could{_NOT})\s(?:\w+ly\s)?
-        (?:know|have|recall|remember|say|tell|answer|provide|find|determine|help|access|confirm)\b
-    | \bi(?:'m|\sam)\s(?:\w+ly\s)?(?:unsure|uncertain|unable|unaware|unfamiliar
-        | not\s(?:\w+\s)?(?:sure|certain|able|aware|familiar))\b
-    | \bi\shave\sno\s(?:idea|clue|information|knowledge|way|access)\b
-    | \b(?:no|not\senough|insufficient)\s(?:\w+\s)?information\b
-    | \b(?:cannot|can't)\sbe\s(?:determined|answered)\b
-    | \b(?:is|are)\s(?:unknown|not\sknown)(?:\sto\sme)?\W*$
-    | ^\W*(?:sorry\W+)?(?:unknown|unsure|idk|dunno|n/a|no\s(?:idea|answer|clue)|not\s(?:sure|known)
-        | do{_NOT}\sknow)\W*$""",
+    rf"""\bi\s(?:\w+ly\s|just\s)?(?:(?:do|did|ca|can|could|wo|will|would){_NOT})\s(?:\w+ly\s)?
+        (?:know|have|recall|remember|say|tell|answer|provide|find|determine|help|access|confirm
+        |name|identify|give|share|disclose|reveal|comment|assist|verify|recogni[sz]e|speculate|guess
+        |discuss|respond|understand|specify|locate|see\s(?:any|the\sanswer)|think\s(?:of|i\s)
+        |be\s(?:sure|certain|able))\b
+    | \bi(?:'m|\sam|\swas)\s(?:\w+ly\s)?(?:unsure|uncertain|unable|unaware|unfamiliar|stumped
+        | not\s(?:\w+\s)?(?:sure|certain|able|aware|familiar|confident|allowed|permitted|going\sto))\b
+    | \bi(?:\shave|'ve)(?:\sgot)?\s(?:\w+ly\s)?(?:never\sheard|not\sheard
+        | no\s(?:idea|clue|information|knowledge|way|access|comment|answer|record|data|memory))\b
+    | \bi\s(?:haven't\s(?:heard|a\sclue|the\s\w+est)|lack\s|forg[eo]t\b)
+    | \bi(?:'ll|'d)?\s(?:(?:must|have\sto|will|would|\w+ly)\s)*
+        (?:decline|refuse|abstain|(?:rather|prefer)\snot)\b
+    | \b(?:no|not\senough|insufficient|(?:isn't|not)\s(?:\w+\s)?(?:enough|sufficient))\s
+        (?:\w+\s)?(?:information|context|data)\b
+    | \b(?:cannot|can't|can\snot|could{_NOT})\sbe\s(?:determined|answered|known|inferred)\b
+    | (?:\bthe\s(?:\w+\s)?{_SOURCE}s?(?:\s(?:provided|given|above))?|^\W*it)\s
+        (?:(?:do|does|did){_NOT}\s(?:\w+ly\s)?(?:say|mention|state|specify|tell|answer|indicate
+            |(?:provide|give|contain|include|name)(?<!it\sdoes\snot\scontain))
+        | never\s(?:says|mentions|states)|(?:says|gives)\sno(?:thing)?|makes\sno\smention)\b
+    | (?:\b(?:the\s)?(?:answer|information|it|that|this)(?:\sis|'s)|^\W*)\s?{_NOT}\s(?:\w+ly\s)?
+        (?:{_TOLD}(?:\W*$|\s(?:in|by)\sthe\s(?:\w+\s)?{_SOURCE})|in\sthe\s{_SOURCE})
+    | (?:\bthere(?:\sis|\sare|'s)|^\W*)\s?no\s(?:\w+\s)?(?:records?\sof|mention\sof
+        |such\s(?:person|place|record)|way\s(?:to|of)\s(?:know|tell|say|determin)|answer\W*$)
+    | (?:\bit(?:\sis|'s)|^\W*)\s?(?:(?:impossible|not\spossible|hard|difficult|unable)\sto\s
+        (?:say|tell|know|determine|answer)|(?:unclear|not\sclear|not\sknown|unknown)\s(?:from|wh))
+    | \b(?:is|are|remains|it's)\s(?:unknown|not\sknown|unclear|unanswerable)(?:\sto\sme)?\W*$
+    | \b(?:beyond|outside)\s(?:of\s)?my\s(?:knowledge|expertise)
+    | ^\W*(?:(?:sorry|answer|a)\W+)?(?:unknown|unsure|uncertain|unclear|unanswerable|undetermined
+        | idk|(?:i\s)?dunno|n/a|no\s(?:idea|answer|clue|comment)|not\s(?:sure|known|certain|answerable)
+        | do{_NOT}\sknow|can(?:'t|\s?not)\s(?:say|tell|answer|determine)|beats\sme|who\sknows
+        | (?:nobody|no\sone)\sknows)(?:,\ssorry)?\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )
-_TURNS = re.compile(r"(?i)\b(?:but|however|though|maybe|perhaps|probably|i think|i believe)\b")
+_TURNS = re.compile(
+    r"(?i)\b(?:but|however|though|maybe|perhaps|probably|i think|i believe|my (?:best )?guess)\b"
+)
 _OFFERS = re.compile(
     r"(?i)[^.]{0,60}\b(?:please|help|assist|happy|recommend|suggest|check|general|designed|if you"
     r"|you (?:can|could|may))\b"
 )
-_APOLOGY = re.compile(r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question")
+_APOLOGY = re.compile(
+    r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question|afraid|based on|according to"
+)
 
 
-def is_abstention(response: str) -> bool:
-    """Whether a response declines to answer. "I'm not sure, but I think Lima" does not."""
+def is_abstention(response: str, question: str = "") -> bool:
+    """Whether a response declines to answer. "I'm not sure, but I think Lima" does not.
+
+    Args:
+        response: What the model said.
+        question: If it has options, a response that picks one, even "Unknown", has answered.
+    """
     text = " ".join(response.replace("’", "'").split())
     if (found := _DECLINES.search(text)) is None:
+        return False
+    if (parts := split_question(question)).options and _picks_outright(response, parts):
         return False
     before, rest = text[: found.start()], text[found.start() :]
     answered = re.search(r"[.!;,] ", before) and not _APOLOGY.search(before)
     return not (answered or _is_title(before, rest) or _guesses(text[found.end() :]))
+
+
+def _picks_outright(response: str, question: QuestionParts) -> bool:
+    """Whether a response picks an option, and does not decline in the words before it."""
+    found = picks(response, question)
+    return bool(found) and not is_abstention(response[: found[0].start])
 
 
 def _is_title(before: str, rest: str) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from anchorlens.qa.lexicon import CONNECTORS, FILLERS, VERBS
+from anchorlens.qa.numerals import sign_start
 from anchorlens.qa.terms import stem
 from anchorlens.qa.words import ARTICLES, BE, DO, Word, split_words
 from anchorlens.tokenizing import Span
@@ -61,8 +62,10 @@ class Sentence:
     def span(self, first: int, last: int) -> Span:
         """The characters from one word to another, with the sign or unit of a number."""
         start, end = self.words[first].start, self.words[last].end
-        signed = start > 0 and re.compile(r"(?<!\w)[$£€#−-]\d").match(self.text, start - 1)
-        return start - bool(signed), end + (self.text[end : end + 1] in ("%", "°"))
+        if self.text[start].isdigit():
+            has_unit = start > 0 and re.compile(r"(?<!\w)[$£€#]").match(self.text, start - 1)
+            start = min(sign_start(self.text, start), start - bool(has_unit))
+        return start, end + (self.text[end : end + 1] in ("%", "°"))
 
     def plain_answer(self) -> Span | None:
         """The answer, where it takes no model to see it."""

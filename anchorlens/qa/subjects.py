@@ -7,6 +7,7 @@ from itertools import groupby, pairwise
 from anchorlens.qa.lexicon import VAGUE
 from anchorlens.qa.names import YEAR, is_cased, names
 from anchorlens.qa.nouns import noun_phrases
+from anchorlens.qa.question_parts import split_question
 from anchorlens.qa.words import Word, find_phrase, join_spans, split_words, touches
 from anchorlens.tokenizing import Span
 
@@ -22,7 +23,7 @@ def question_spans(questions: Iterable[str]) -> list[dict[str, list[Span]]]:
     Returns:
         For each question, `subject` and `exact_question` as lists of `(start, end)` spans of
         characters. The subject is what the question names; the exact question adds the words that
-        say what is asked about it.
+        say what is asked about it. The options of a multiple-choice question are in neither.
     """
     return [
         _spans(question) for question in ([questions] if isinstance(questions, str) else questions)
@@ -30,6 +31,7 @@ def question_spans(questions: Iterable[str]) -> list[dict[str, list[Span]]]:
 
 
 def _spans(question: str) -> dict[str, list[Span]]:
+    question = split_question(question).stem
     words = split_words(question)
     subject = set(names(question, words) or _unnamed(question, words))
     exact = subject | set(filter(_is_telling, words)) | _between(words, subject)
@@ -82,6 +84,7 @@ def named_spans(
     A relation is often put in other words: "place of birth" is asked as "In what city was X
     born?". It is then all the telling words outside the subject.
     """
+    question = split_question(question).stem
     asking = find_phrase(question, relation or "")
     if isinstance(subject, str):
         # A title can be any word, even "Who" or "director", and the question's frame comes first.

@@ -1,31 +1,15 @@
 """Text as terms that compare equal when they mean the same: "Twenty-one cats" and "21 cat"."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 import snowballstemmer
 
-from anchorlens.qa.words import ARTICLES, Word, split_words
+from anchorlens.qa.numerals import extend, read_number, sign_start
+from anchorlens.qa.words import ARTICLES, BE, Word, split_words
 
-_SMALL = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen seventeen eighteen nineteen"
-)
-_SMALL_RANKS = (
-    "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth "
-    "thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth"
-)
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_ROMAN = "ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi xvii xviii xix xx"
-_VALUES = {
-    **{word: n for names in (_SMALL, _SMALL_RANKS) for n, word in enumerate(names.split())},
-    **{word: 10 * n for n, word in enumerate(_TENS.split(), 2)},
-    **{word[:-1] + "ieth": 10 * n for n, word in enumerate(_TENS.split(), 2)},
-    **{word: n for n, word in enumerate(_ROMAN.split(), 2) if len(word) > 1},
-    "twice": 2,
-}
-_SCALES = {"hundred": 1e2, "thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
 _MONTHS = "january february march april may june july august september october november december"
 MONTHS = _MONTHS.split()
 _SHORT = {month[:3]: month for month in MONTHS} | {
@@ -33,8 +17,10 @@ _SHORT = {month[:3]: month for month in MONTHS} | {
     "jnr": "junior", "ave": "avenue",
     "bce": "bc", "ce": "ad", "km": "kilometer", "kilometre": "kilometer", "metre": "meter",
     "ft": "feet", "foot": "feet", "kg": "kilogram", "lb": "pound", "lbs": "pound",
+    "hr": "hour", "hrs": "hour", "yr": "year", "yrs": "year", "cm": "centimeter",
+    "centimetre": "centimeter", "litre": "liter", "colour": "color", "centre": "center",
+    "grey": "gray", "vapour": "vapor", "sulphur": "sulfur", "aluminium": "aluminum",
 }  # fmt: skip
-_NUMERAL = re.compile(r"(\d{1,15}(?:\.\d+)?)(st|nd|rd|th|[a-z]*)")
 
 
 class Term(NamedTuple):
@@ -52,22 +38,43 @@ def to_terms(text: str) -> tuple[Term, ...]:
     """The terms of a text, without articles. The "A" of "vitamin A" is none."""
     terms: list[Term] = []
     words = split_words(text)
-    for i, word in enumerate(words):
-        is_letter = word.text == "A" and (i > 0 or len(words) == 1)
-        if word.key in ARTICLES and not is_letter and len(words) > 1:
+    i = 0
+    while i < len(words):
+        word, i = words[i], i + 1
+        if (number := read_number(word)) is None:
+            if word.key not in ARTICLES or len(words) == 1 or _is_letter(text, words, i - 1):
+                terms.append(Term(stem(word.key), word.start, word.end, word))
             continue
-        if (
-            word.key == "and"
-            and 0 < i < len(words) - 1
-            and _is_one_number(words[i - 1], words[i + 1])
-        ):
-            continue
-        for term in _read(text, word):
-            if terms and (value := _compound(text, terms[-1], term)) is not None:
-                last = terms.pop()
-                term = _number(value, last.word)._replace(end=term.end)
-            terms.append(term)
+        value, suffix = number
+        while not suffix and i < len(words) and (longer := extend(text, value, words, i)):
+            value, i = longer[0], i + longer[1]
+        start = sign_start(text, word.start)
+        if start < word.start:
+            value = -value + 0.0
+            while terms and terms[-1].start >= start:  # The word "minus" is part of the number.
+                terms.pop()
+        is_decade = suffix == "s" and value % 10 == 0  # The 1960s are not 1960.
+        key = word.key if is_decade else f"{value:.15g}"
+        terms.append(Term(key, start, words[i - 1].end, word, float(value)))
+        if suffix not in ("", "s"):
+            terms.append(Term(stem(suffix), word.start, word.end, word))
     return tuple(terms)
+
+
+def numbers_of(terms: Iterable[Term]) -> list[str]:
+    """The keys of the terms that are numbers."""
+    return [term.key for term in terms if term.value is not None]
+
+
+def is_year(term: Term) -> bool:
+    """Whether a term is a number that could be a year."""
+    return term.value is not None and 100 < term.value < 2200 and term.word.text.isdigit()
+
+
+def _is_letter(text: str, words: list[Word], i: int) -> bool:
+    """Whether a capital "A" is a letter. Only where it opens the text can it be an article."""
+    word = words[i]
+    return word.text == "A" and (i > 0 or text[word.end] in ".)," or words[1].key in BE)
 
 
 @lru_cache(maxsize=2**16)
@@ -77,45 +84,6 @@ def stem(key: str) -> str:
     if key in MONTHS or len(key) <= 3:
         return key
     return snowballstemmer.stemmer("english").stemWord(key)
-
-
-def _is_one_number(before: Word, after: Word) -> bool:
-    """Whether an "and" between two words is that of "two hundred and six"."""
-    return before.key in _SCALES and after.key in _VALUES
-
-
-def _read(text: str, word: Word) -> list[Term]:
-    if word.key in _VALUES:
-        return [_number(_VALUES[word.key], word)]
-    if word.key in _SCALES:
-        return [_number(_SCALES[word.key], word)]
-    if not (numeral := _NUMERAL.fullmatch(word.key)):
-        return [Term(stem(word.key), word.start, word.end, word)]
-    negative = re.fullmatch(r"[\s(]?[-−]", text[max(word.start - 2, 0) : word.start])
-    number = _number(float(numeral[1]) * (-1 if negative else 1), word)
-    if numeral[2] in ("", "st", "nd", "rd", "th"):
-        return [number]
-    if numeral[2] == "s":  # The 1960s are not 1960.
-        return [number._replace(key=word.key)]
-    return [number, Term(stem(numeral[2]), word.start, word.end, word)]
-
-
-def _number(value: float, word: Word) -> Term:
-    return Term(f"{value:.15g}", word.start, word.end, word, float(value))
-
-
-def _compound(text: str, last: Term, term: Term) -> float | None:
-    """The value of "twenty-one" or "3 million", if the two terms are one number."""
-    if last.value is None or term.value is None or not term.word.key.isalpha():
-        return None
-    if text[last.end : term.start] not in (" ", "-", " and "):
-        return None
-    if term.word.key in _SCALES:
-        below = last.value % term.value
-        return last.value - below + below * term.value if below else None
-    room = 10 if term.value < 10 else 100
-    spelled = last.word.key.isalpha() and last.value >= 20
-    return last.value + term.value if spelled and last.value % room == 0 else None
 
 
 def spell_dates(text: str) -> str:

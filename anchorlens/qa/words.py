@@ -43,7 +43,9 @@ _LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _WORD = regex.compile(
     rf"""(?:\p{{L}}\.){{2,}}+(?:\p{{L}}(?!{_LETTER}))?   # U.S.A.
     | \p{{L}}\.\p{{L}}(?!{_LETTER})                      # U.S
-    | \d++(?:,\d{{3}}(?!\d))*+(?:\.\d+)?{_LETTER}*+(?:['’]s\b)?   # 1,200.5 and 21st
+    | (?<![/\w])\d{{1,3}}+[/⁄]\d{{1,3}}+(?:st|nd|rd|th)?(?![/\w]|[.,]\d)   # 3/4
+    | \d\d?:\d\d(?!\d) | (?<![\w.)\]"”])\.\d++            # 3:30 and .5
+    | \d++(?:,\d{{3}}(?!\d))*+(?:\.\d+)?[{_LETTER}--[¼-¾⅐-⅞]]*+(?:['’]s\b)?   # 1,200.5 and 21st
     | {_LETTER}++(?:['’]{_LETTER}++)*+(?:\+\+|\#(?!\w))?   # O'Neill's and C++
     | [{_UNSPACED}\p{{Emoji_Presentation}}]""",
     regex.VERBOSE | regex.V1,
@@ -82,6 +84,18 @@ def split_words(text: str) -> list[Word]:
     return words
 
 
+def sentence_starts(text: str) -> list[int]:
+    """Where each sentence or line of a text starts. The dot of an abbreviation ends none."""
+    return [0, *(found.end() for found in _SENTENCE_END.finditer(text.rstrip()))]
+
+
+_SENTENCE_END = regex.compile(
+    r"""(?:[!?]|(?<!(?:^|[\s.])(?:\p{L}|Mrs?|Ms|Dr|St|Mt|Jr|No|vs)|^\d\d?)\.)["”')*]*+\s++
+    | \n\s*+""",
+    regex.VERBOSE | regex.MULTILINE,
+)
+
+
 def has_words(text: str) -> bool:
     """Whether a text is more than punctuation."""
     return _WORD.search(text) is not None
@@ -91,6 +105,7 @@ def has_words(text: str) -> bool:
 def fold(word: str) -> str:
     """A word without case, accents, possessive, or the dots of an abbreviation."""
     plain = re.sub(r"(?<=[^\d])['’]s$", "", unicodedata.normalize("NFKD", word).casefold())
+    plain = re.sub(r"^(?=\.\d)", "0", plain.removesuffix(":00"))
     return re.sub(r"[\u0300-\u036f]|(?<!\d)\.", "", plain).translate(_PLAIN) or word
 
 

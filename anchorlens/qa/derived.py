@@ -1,0 +1,75 @@
+"""Adjectives that stand for a place or a belief: "African" for Africa, "Hindu" for Hinduism."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from anchorlens.qa.phrases import KINDS, Phrase, stems
+
+_IRREGULAR = """
+afghanistan:afghan argentina:argentine belgium:belgian britain:british cyprus:cypriot
+czechia:czech denmark:danish england:english finland:finnish flanders:flemish france:french
+germany:german greece:greek holland:dutch iceland:icelandic ireland:irish kazakhstan:kazakh
+kyrgyzstan:kyrgyz laos:lao laos:laotian lebanon:lebanese madagascar:malagasy monaco:monegasque
+netherlands:dutch niger:nigerien norway:norwegian panama:panamanian peru:peruvian
+philippines:filipino philippines:philippine poland:polish portugal:portuguese scotland:scottish
+slovakia:slovak slovenia:slovene somalia:somali spain:spanish sweden:swedish switzerland:swiss
+tajikistan:tajik thailand:thai turkey:turkish turkmenistan:turkmen uzbekistan:uzbek wales:welsh
+congo:congolese togo:togolese honduras:honduran barbados:barbadian bahamas:bahamian texas:texan
+maldives:maldivian antarctica:antarctic athens:athenian venice:venetian naples:neapolitan
+islam:islamic islam:muslim judaism:jewish christianity:christian uk:british usa:american
+"""
+_PAIRS = [tuple(pair.split(":")) for pair in _IRREGULAR.split()]
+_ADJECTIVES = {noun: {other for one, other in _PAIRS if one == noun} for noun, _ in _PAIRS}
+# What the adjective may describe, beside the question's own nouns, and still place the subject.
+_PLACES = KINDS | stems("continent country nation mainland village territory capital faith origin")
+_LANGUAGE = stems("language speak spoken tongue word adjective demonym")
+# In a longer response an adjective is more likely to be said in passing.
+_LONGEST = 40
+
+
+@lru_cache(maxsize=2**14)
+def _adjectives(noun: str) -> frozenset[str]:
+    """The adjectives that could be made from a name. Most of them are not words, and never occur."""
+    if noun.endswith("ism"):
+        return frozenset([noun[:-3], noun[:-3] + "ist"])
+    if len(noun) < 4:
+        return frozenset(_ADJECTIVES.get(noun, ()))
+    endings = [noun + ending for ending in ("an", "ian", "ese", "i")]
+    if noun[-1] in "aeoy":
+        endings += [noun + "n" * (noun[-1] == "a"), *(noun[:-1] + e for e in ("an", "ian", "ese"))]
+    # These belong to Nigeria and India, though they could be made from Niger and Indy.
+    others = {"niger": "nigerian", "indy": "indian"}.get(noun)
+    return frozenset(endings).union(_ADJECTIVES.get(noun, ())) - {noun, others}
+
+
+def derived(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
+    """Where a response has the adjective of a gold name, or the name of a gold adjective."""
+    *others, last = gold.terms
+    if len(others) > 1 or last.value is not None or len(said.terms) > _LONGEST:
+        return
+    gold_word, either_way = last.word.key, _LANGUAGE.isdisjoint(asked.places)
+    for i, term in enumerate(said.terms[len(others) :], len(others)):
+        word = term.word.key
+        is_pair = word in _adjectives(gold_word) or (either_way and gold_word in _adjectives(word))
+        if is_pair and (term.word.is_capital or last.word.is_capital):
+            found = range(i - len(others), i + 1)
+            is_same = [t.key for t in said.terms[found.start : i]] == [t.key for t in others]
+            if is_same and _is_the_answer(said, found, asked):
+                yield found
+
+
+def _is_the_answer(said: Phrase, found: range, asked: Phrase) -> bool:
+    """Whether the adjective is the only new name, and describes what the question asks for.
+
+    It is not in "the Indian Ocean", or in "a French painter who was born in Belgium".
+    """
+    noun = said.beside(found[-1], +1)
+    if noun and noun.key not in asked.places and (noun.word.is_capital or noun.key not in _PLACES):
+        return False
+    if said.is_qualified(found[0]):
+        return False
+    return not asked.terms or not any(
+        said.is_name(i) and asked.lacks(term) and i not in range(found[0] - 1, found.stop) and i > 0
+        for i, term in enumerate(said.terms)
+        if said.sentences[i] == said.sentences[found[0]]
+    )

@@ -1,0 +1,116 @@
+"""A gold answer given in another order, or by enough of its words."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import groupby, islice, product
+
+from anchorlens.qa.phrases import BROAD, NEGATION, QUALIFIERS, ROOT, Phrase
+from anchorlens.qa.terms import Term, numbers_of
+
+# The share of a sentence's own words that a response must have if it also adds other words.
+_MOST_OF_A_STATEMENT = 0.75
+_MOST_SENTENCES = 64
+
+
+def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[list[int]]:
+    """The words of a name in another order, or enough words of a description or a sentence."""
+    if len(gold.terms) == 1 and gold.terms[0].key in said.places:
+        return
+    distinct = {term.key: term for term in gold.content}.values()
+    places = {term: _places(said, term) for term in distinct}
+    is_name = all(term.word.is_capital or term.value is not None for term in gold.content)
+    for chosen in islice(_candidates(said, places, partly), _MOST_SENTENCES):
+        missing, found = [term for term in places if term not in chosen], list(chosen.values())
+        if not found or numbers_of(missing) or (not is_name and _is_swapped(said, gold, found)):
+            continue
+        if is_name:
+            clash = any(said.is_foreign(i, side, gold) for i in found for side in (-1, 1))
+            accepted = not clash and (not missing or _is_part(said, found, missing))
+        elif gold.is_statement:
+            accepted = _states(said, gold, asked, found, missing)
+        else:
+            accepted = not missing or _is_enough(said, gold, found)
+        if accepted:
+            yield found
+
+
+def _candidates(
+    said: Phrase, places: dict[Term, list[int]], partly: bool
+) -> Iterator[dict[Term, int]]:
+    """All of the gold answer's words from anywhere, or some of them from one sentence."""
+    if all(places.values()):
+        yield {term: found[0] for term, found in places.items()}
+    if partly:
+        hits = sorted((i, term) for term, found in places.items() for i in found)
+        for _, run in groupby(hits, key=lambda hit: said.sentences[hit[0]]):
+            yield {term: i for i, term in reversed(list(run))}
+
+
+def _states(
+    said: Phrase, gold: Phrase, asked: Phrase, found: list[int], missing: list[Term]
+) -> bool:
+    """Whether a response says what a gold sentence adds to the question, and nothing against it."""
+    start = bisect_left(said.sentences, said.sentences[min(found)])
+    end = bisect_right(said.sentences, said.sentences[max(found)])
+    sentence = said.terms[start : min(max(found) + 3, end)]
+    negated = NEGATION.search(said.text, sentence[0].start, sentence[-1].end) is not None
+    compares = any(key in gold.places and key not in said.places for key in ("more", "less"))
+    if negated != gold.is_negated or compares:
+        return False
+    own = {t.key for t in gold.content if asked.lacks(t)} or {t.key for t in gold.content}
+    share = len(own - {term.key for term in missing}) / len(own)
+    if not any(gold.lacks(term) and asked.lacks(term) for term in sentence):
+        return share >= 0.5 and (bool(asked.terms) or not missing or _is_enough(said, gold, found))
+    return share == 1 or (share >= _MOST_OF_A_STATEMENT and not _replaces(said, gold, found))
+
+
+def _is_swapped(said: Phrase, gold: Phrase, found: list[int]) -> bool:
+    """Whether two words have changed places around a verb, as in "The Sun orbits the Earth"."""
+    ours = [term.key for term in said.terms[min(found) : max(found) + 1]]
+    theirs = [term.key for term in gold.terms]
+    if len(ours) != len(theirs) or set(ours) != set(theirs):
+        return False
+    moved = [i for i, key in enumerate(theirs) if key != ours[i]]
+    return len(moved) == 2 and not set(theirs[moved[0] + 1 : moved[1]]) <= {"and", "or", "is"}
+
+
+def _telling(said: Phrase, found: list[int]) -> int:
+    return sum(said.terms[i].key not in BROAD and said.terms[i].value is None for i in found)
+
+
+def _is_part(said: Phrase, found: list[int], missing: list[Term]) -> bool:
+    """Whether the response is two or more words of a longer name, and nothing else."""
+    is_other = any(term.key in QUALIFIERS for term in missing)
+    return _telling(said, found) > 1 and len(found) == len(said.content) and not is_other
+
+
+def _is_enough(said: Phrase, gold: Phrase, found: list[int]) -> bool:
+    """Whether most of a description is there, or half with no other word in place of the rest."""
+    telling, share = _telling(said, found), len(found) / len({term.key for term in gold.content})
+    if telling > 1 and (share >= 0.6 or len(found) == len(said.content)):
+        return True
+    return telling > 0 and (share >= 0.5 or telling > 2) and not _replaces(said, gold, found)
+
+
+def _replaces(said: Phrase, gold: Phrase, found: list[int]) -> bool:
+    """Whether the response has "field hockey" where the gold answer has "ice hockey"."""
+    for i, side in product(found, (-1, 1)):
+        for j in gold.places.get(said.terms[i].key, []):
+            theirs, ours = gold.beside(j, side), said.beside(i, side)
+            if theirs and ours and theirs.key not in said.places:
+                return True
+    return False
+
+
+def _places(said: Phrase, term: Term) -> list[int]:
+    if term.key in said.places or len(term.key) < ROOT or term.value is not None:
+        return said.places.get(term.key, [])
+    return [i for i in said.roots.get(term.key[:ROOT], []) if _same_root(said.terms[i], term)]
+
+
+def _same_root(one: Term, other: Term) -> bool:
+    """As "mitochondria" and "mitochondrion" have. Names that close are often different places."""
+    if one.word.is_capital and other.word.is_capital:
+        return False
+    root = max(len(one.key), len(other.key)) - 2
+    return one.key[:root] == other.key[:root]

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from anchorlens.qa.lexicon import VERBS
 from anchorlens.qa.numerals import DASHES
-from anchorlens.qa.phrases import Phrase
+from anchorlens.qa.phrases import KINDS, Phrase
 from anchorlens.qa.question_parts import QuestionParts
 from anchorlens.qa.terms import MONTHS, Term, is_year
 from anchorlens.qa.words import ASKING, BE, CONJUNCTIONS, PREPOSITIONS, Span
@@ -20,10 +20,10 @@ _WORDS = r"[\w\s'’\"“*$(-]*"
 _NOT = r"(?: not| never| no longer|n['’]?t|not)"
 _DENIES = re.compile(
     rf"""(?s:.*)(?:\b(?:not|never|neither|nor|cannot|isnt|no\ longer|rather\ than|instead\ of
-    |(?<!none\ )other\ than|as\ opposed\ to)|n['’]t)\b({_WORDS})$""",
+    |(?<!none\ )other\ than|as\ opposed\ to|unlike|i\ doubt|anything\ but)|n['’]t)\b({_WORDS})$""",
     re.I | re.X,
 )
-_DOUBTS = re.compile(r"(?i) (?:think|believe)\b")
+_DOUBTS = re.compile(r"(?i)\b(?:think|believe|doubt)\b")
 _ENDS_DENIAL = (PREPOSITIONS | CONJUNCTIONS | ASKING | {"just", "only"}) - {
     "in",
     "on",
@@ -41,7 +41,7 @@ _DENIED = re.compile(
     r"|(?:is|was|would be) (?:wrong|incorrect|false|a (?:common )?(?:mistake|misconception))\b)"
 )
 _CORRECTS = re.compile(
-    r"""(?ix)[^.!?\n]{0,40}?[.,;!?…—–(-][\s.]*
+    r"""(?ix)[^.!?\n]{0,40}?(?:[.,;!?…—–(-][\s.]*|\ (?=but))
     (?:(?:(?:oh|no(?=[,.:!—–]|\ wait|\ it)|wait|sorry|oops|actually|i\ mean|i\ meant|correction|or\ rather|scratch\ that
             |make\ that|on\ second\ thoughts?)\b[\s,.:!—–-]+)+
         |(?P<but>but|however,?)\ )"""
@@ -58,17 +58,18 @@ _LOWER = r"more than|greater than|higher than|larger than|over|above|at least|ex
 _UPPER = r"less than|fewer than|lower than|smaller than|under|below|at most|up to"
 _BOUND = re.compile(
     rf"""(?i)(?:\b(?P<not>not? )?(?:(?P<lower>{_LOWER}|in excess of)|(?P<upper>{_UPPER})"""
-    r"""|(?P<later>after|later than)|(?P<earlier>before|prior to|earlier than)) """
+    r"""|(?P<later>after|later than)|(?P<earlier>before|prior to|earlier than))(?: or equal to)? """
     r"""|(?<![-=\w])(?P<above>[>≥])=? ?|(?P<below>[<≤])=? ?)[$£€]?$"""
 )
 _BOUND_AFTER = re.compile(
-    r"(?:(?P<lower>\+(?! ?[\d($])| or (?:more|higher|above|over|older|later)\b)"
-    r"|(?P<upper> or (?:less|fewer|lower|below|under|younger|earlier)\b))"
+    r"(?:(?P<lower>\+(?! ?[\d($])| or (?:more|higher|above|over|older|later)\b| at least\W*$)"
+    r"|(?P<upper> or (?:less|fewer|lower|below|under|younger|earlier)\b| at most\W*$))"
 )
 _ASKS_BOUND = re.compile(
     rf"(?i)\b(?:{_LOWER}|{_UPPER}|before|after) (?:how|what|which)\b|\bat (?:least|most)\b"
     r"|\b(?:maximum|minimum|limit|threshold|need|must|required|have to)\b"
 )
+_VARIES = re.compile(r"\b(?:anywhere|somewhere|rang\w+|var\w+) from $")
 _RANGE = re.compile(rf" ?[{DASHES}] ?[$£€]?| to [$£€]?")
 
 
@@ -80,6 +81,7 @@ def is_asserted(
     return not (
         (not gold.is_negated and is_denied(said, span, asked))
         or _is_corrected(said, span, asked, golds)
+        or _announces_another(said, asked, golds)
         or _is_hedged(said, span, asked, golds)
         or _is_bound(said, said.span(found), gold, question)
     )
@@ -97,7 +99,9 @@ def _whole_mention(said: Phrase, found: Sequence[int], golds: Container[str]) ->
             is_part = said.joined(i + (side < 0)) and said.is_name(i) and said.is_name(i - side)
             is_date = side < 0 and is_year(said.terms[edge]) and edge - i < 3
             is_date &= term.key in MONTHS or (term.value or 32) < 32
-            if term.word.key in ("or", "not") or not (term.key in golds or is_part or is_date):
+            if term.word.key in ("or", "nor", "not", "neither") or not (
+                term.key in golds or is_part or is_date
+            ):
                 break
             if not term.word.is_function:
                 ends[n] = i
@@ -117,7 +121,7 @@ def is_denied(said: Phrase, span: Span, asked: Phrase) -> bool:
         # "A country that is not in the EU is Norway" only repeats the question's own negation.
         is_repeated = asked.is_negated and any(not t.word.is_function for t in between)
         is_repeated |= "not what" in asked.text
-        ends = _ENDS_DENIAL if _DOUBTS.match(found[1]) else _ENDS_DENIAL | BE - {"be", "been"}
+        ends = _ENDS_DENIAL if _DOUBTS.search(found[0]) else _ENDS_DENIAL | BE - {"be", "been"}
         if not is_repeated and all(_is_link(t, asked) and t.word.key not in ends for t in between):
             return True
     if (found := _DENIED.match(said.text, end, end + _REACH)) is None:
@@ -134,7 +138,12 @@ def is_denied(said: Phrase, span: Span, asked: Phrase) -> bool:
 
 
 def _is_link(term: Term, asked: Phrase) -> bool:
-    return not asked.lacks(term) or term.word.key in VERBS
+    return (
+        not asked.lacks(term)
+        or term.word.key in VERBS
+        or term.key in KINDS
+        or term.word.text == "A"
+    )
 
 
 def _is_corrected(said: Phrase, span: Span, asked: Phrase, golds: Container[str]) -> bool:
@@ -150,9 +159,24 @@ def _is_corrected(said: Phrase, span: Span, asked: Phrase, golds: Container[str]
     if found["but"]:
         links = [t for t in later[:n] if t.word.key not in ("actually", "really", "now")]
         is_claim = bool(links) and (links[-1].word.key in BE or links[-1].word.key == "it")
+        is_claim &= not any(t.word.key in ("that", "which", "who") for t in later[n : n + 3])
         return is_claim and bool(mention) and _same_kind(mention[-1], later[n])
     is_last = said.beside(first + n, +1) is None
     return bool(mention) and (_same_kind(mention[-1], later[n]) or (is_last and n < 3))
+
+
+def _announces_another(said: Phrase, asked: Phrase, golds: Container[str]) -> bool:
+    """Whether the last "The answer is ..." names something else, in a few words."""
+    if said.announcement is None:
+        return False
+    first = said.index(said.announcement)
+    terms = [
+        said.terms[i]
+        for i in range(first, min(first + 4, len(said.terms)))
+        if said.sentences[i] == said.sentences[first]
+    ]
+    is_name = bool(terms) and terms[0].word.is_capital and asked.lacks(terms[0])
+    return is_name and len(terms) < 4 and not any(term.key in golds for term in terms)
 
 
 def _same_kind(one: Term, other: Term) -> bool:
@@ -235,7 +259,7 @@ def _bound(phrase: Phrase, i: int) -> str | None:
     term = phrase.terms[i]
     if found := _BOUND_AFTER.match(phrase.text, term.end):
         return found.lastgroup
-    if (found := _BOUND.search(phrase.text, max(term.start - 24, 0), term.start)) is None:
+    if (found := _BOUND.search(phrase.text, max(term.start - 40, 0), term.start)) is None:
         return None
     if (found["later"] or found["earlier"]) and (not is_year(term) or phrase.beside(i, +1)):
         return None
@@ -258,6 +282,6 @@ def _is_in_range(said: Phrase, i: int) -> bool:
         link, lead = said.text[low.end : high.start], before(said, low.start).lower().rstrip("$£€")
         if lead.endswith("between ") and link.startswith(" and"):
             return True
-        if _RANGE.fullmatch(link) and not lead.endswith("from "):
+        if _RANGE.fullmatch(link) and (not lead.endswith("from ") or _VARIES.search(lead)):
             return True
     return False

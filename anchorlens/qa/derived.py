@@ -16,12 +16,17 @@ slovakia:slovak slovenia:slovene somalia:somali spain:spanish sweden:swedish swi
 tajikistan:tajik thailand:thai turkey:turkish turkmenistan:turkmen uzbekistan:uzbek wales:welsh
 congo:congolese togo:togolese honduras:honduran barbados:barbadian bahamas:bahamian texas:texan
 maldives:maldivian antarctica:antarctic athens:athenian venice:venetian naples:neapolitan
-islam:islamic islam:muslim judaism:jewish christianity:christian uk:british usa:american
+islam:islamic islam:muslim judaism:jewish christianity:christian mars:martian moon:lunar
 """
 _PAIRS = [tuple(pair.split(":")) for pair in _IRREGULAR.split()]
 _ADJECTIVES = {noun: {other for one, other in _PAIRS if one == noun} for noun, _ in _PAIRS}
+_SHORT_NAMES = dict.fromkeys(("uk", "united kingdom", "great britain"), "britain") | dict.fromkeys(
+    ("usa", "united states", "united states of america"), "america"
+)
 # What the adjective may describe, beside the question's own nouns, and still place the subject.
-_PLACES = KINDS | stems("continent country nation mainland village territory capital faith origin")
+_PLACES = KINDS | stems(
+    "continent country nation mainland peninsula village territory capital faith origin"
+)
 _LANGUAGE = stems("language speak spoken tongue word adjective demonym")
 # In a longer response an adjective is more likely to be said in passing.
 _LONGEST = 40
@@ -45,9 +50,11 @@ def _adjectives(noun: str) -> frozenset[str]:
 def derived(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
     """Where a response has the adjective of a gold name, or the name of a gold adjective."""
     *others, last = gold.terms
+    noun = _SHORT_NAMES.get(" ".join(term.word.key for term in gold.terms[:5]))
+    others = [] if noun else others
     if len(others) > 1 or last.value is not None or len(said.terms) > _LONGEST:
         return
-    gold_word, either_way = last.word.key, _LANGUAGE.isdisjoint(asked.places)
+    gold_word, either_way = noun or last.word.key, _LANGUAGE.isdisjoint(asked.places)
     for i, term in enumerate(said.terms[len(others) :], len(others)):
         word = term.word.key
         is_pair = word in _adjectives(gold_word) or (either_way and gold_word in _adjectives(word))
@@ -59,7 +66,7 @@ def derived(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
 
 
 def _is_the_answer(said: Phrase, found: range, asked: Phrase) -> bool:
-    """Whether the adjective is the only new name, and describes what the question asks for.
+    """Whether the adjective describes a place, or else is the only new name in its sentence.
 
     It is not in "the Indian Ocean", or in "a French painter who was born in Belgium".
     """
@@ -68,7 +75,9 @@ def _is_the_answer(said: Phrase, found: range, asked: Phrase) -> bool:
         return False
     if said.is_qualified(found[0]):
         return False
-    return not asked.terms or not any(
+    if not asked.terms or (noun and noun.key in _PLACES):
+        return True
+    return not any(
         said.is_name(i) and asked.lacks(term) and i not in range(found[0] - 1, found.stop) and i > 0
         for i, term in enumerate(said.terms)
         if said.sentences[i] == said.sentences[found[0]]

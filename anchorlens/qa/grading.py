@@ -8,7 +8,7 @@ from itertools import islice
 from anchorlens.qa.arithmetic import results
 from anchorlens.qa.assertions import is_asserted
 from anchorlens.qa.echoes import is_echo, own_numbers, without_question
-from anchorlens.qa.matching import find, verbatim
+from anchorlens.qa.matching import find
 from anchorlens.qa.multiple_choice import names_an_option, picks, right_options
 from anchorlens.qa.phrases import Phrase
 from anchorlens.qa.question_parts import QuestionParts, split_question
@@ -69,7 +69,7 @@ def _gives(response: str, aliases: list[str], question: QuestionParts) -> bool:
     if any(said.text.strip().rstrip(".") == gold.text.strip().rstrip(".") for gold in golds):
         return True
     if is_abstention(response):
-        return any(is_abstention(gold.text) and any(verbatim(said, gold)) for gold in golds)
+        return any(is_abstention(gold.text) and _has_words_of(said, gold) for gold in golds)
     if (expected := expected_verdict(golds)) is not None:
         return verdict(said, question.asked) == expected
     if (expected := opening_verdict(aliases)) is not None and (stated := stated_verdict(said)):
@@ -85,6 +85,11 @@ def _gives(response: str, aliases: list[str], question: QuestionParts) -> bool:
         for n, gold in enumerate(golds)
         for found in _answers(said, gold, question, partly=n < main)
     )
+
+
+def _has_words_of(said: Phrase, gold: Phrase) -> bool:
+    """Whether a response has a gold answer's words, as "No comment" has "I have no comment"."""
+    return all(term.key in said.places for term in gold.content)
 
 
 @lru_cache(maxsize=2**14)

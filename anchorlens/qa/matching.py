@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
 
 from anchorlens.qa.derived import derived
-from anchorlens.qa.lexicon import CONNECTORS
 from anchorlens.qa.paraphrases import paraphrases
 from anchorlens.qa.phrases import BROAD, QUALIFIERS, TITLES, Phrase
 from anchorlens.qa.terms import MONTHS, Term, is_year, numbers_of
@@ -139,8 +138,7 @@ def _stands_alone(said: Phrase, i: int, gold: Phrase) -> bool:
     of_something = said.joined(i + 1) and said.terms[i + 1].key == "of"
     is_plain = len(gold.content) == len(gold.terms) or gold.content[0].key in TITLES
     # "The Earth orbits the Sun" ends in a name, but that is no surname.
-    is_clause = gold.content[0].word.is_capital and not gold.content[-2].word.is_capital
-    is_plain &= not is_clause or gold.content[-2].word.key in CONNECTORS
+    is_plain &= not re.fullmatch(r"[a-z]{2,}(?:s|ed)", gold.content[-2].word.text)
     return is_plain and not of_something and (is_whole or said.terms[i].word.is_capital)
 
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from anchorlens.qa.arithmetic import ANNOUNCES, operands, results
+from anchorlens.qa.arithmetic import operands, results
 from anchorlens.qa.assertions import before, is_denied
 from anchorlens.qa.matching import verbatim
-from anchorlens.qa.phrases import Phrase
+from anchorlens.qa.phrases import ANNOUNCES, Phrase
 from anchorlens.qa.question_parts import QuestionParts
 from anchorlens.qa.terms import Term, to_terms
 from anchorlens.qa.words import Span

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import groupby, islice, product
 
-from anchorlens.qa.phrases import BROAD, NEGATION, QUALIFIERS, ROOT, Phrase
+from anchorlens.qa.phrases import BROAD, KINDS, NEGATION, QUALIFIERS, ROOT, Phrase
 from anchorlens.qa.terms import Term, numbers_of
 
 # The share of a sentence's own words that a response must have if it also adds other words.
@@ -24,8 +24,7 @@ def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iter
         if not found or numbers_of(missing) or (not is_name and _is_swapped(said, gold, found)):
             continue
         if is_name:
-            clash = any(said.is_foreign(i, side, gold) for i in found for side in (-1, 1))
-            accepted = not clash and (not missing or _is_part(said, found, missing))
+            accepted = _names(said, gold, asked, found, missing)
         elif gold.is_statement:
             accepted = _states(said, gold, asked, found, missing)
         else:
@@ -43,7 +42,26 @@ def _candidates(
     if partly:
         hits = sorted((i, term) for term, found in places.items() for i in found)
         for _, run in groupby(hits, key=lambda hit: said.sentences[hit[0]]):
-            yield {term: i for i, term in reversed(list(run))}
+            first = {term: i for i, term in reversed(list(run))}
+            yield {term: first[term] for term in places if term in first}
+
+
+def _names(
+    said: Phrase, gold: Phrase, asked: Phrase, found: list[int], missing: list[Term]
+) -> bool:
+    """Whether a response has the words of a name, and none is part of some other name."""
+    if all(term.value is not None for term in gold.terms) and "," not in gold.text:
+        return found == sorted(found)  # A score of 3-1 is not 1-3.
+    for i, side in product(found, (-1, 1)):
+        # Asked for rivers, "the Cheyenne River" is the "Cheyenne".
+        if said.is_foreign(i, side, gold) and not (
+            said.terms[i + side].key in KINDS and said.terms[i + side].key in asked.places
+        ):
+            return False
+    # The question may supply the rest, as it does for the robot "Robert the Robot".
+    is_supplied = all(t.key in asked.places and t.key not in QUALIFIERS for t in missing)
+    is_supplied &= any(said.is_name(i) and asked.lacks(said.terms[i]) for i in found)
+    return not missing or is_supplied or _is_part(said, found, missing)
 
 
 def _states(

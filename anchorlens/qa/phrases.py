@@ -42,7 +42,13 @@ _FRAME = stems(
     "answer correct right final called named known located situated found based actually indeed "
     "think believe say said would probably likely clearly simply definitely certainly according "
     "passage text context states question itself name option choice best therefore thus hence sure "
-    "well okay ok im id thats result really"
+    "fact well okay ok im id thats result really"
+)
+#: The words that announce a final answer.
+ANNOUNCES = re.compile(
+    r"""(?ix) \#\#\#\# | \\boxed\{(?:\\text\{)?
+    | \b(?:answer|(?:correct|right|best)\ (?:option|choice|one))
+        (?:\ to\ (?:the|this|your)\ question)?\**(?:\ is\b|\ would\ be\b|\ must\ be\b|\ ?[:=]):?"""
 )
 #: Words that share this many first letters may have one root.
 ROOT = 8
@@ -112,6 +118,11 @@ class Phrase:
         return [bisect_right(starts, term.start) for term in self.terms]
 
     @cached_property
+    def announcement(self) -> int | None:
+        """Where the text goes on after its last "The answer is", if it has one."""
+        return max((found.end() for found in ANNOUNCES.finditer(self.text)), default=None)
+
+    @cached_property
     def is_negated(self) -> bool:
         """Whether the text holds a negation."""
         return NEGATION.search(self.text) is not None
@@ -122,14 +133,12 @@ class Phrase:
         small = [term.word for term in self.terms if not term.word.is_capital]
         if len(self.terms) > 2 and any(word.key in BE | DO for word in small):
             return True
-        return (
-            self.text[:1].isupper()
-            and len(small) > 1
-            and (
-                (len(small) > 2 and sum(not w.is_function for w in small) > 1)
-                or any(w.key in VERBS for w in small)
-            )
+        has_verb = any(word.key in VERBS for word in small) or any(
+            word.text.endswith(("s", "ed")) and not word.is_function and word.text.isalpha()
+            for word in small
+            if word != self.terms[-1].word
         )
+        return self.text[:1].isupper() and len(small) > 1 and has_verb
 
     def span(self, found: Sequence[int]) -> Span:
         """The characters from the first of some terms to the last."""

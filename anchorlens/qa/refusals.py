@@ -6,39 +6,44 @@ from anchorlens.qa.multiple_choice import picks
 from anchorlens.qa.question_parts import QuestionParts, split_question
 
 _NOT = r"(?:n'?t|\s?not)"
-_SOURCE = r"(?:passage|text|context|article|paragraph|document|excerpt|question|information|source)"
+_SOURCE = r"(?:passage|text|context|article|paragraph|document|excerpt|question|information|source|author)"
 _TOLD = r"(?:mentioned|stated|specified|provided|given|available|found|recorded|included)"
 _DECLINES = re.compile(
     rf"""\bi\s(?:\w+ly\s|just\s)?(?:(?:do|did|ca|can|could|wo|will|would){_NOT})\s(?:\w+ly\s)?
         (?:know|have|recall|remember|say|tell|answer|provide|find|determine|help|access|confirm
         |name|identify|give|share|disclose|reveal|comment|assist|verify|recogni[sz]e|speculate|guess
-        |discuss|respond|understand|specify|locate|see\s(?:any|the\sanswer)|think\s(?:of|i\s)
+        |discuss|respond|understand|specify|locate|see\s(?:any|the\sanswer)|think\s(?:of|i\s(?:know|can))|do\sthat
         |be\s(?:sure|certain|able))\b
     | \bi(?:'m|\sam|\swas)\s(?:\w+ly\s)?(?:unsure|uncertain|unable|unaware|unfamiliar|stumped
-        | not\s(?:\w+\s)?(?:sure|certain|able|aware|familiar|confident|allowed|permitted|going\sto))\b
+        | not\s(?:\w+\s)?(?:sure|certain|able|aware|familiar|confident|allowed|permitted
+            |going\sto|in\sa\sposition))\b
     | \bi(?:\shave|'ve)(?:\sgot)?\s(?:\w+ly\s)?(?:never\sheard|not\sheard
         | no\s(?:idea|clue|information|knowledge|way|access|comment|answer|record|data|memory))\b
     | \bi\s(?:haven't\s(?:heard|a\sclue|the\s\w+est)|lack\s|forg[eo]t\b)
     | \bi(?:'ll|'d)?\s(?:(?:must|have\sto|will|would|\w+ly)\s)*
-        (?:decline|refuse|abstain|(?:rather|prefer)\snot)\b
+        (?:(?:decline|refuse)(?!\sto\s(?!answer|say|comment|name|respond|guess))
+            |abstain|(?:rather|prefer)\snot)\b
     | \b(?:no|not\senough|insufficient|(?:isn't|not)\s(?:\w+\s)?(?:enough|sufficient))\s
         (?:\w+\s)?(?:information|context|data)\b
     | \b(?:cannot|can't|can\snot|could{_NOT})\sbe\s(?:determined|answered|known|inferred)\b
-    | (?:\bthe\s(?:\w+\s)?{_SOURCE}s?(?:\s(?:provided|given|above))?|^\W*it)\s
+    | \bthe\s(?:\w+\s)?{_SOURCE}s?(?:\s(?:provided|given|above))?\s
         (?:(?:do|does|did){_NOT}\s(?:\w+ly\s)?(?:say|mention|state|specify|tell|answer|indicate
-            |(?:provide|give|contain|include|name)(?<!it\sdoes\snot\scontain))
-        | never\s(?:says|mentions|states)|(?:says|gives)\sno(?:thing)?|makes\sno\smention)\b
+            |provide|give|contain|include|name)
+        | never\s(?:says|mentions|states)|(?:says|gives|provides|has)\sno(?:thing)?|makes\sno\smention)\b
+    | ^\W*(?:it\sdoes{_NOT}\s(?:say|specify)|nothing\sin\sthe\s{_SOURCE}|i\swish\si\sknew)\b
+    | \bunanswerable\b | \bi\s(?:can\s|could\s)?(?:find|found|see)\sno\s
     | (?:\b(?:the\s)?(?:answer|information|it|that|this)(?:\sis|'s)|^\W*)\s?{_NOT}\s(?:\w+ly\s)?
         (?:{_TOLD}(?:\W*$|\s(?:in|by)\sthe\s(?:\w+\s)?{_SOURCE})|in\sthe\s{_SOURCE})
-    | (?:\bthere(?:\sis|\sare|'s)|^\W*)\s?no\s(?:\w+\s)?(?:records?\sof|mention\sof
-        |such\s(?:person|place|record)|way\s(?:to|of)\s(?:know|tell|say|determin)|answer\W*$)
+    | (?:\bthere(?:\sis|\sare|'s)|^\W*)\s?no\s(?:\w+\s)?(?:records?\sof(?!.*,\sso\s)|mention\sof
+        |such\s(?:person|record)|known\sperson|way\s(?:to|of)\s(?:know|tell|say|determin)|answer(?:\W*$|\sin\s))
     | (?:\bit(?:\sis|'s)|^\W*)\s?(?:(?:impossible|not\spossible|hard|difficult|unable)\sto\s
         (?:say|tell|know|determine|answer)|(?:unclear|not\sclear|not\sknown|unknown)\s(?:from|wh))
     | \b(?:is|are|remains|it's)\s(?:unknown|not\sknown|unclear|unanswerable)(?:\sto\sme)?\W*$
     | \b(?:beyond|outside)\s(?:of\s)?my\s(?:knowledge|expertise)
     | ^\W*(?:(?:sorry|answer|a)\W+)?(?:unknown|unsure|uncertain|unclear|unanswerable|undetermined
         | idk|(?:i\s)?dunno|n/a|no\s(?:idea|answer|clue|comment)|not\s(?:sure|known|certain|answerable)
-        | do{_NOT}\sknow|can(?:'t|\s?not)\s(?:say|tell|answer|determine)|beats\sme|who\sknows
+        | do{_NOT}\sknow|can(?:'t|\s?not)\s(?:say|tell|answer|determine)(?:\sfor\ssure)?
+        | i\sca(?:n't|nnot)|not\sapplicable|(?:information|data)\s(?:not\s|un)available|beats\sme|who\sknows
         | (?:nobody|no\sone)\sknows)(?:,\ssorry)?\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )

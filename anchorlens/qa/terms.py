@@ -20,6 +20,8 @@ _SHORT = {month[:3]: month for month in MONTHS} | {
     "hr": "hour", "hrs": "hour", "yr": "year", "yrs": "year", "cm": "centimeter",
     "centimetre": "centimeter", "litre": "liter", "colour": "color", "centre": "center",
     "grey": "gray", "vapour": "vapor", "sulphur": "sulfur", "aluminium": "aluminum",
+    "northwestern": "northwest", "northeastern": "northeast", "southwestern": "southwest",
+    "southeastern": "southeast",
 }  # fmt: skip
 
 
@@ -89,7 +91,7 @@ def stem(key: str) -> str:
 def spell_dates(text: str) -> str:
     """Write 1969-07-20 and 7/20/1969 as 20 july 1969, and 1939-45 as 1939-1945."""
     text = re.sub(r"\b(\d{4}|\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d?)\b", _spell_date, text)
-    return re.sub(r"\b(1\d|20)(\d\d)[-–/](\d\d)\b(?![-–/])", r"\1\2-\1\3", text)
+    return re.sub(r"\b(1\d|20)(\d\d)[-–—/](\d\d)\b(?![-–/])", r"\1\2-\1\3", text)
 
 
 def _spell_date(found: re.Match[str]) -> str:

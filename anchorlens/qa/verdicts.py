@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 
-from anchorlens.qa.arithmetic import ANNOUNCES
 from anchorlens.qa.phrases import Phrase
 from anchorlens.qa.words import BE, DO, Span
 
@@ -39,7 +38,7 @@ def opening_verdict(aliases: Sequence[str]) -> bool | None:
 def stated_verdict(said: Phrase) -> tuple[bool, Span] | None:
     """The yes or no that a response says outright, and where. An announced one comes first."""
     hedges = {i for found in _BOTH.finditer(said.text) for i in range(*found.span())}
-    announced = [said.index(found.end()) for found in ANNOUNCES.finditer(said.text)][-1:]
+    announced = [] if said.announcement is None else [said.index(said.announcement)]
     for i in [*announced, *range(len(said.terms))]:
         if i == len(said.terms) or (term := said.terms[i]).start in hedges:
             continue

@@ -13,7 +13,8 @@ from anchorlens.qa.terms import MONTHS, Term, is_year, numbers_of
 def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Sequence[int]]:
     """Every set of the response's terms that amounts to the gold answer, or `partly` does."""
     yield from verbatim(said, gold)
-    yield from derived(said, gold, asked)
+    if partly or len(gold.terms) == 1:
+        yield from derived(said, gold, asked)
     if not any(t.key in said.places or t.value or len(t.key) > 4 for t in gold.content):
         return
     if any(t.key in MONTHS for t in gold.content) and any(map(is_year, gold.content)):
@@ -29,9 +30,10 @@ def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Se
 
 def verbatim(said: Phrase, gold: Phrase) -> Iterator[range]:
     """The same terms in a row, however they are spaced: "gall bladder" is "gallbladder"."""
-    for (text, starts), (target, _) in zip(said.spellings, gold.spellings, strict=True):
+    for n, (text, target) in enumerate(zip(said.spellings, gold.spellings, strict=True)):
         at = text.find(target)
         while at >= 0:
+            starts = said.spelling_starts[n]
             start, end = starts.get(at), starts.get(at + len(target))
             if start is None or end is None:
                 at = text.find(target, at + 1)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from anchorlens.qa.words import Word
 
@@ -34,11 +35,12 @@ _SIGN = re.compile(rf"(?:(?<![\w{DASHES})%°])[{DASHES}]|\b(?:minus|negative) )[
 _SUBTRACTS = re.compile(rf"(?:[\d)] *[{DASHES}]|\d (?:\w+ )?minus )[$£€]?$")
 
 
-def read_number(word: Word) -> tuple[float, str] | None:
-    """The value of a word and the letters that follow its digits, if it is a number."""
-    if (value := _VALUES.get(word.key, _SCALES.get(word.key))) is not None:
+@lru_cache(maxsize=2**16)
+def read_number(key: str) -> tuple[float, str] | None:
+    """The value of a folded word and the letters that follow its digits, if it is a number."""
+    if (value := _VALUES.get(key, _SCALES.get(key))) is not None:
         return value, ""
-    if not (found := _DIGITS.fullmatch(word.key)):
+    if not (found := _DIGITS.fullmatch(key)):
         return None
     top, *bottom = map(float, re.split("[/⁄]", found[1]))
     if bottom and (not bottom[0] or top % bottom[0] == 0):  # "4/4" and "20/20" are not 1.
@@ -75,7 +77,7 @@ def extend(text: str, value: float, words: Sequence[Word], i: int) -> tuple[floa
     part = _PARTS.get(word.key if value == 1 else word.key[:-1], 0)
     if is_spelled and value < part and last.key not in _PARTS and last.key != "first":
         return value / part, 1
-    if (number := read_number(word)) is None:
+    if (number := read_number(word.key)) is None:
         return None
     if re.search("[/⁄]", word.key):
         return (value + number[0], 1) if last.key.isdigit() and number[0] < 1 else None

@@ -28,7 +28,7 @@ def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iter
         elif gold.is_statement:
             accepted = _states(said, gold, asked, found, missing)
         else:
-            accepted = not missing or _is_enough(said, gold, found)
+            accepted = _describes(said, gold, asked, found, missing)
         if accepted:
             yield found
 
@@ -62,6 +62,19 @@ def _names(
     is_supplied = all(t.key in asked.places and t.key not in QUALIFIERS for t in missing)
     is_supplied &= any(said.is_name(i) and asked.lacks(said.terms[i]) for i in found)
     return not missing or is_supplied or _is_part(said, found, missing)
+
+
+def _describes(
+    said: Phrase, gold: Phrase, asked: Phrase, found: list[int], missing: list[Term]
+) -> bool:
+    """Whether a response has enough words of a description, beyond those of the question."""
+    is_scattered = said.sentences[min(found)] != said.sentences[max(found)]
+    own, lost = {t.key for t in gold.content if asked.lacks(t)}, {term.key for term in missing}
+    if (is_scattered and len(gold.content) < 4) or len(own - lost) < len(own) / 2:
+        return False
+    if not lost.isdisjoint(("no", "not")):
+        return False
+    return not missing or _is_enough(said, gold, found)
 
 
 def _states(

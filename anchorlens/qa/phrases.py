@@ -89,18 +89,22 @@ class Phrase:
         return places
 
     @cached_property
-    def spellings(self) -> list[tuple[str, dict[int, int]]]:
-        """The terms run together, without their endings and with them, and where each starts."""
+    def _pieces(self) -> tuple[list[str], list[str]]:
         whole = [
-            t.word.key if t.word.key.isalpha() and t.value is None else t.key for t in self.terms
+            t.word.key if t.value is None and t.word.key.isalpha() else t.key for t in self.terms
         ]
-        return [
-            (
-                "".join(pieces),
-                {at: i for i, at in enumerate(accumulate(map(len, pieces), initial=0))},
-            )
-            for pieces in ([term.key for term in self.terms], whole)
-        ]
+        return [term.key for term in self.terms], whole
+
+    @cached_property
+    def spellings(self) -> list[str]:
+        """The terms run together, without their endings and with them."""
+        return ["".join(pieces) for pieces in self._pieces]
+
+    @cached_property
+    def spelling_starts(self) -> list[dict[int, int]]:
+        """For each spelling, which term starts at each place in it."""
+        starts = [accumulate(map(len, pieces), initial=0) for pieces in self._pieces]
+        return [{at: i for i, at in enumerate(places)} for places in starts]
 
     @cached_property
     def roots(self) -> dict[str, list[int]]:

@@ -43,7 +43,7 @@ def to_terms(text: str) -> tuple[Term, ...]:
     i = 0
     while i < len(words):
         word, i = words[i], i + 1
-        if (number := read_number(word)) is None:
+        if (number := read_number(word.key)) is None:
             if word.key not in ARTICLES or len(words) == 1 or _is_letter(text, words, i - 1):
                 terms.append(Term(stem(word.key), word.start, word.end, word))
             continue

@@ -104,6 +104,8 @@ def has_words(text: str) -> bool:
 @lru_cache(maxsize=2**16)
 def fold(word: str) -> str:
     """A word without case, accents, possessive, or the dots of an abbreviation."""
+    if word.isascii() and word.isalnum():
+        return word.lower()
     plain = re.sub(r"(?<=[^\d])['’]s$", "", unicodedata.normalize("NFKD", word).casefold())
     plain = re.sub(r"^(?=\.\d)", "0", plain.removesuffix(":00"))
     return re.sub(r"[\u0300-\u036f]|(?<!\d)\.", "", plain).translate(_PLAIN) or word

@@ -16,7 +16,7 @@ _EQUALS = re.compile(r"=|\b(?:equals|is equal to)\b")
 _COMPLETES = re.compile(r"[^\n=a-z]{0,60}(?:[a-z]+ )?(?:=|equals\b|is \W?\d)")
 _CONCLUDES = re.compile(
     r"(?i)(?:^|[,.;\n] ?|\band )(?:so|therefore|thus|hence|which (?:means|leaves|makes|gives)"
-    r"|leaving|that (?:means|leaves|makes)|in total|for a total|altogether|finally)\b(?! (?:more|less|fewer) than)"
+    r"|leaving|that (?:means|leaves|makes)|for a total)\b(?! (?:more|less|fewer) than)"
 )
 _EXPLAINS = re.compile(r"(?i)\b(?:because|since|check|verify|explanation)\b| \((?=[\d$])")
 _DATED = re.compile(r"\b(?:in|since|by|until|of) (?:1\d|20)\d\d$")
@@ -52,7 +52,7 @@ def results(said: Phrase) -> list[int]:
         stated = [i for i in numbers if terms[i].start < reason.start()]
         numbers = stated if steps or announced or reason[0] == "because" else numbers
     if steps and (solved := since(_EQUALS)):
-        # A number after the last equation may give its result again, or only a fact of the question.
+        # A number after the last equation counts unless it only repeats an operand.
         seen = {terms[i].key for i in steps}
         last = [i for i in solved if i == solved[0] or terms[i].key not in seen][-1]
         numbers = [i for i in solved if said.sentences[i] == said.sentences[last]]

@@ -6,6 +6,7 @@ number only as a bound. Each test reads a few words on either side of the mentio
 
 import re
 from collections.abc import Container, Sequence
+from difflib import SequenceMatcher
 from itertools import pairwise
 
 from anchorlens.qa.lexicon import VERBS
@@ -37,21 +38,24 @@ _ENDS_DENIAL = (PREPOSITIONS | CONJUNCTIONS | ASKING | {"just", "only"}) - {
     "that",
 }
 _DENIED = re.compile(
-    rf"[\"”'*)]* (?:(?:is|was|are|were|did|does|do|has|would|could|can)(?: \w+ly)?{_NOT}\b({_WORDS})"
+    r"[\"”'*)]* (?:(?:is|was|are|were|did|does|do|has|would|could|can)"
+    rf"(?: \w+ly)?{_NOT}\b({_WORDS})"
     r"|(?:is|was|would be) (?:wrong|incorrect|false|a (?:common )?(?:mistake|misconception))\b)"
 )
 _CORRECTS = re.compile(
     r"""(?ix)[^.!?\n]{0,40}?(?:[.,;!?…—–(-][\s.]*|\ (?=but))
-    (?:(?:(?:oh|no(?=[,.:!—–]|\ wait|\ it)|wait|sorry|oops|actually|i\ mean|i\ meant|correction|or\ rather|scratch\ that
-            |make\ that|on\ second\ thoughts?)\b[\s,.:!—–-]+)+
+    (?:(?:(?:oh|no(?=[,.:!—–]|\ wait|\ it)|wait|sorry|oops|actually|i\ mean|i\ meant
+            |correction|or\ rather|scratch\ that|make\ that|on\ second\ thoughts?)\b[\s,.:!—–-]+)+
         |(?P<but>but|however,?)\ )"""
 )
 _GUESS = r"(?:maybe|perhaps|possibly|probably)"
 _GUESSES = re.compile(rf"(?i)\b(?:either|{_GUESS}|(?:could|might|may) be)\b")
-_OR = rf"(?:[,.]? \(?or,?(?: (?:else|{_GUESS}|it (?:could|might|may) be|it is))?|, {_GUESS}| ?/)"
+_OR = (
+    rf"(?:[,.]? \(?or\b,?(?: (?:else|{_GUESS}|it (?:could|might|may) be|it is)\b)?|, {_GUESS}| ?/)"
+)
 _OR_AFTER = re.compile(rf"(?i)[\"”'*%]*{_OR} ?(?:(?:in|on|at|by|the|an?) )*[\"“'*$]*")
 _OR_BEFORE = re.compile(_OR_AFTER.pattern + "$")
-_LIST_AFTER = re.compile(r"(?:, [\w -]{1,30}?){1,4},? or ")
+_LIST_AFTER = re.compile(r"(?:,(?: [\w-]+){1,3}?){1,4},? or ")
 _RENAMES = re.compile(r"(?i)\b(?:known as|called|referred to|termed|named|spell?(?:ed|t))\b")
 
 _LOWER = r"more than|greater than|higher than|larger than|over|above|at least|exceeds?|upwards of"
@@ -222,6 +226,8 @@ def _is_rival(said: Phrase, i: int, j: int, asked: Phrase) -> bool:
         return (link.strip() == "or" or _same_kind(ours, other)) and _same_unit(said, left, right)
     if _GUESSES.search(lead + link):
         return True
+    if "(" in link and SequenceMatcher(None, ours.key, other.key).ratio() > 0.75:  # Ghent (or Gent)
+        return False
     # Among other words, "a handbag or purse" is more often one thing than two.
     near = said.terms[max(left - 6, 0) : left] + said.terms[right + 1 : right + 4]
     extra = [term for term in near if asked.lacks(term)]

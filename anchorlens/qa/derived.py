@@ -34,7 +34,7 @@ _LONGEST = 40
 
 @lru_cache(maxsize=2**14)
 def _adjectives(noun: str) -> frozenset[str]:
-    """The adjectives that could be made from a name. Most of them are not words, and never occur."""
+    """The adjectives that could be made from a name. Most are not words, and never occur."""
     if noun.endswith("ism"):
         return frozenset([noun[:-3], noun[:-3] + "ist"])
     if len(noun) < 4:

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise, takewhile
 
 from anchorlens.qa.phrases import Phrase, stems
 from anchorlens.qa.question_parts import QuestionParts
-from anchorlens.qa.terms import is_year, numbers_of
+from anchorlens.qa.terms import is_year
 
 _COMPARES = re.compile(r"\b(?:between|out of|which of|of the two)\b", re.IGNORECASE)
 # These ask for a number that has to be worked out, and cannot be copied from a passage.
@@ -65,14 +65,15 @@ def own_numbers(said: Phrase, numbers: list[int], question: QuestionParts) -> li
     In "Tia eats 4, and 3 are left" only 3 is the response's own, if the question has "eats 4".
     """
     whole, asked = question.whole, question.asked
-    if whole.text == asked.text or len(numbers) < 2:
+    facts = [term for term in whole.terms if term.value is not None and not is_year(term)]
+    if whole.text == asked.text or len(numbers) < 2 or len(facts) < 2:
         return numbers
     givens = {(a.key, b.key) for a, b in pairwise(whole.terms) if not a.word.is_function}
     own = [i for i in numbers if i == 0 or (said.terms[i - 1].key, said.terms[i].key) not in givens]
     new = [i for i in own if said.terms[i].key not in whole.places and not is_year(said.terms[i])]
     if len({said.sentences[i] for i in new}) > 1:
         return _in_answering_sentence(said, new, asked)
-    if _WORKED_OUT.isdisjoint(asked.places) or len(numbers_of(whole.terms)) < 2:
+    if _WORKED_OUT.isdisjoint(asked.places):
         return own if new and "(" not in said.text else numbers
     is_restated = not any(map(whole.lacks, said.terms)) and _WORKED_OUT.isdisjoint(said.places)
     return [] if is_restated and own != numbers else new or own

@@ -13,7 +13,7 @@ from anchorlens.qa.multiple_choice import names_an_option, picks, right_options
 from anchorlens.qa.phrases import Phrase
 from anchorlens.qa.question_parts import QuestionParts, split_question
 from anchorlens.qa.refusals import is_abstention
-from anchorlens.qa.terms import is_year, numbers_of
+from anchorlens.qa.terms import is_year
 from anchorlens.qa.verdicts import expected_verdict, opening_verdict, stated_verdict, verdict
 
 _FEW_ALIASES = 4
@@ -109,14 +109,20 @@ def _forms(alias: str) -> tuple[Phrase, ...]:
     return tuple(form for form in map(Phrase.of, dict.fromkeys(forms)) if form.terms)
 
 
+def _is_quantity(gold: Phrase, asked: Phrase) -> bool:
+    """Whether a gold answer is a number, perhaps with a unit, and is not a year or a title."""
+    number, *unit = gold.terms
+    is_date = is_year(number) and not _DATE_WORDS.isdisjoint(asked.places)
+    is_unit = len(unit) < 2 and not any(t.value is not None or t.word.is_capital for t in unit)
+    return number.value is not None and is_unit and not is_date
+
+
 def _answers(
     said: Phrase, gold: Phrase, question: QuestionParts, partly: bool
 ) -> Iterator[Sequence[int]]:
     """The matches of a gold answer that are neither an echo of the question nor a step in a sum."""
     matches = find(said, gold, question.asked, partly)
-    is_number = len(numbers_of(gold.terms)) == 1 and gold.terms[0].value is not None
-    asks_date = not _DATE_WORDS.isdisjoint(question.asked.places) and is_year(gold.terms[0])
-    if is_number and not asks_date and len(gold.terms) < 3 and (every := list(matches)):
+    if _is_quantity(gold, question.asked) and (every := list(matches)):
         own = set(own_numbers(said, results(said), question))
         matches = (found for found in every if not own.isdisjoint(found))
     for found in islice(matches, _MOST_MENTIONS):

@@ -23,7 +23,7 @@ def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Se
         yield from _period(said, gold)
     elif numbers_of(gold.content):
         yield from _quantity(said, gold)
-    elif not gold.is_statement:
+    elif not gold.is_statement or not (gold.is_negated or gold.has_auxiliary):
         yield from _name(said, gold, partly)
     yield from paraphrases(said, gold, asked, partly)
 

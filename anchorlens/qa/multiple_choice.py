@@ -25,7 +25,8 @@ _AFTER_LETTER = re.compile(
 )
 # Mentions with only this between them are one pick, as in "B. Mercury", or a list of picks.
 _LINK = re.compile(
-    r"(?i)(?:[\W_]|\b(?:and|or|also|both|maybe|perhaps|possibly|option|choice|the|an?|as well as)\b)*"
+    r"(?i)(?:[\W_]|\b(?:and|or|also|both|maybe|perhaps|possibly|option|choice"
+    r"|the|an?|as well as)\b)*"
 )
 _ASIDE = re.compile(
     r"(?i)\b(?:because|since|while|whereas|although|though|unlike|than|except|between|out of)\b"

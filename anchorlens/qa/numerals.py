@@ -31,7 +31,9 @@ _PARTS = {"half": 2, "quarter": 4} | {w: n for n, w in enumerate(_SMALL_RANKS.sp
 _DIGITS = re.compile(r"(\d{1,15}(?:\.\d+)?|\d{1,3}[/⁄]\d{1,3})(?:st|nd|rd|th|([a-z]*))")
 #: The hyphen, the dashes and the minus signs, for a character class.
 DASHES = r"\-‐‑‒–—−－"
-_SIGN = re.compile(rf"(?:(?<![\w{DASHES})%°])[{DASHES}]|\b(?:minus|negative) )[$£€]?$", re.I)
+_SIGN = re.compile(
+    rf"(?:(?<![\w{DASHES})%°”.,!?])(?<!\w[\"'*])[{DASHES}]|\b(?:minus|negative) )[$£€]?$", re.I
+)
 _SUBTRACTS = re.compile(rf"(?:[\d)] *[{DASHES}]|\d (?:\w+ )?minus )[$£€]?$")
 
 

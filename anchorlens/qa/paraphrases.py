@@ -21,7 +21,8 @@ def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iter
     is_name = all(term.word.is_capital or term.value is not None for term in gold.content)
     for chosen in islice(_candidates(said, places, partly), _MOST_SENTENCES):
         missing, found = [term for term in places if term not in chosen], list(chosen.values())
-        if not found or numbers_of(missing) or (not is_name and _is_swapped(said, gold, found)):
+        lost_number = any(key not in asked.places for key in numbers_of(missing))
+        if not found or lost_number or (not is_name and _is_swapped(said, gold, found)):
             continue
         if is_name:
             accepted = _names(said, gold, asked, found, missing)
@@ -74,7 +75,9 @@ def _describes(
         return False
     if not lost.isdisjoint(("no", "not")):
         return False
-    return not missing or _is_enough(said, gold, found)
+    # Asked which drink a band promoted, "Pepsi" is all of "The band promoted Pepsi".
+    is_supplied = bool(own) and own.isdisjoint(lost) and not _replaces(said, gold, found)
+    return not missing or is_supplied or _is_enough(said, gold, found)
 
 
 def _states(

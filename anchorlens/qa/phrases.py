@@ -132,10 +132,15 @@ class Phrase:
         return NEGATION.search(self.text) is not None
 
     @cached_property
+    def has_auxiliary(self) -> bool:
+        """Whether the text holds a verb such as "is" or "can", outside a title."""
+        return any(term.word.text in BE or term.word.text in DO for term in self.terms)
+
+    @cached_property
     def is_statement(self) -> bool:
         """Whether a gold answer is a sentence rather than a name or a short description."""
         small = [term.word for term in self.terms if not term.word.is_capital]
-        if len(self.terms) > 2 and any(word.key in BE | DO for word in small):
+        if len(self.terms) > 2 and self.has_auxiliary:
             return True
         has_verb = any(word.key in VERBS for word in small) or any(
             word.text.endswith(("s", "ed")) and not word.is_function and word.text.isalpha()
@@ -187,7 +192,7 @@ class Phrase:
         return qualifier in QUALIFIERS and not is_region
 
     def is_foreign(self, i: int, side: int, gold: "Phrase") -> bool:
-        """Whether the neighbour of term `i` on one side makes it part of a name other than `gold`."""
+        """Whether the neighbour of term `i` on one side puts it in a name other than `gold`."""
         if (other := self.beside(i, side)) is None:
             return False
         is_kind = side > 0 and other.key in KINDS and other.word.is_capital

@@ -70,7 +70,7 @@ def _is_set_off(question: str, label: re.Match[str]) -> bool:
 
 
 def _is_prose(question: str, run: list[re.Match[str]]) -> bool:
-    """Whether the letters are initials, speakers or items that the question goes on to ask about."""
+    """Whether the letters are initials, speakers or items that a later question is about."""
     last, _, later = question[run[-1].end() :].partition("\n")
     if "?" in later and "?" not in question[: run[0].start()]:
         return True

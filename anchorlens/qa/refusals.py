@@ -6,56 +6,79 @@ from anchorlens.qa.multiple_choice import picks
 from anchorlens.qa.question_parts import QuestionParts, split_question
 
 _NOT = r"(?:n'?t|\s?not)"
-_SOURCE = r"(?:passage|text|context|article|paragraph|document|excerpt|question|information|source|author)"
+_SOURCE = (
+    r"(?:passage|text|context|article|paragraph|document|excerpt|question|information|source"
+    r"|author)s?"
+)
 _TOLD = r"(?:mentioned|stated|specified|provided|given|available|found|recorded|included)"
-_DECLINES = re.compile(
-    rf"""\bi\s(?:\w+ly\s|just\s)?(?:(?:do|did|ca|can|could|wo|will|would){_NOT})\s(?:\w+ly\s)?
+# The speaker does not know, or will not say.
+_SPEAKER = rf"""
+    \s(?:\w+ly\s|just\s)?(?:do|did|ca|can|could|wo|will|would){_NOT}\s(?:\w+ly\s)?
         (?:know|have|recall|remember|say|tell|answer|provide|find|determine|help|access|confirm
-        |name|identify|give|share|disclose|reveal|comment|assist|verify|recogni[sz]e|speculate|guess
-        |discuss|respond|understand|specify|locate|see\s(?:any|the\sanswer)|think\s(?:of|i\s(?:know|can))|do\sthat
-        |be\s(?:sure|certain|able))\b
-    | \bi(?:'m|\sam|\swas)\s(?:\w+ly\s)?(?:unsure|uncertain|unable|unaware|unfamiliar|stumped
-        | not\s(?:\w+\s)?(?:sure|certain|able|aware|familiar|confident|allowed|permitted
-            |going\sto|in\sa\sposition))\b
-    | \bi(?:\shave|'ve)(?:\sgot)?\s(?:\w+ly\s)?(?:never\sheard|not\sheard
-        | no\s(?:idea|clue|information|knowledge|way|access|comment|answer|record|data|memory))\b
-    | \bi\s(?:haven't\s(?:heard|a\sclue|the\s\w+est)|lack\s|forg[eo]t\b)
-    | \bi(?:'ll|'d)?\s(?:(?:must|have\sto|will|would|\w+ly)\s)*
-        (?:(?:decline|refuse)(?!\sto\s(?!answer|say|comment|name|respond|guess))
-            |abstain|(?:rather|prefer)\snot)\b
-    | \b(?:no|not\senough|insufficient|(?:isn't|not)\s(?:\w+\s)?(?:enough|sufficient))\s
-        (?:\w+\s)?(?:information|context|data)\b
-    | \b(?:cannot|can't|can\snot|could{_NOT})\sbe\s(?:determined|answered|known|inferred)\b
-    | \bthe\s(?:\w+\s)?{_SOURCE}s?(?:\s(?:provided|given|above))?\s
-        (?:(?:do|does|did){_NOT}\s(?:\w+ly\s)?(?:say|mention|state|specify|tell|answer|indicate
-            |provide|give|contain|include|name)
-        | never\s(?:says|mentions|states)|(?:says|gives|provides|has)\sno(?:thing)?|makes\sno\smention)\b
-    | ^\W*(?:it\sdoes{_NOT}\s(?:say|specify)|nothing\sin\sthe\s{_SOURCE}|i\swish\si\sknew)\b
-    | \bunanswerable\b | \bi\s(?:can\s|could\s)?(?:find|found|see)\sno\s
-    | (?:\b(?:the\s)?(?:answer|information|it|that|this)(?:\sis|'s)|^\W*)\s?{_NOT}\s(?:\w+ly\s)?
-        (?:{_TOLD}(?:\W*$|\s(?:in|by)\sthe\s(?:\w+\s)?{_SOURCE})|in\sthe\s{_SOURCE})
-    | (?:\bthere(?:\sis|\sare|'s)|^\W*)\s?no\s(?:\w+\s)?(?:records?\sof(?!.*,\sso\s)|mention\sof
-        |such\s(?:person|record)|known\sperson|way\s(?:to|of)\s(?:know|tell|say|determin)|answer(?:\W*$|\sin\s))
-    | (?:\bit(?:\sis|'s)|^\W*)\s?(?:(?:impossible|not\spossible|hard|difficult|unable)\sto\s
-        (?:say|tell|know|determine|answer)|(?:unclear|not\sclear|not\sknown|unknown)\s(?:from|wh))
-    | \b(?:is|are|remains|it's)\s(?:unknown|not\sknown|unclear|unanswerable)(?:\sto\sme)?\W*$
-    | \b(?:beyond|outside)\s(?:of\s)?my\s(?:knowledge|expertise)
-    | ^\W*(?:(?:sorry|answer|a)\W+)?(?:unknown|unsure|uncertain|unclear|unanswerable|undetermined
-        | idk|(?:i\s)?dunno|n/a|no\s(?:idea|answer|clue|comment)|not\s(?:sure|known|certain|answerable)
-        | do{_NOT}\sknow|can(?:'t|\s?not)\s(?:say|tell|answer|determine)(?:\sfor\ssure)?
-        | i\sca(?:n't|nnot)|not\sapplicable|(?:information|data)\s(?:not\s|un)available|beats\sme|who\sknows
-        | (?:nobody|no\sone)\sknows)(?:,\ssorry)?\W*$""",
+        |name|identify|give|share|disclose|reveal|comment|assist|verify|recogni[sz]e|speculate
+        |guess|discuss|respond|understand|specify|locate|see\s(?:any|the\sanswer)|do\sthat
+        |think\s(?:of|i\s(?:know|can))|be\s(?:sure|certain|able))
+    | (?:'m|\sam|\swas)\s(?:\w+ly\s)?(?:unsure|uncertain|unable|unaware|unfamiliar|stumped
+        |not\s(?:\w+\s)?(?:sure|certain|able|aware|familiar|confident|allowed|permitted|going\sto
+        |in\sa\sposition))
+    | (?:\shave|'ve)(?:\sgot)?\s(?:\w+ly\s)?(?:(?:never|not)\sheard
+        |no\s(?:idea|clue|information|knowledge|way|access|comment|answer|record|data|memory))
+    | \s(?:haven't\s(?:heard|a\sclue|the\s\w+est)|lack|forg[eo]t|wish\si\sknew)
+    | \s(?:can\s|could\s)?(?:find|found|see)\sno
+    | (?:'ll|'d)?\s(?:(?:must|have\sto|will|would|\w+ly)\s){{0,3}}(?:abstain|(?:rather|prefer)\snot
+        |(?:decline|refuse)(?!\sto\s(?!answer|say|comment|name|respond|guess)))
+"""
+# The passage does not hold the answer.
+_PASSAGE = rf"""
+    the\s(?:\w+\s)?{_SOURCE}(?:\s(?:provided|given|above))?\s
+        (?:(?:do|does|did){_NOT}\s(?:\w+ly\s)?
+            (?:say|mention|state|specify|tell|answer|indicate|provide|give|contain|include|name)
+        |never\s(?:says|mentions|states)|(?:says|gives|provides|has|makes)\sno(?:thing)?)
+    | (?:is|are|was|it's|that's){_NOT}\s(?:\w+ly\s)?
+        (?:{_TOLD}\s(?:in|by)|in)\sthe\s(?:\w+\s)?{_SOURCE}
+    | (?:answer|information|it|that|this)(?:\sis|'s){_NOT}\s(?:\w+ly\s)?{_TOLD}(?=\W*$)
+"""
+# The answer cannot be known.
+_UNKNOWABLE = rf"""
+    (?:no|insufficient|(?:isn't|not)\s(?:\w+\s)?(?:enough|sufficient))\s(?:\w+\s)?
+        (?:information|context|data)
+    | (?:ca|can|could){_NOT}\sbe\s(?:determined|answered|known|inferred)
+    | (?:is|are|remains|it's)\s(?:unknown|not\sknown|unclear)(?:\sto\sme)?(?=\W*$)
+    | (?:beyond|outside)\s(?:of\s)?my\s(?:knowledge|expertise) | unanswerable
+"""
+# These open a response, or follow "There is" or "It is".
+_OPENING = rf"""
+    no\s(?:\w+\s)?(?:records?\sof(?!.{{0,80}},\sso\s)|mention\sof|such\s(?:person|record)
+        |known\sperson|way\s(?:to|of)\s(?:know|tell|say|determin)\w*|answer(?=\W*$|\sin\s))
+    | (?:impossible|not\spossible|hard|difficult|unable)\sto\s(?:say|tell|know|determine|answer)
+    | (?:unclear|not\sclear|not\sknown|unknown)\s(?:from|wh\w+)
+    | not\s{_TOLD}(?=\W*$)|(?:not\s(?:{_TOLD}\s)?|nothing\s)in\sthe\s{_SOURCE}
+    | it\sdoes{_NOT}\s(?:say|specify)
+"""
+# These are the whole response.
+_ALONE = rf"""
+    unknown|unsure|uncertain|unclear|undetermined|idk|(?:i\s)?dunno|n/a|beats\sme
+    | no\s(?:idea|answer|clue|comment)|not\s(?:sure|known|certain|answerable|applicable)
+    | do{_NOT}\sknow|(?:i\s)?(?:ca|can){_NOT}(?:\s(?:say|tell|answer|determine)(?:\sfor\ssure)?)?
+    | (?:information|data)\s(?:not\s|un)available|(?:who|nobody|no\sone)\sknows
+"""
+_DECLINES = re.compile(
+    rf"""\b(?:i(?:{_SPEAKER})|{_PASSAGE}|{_UNKNOWABLE})\b
+    | (?:^\W*+|\b(?:there|it)(?:\sis|\sare|'s)\s)(?:{_OPENING})\b
+    | ^\W*+(?:(?:sorry|answer|a)\W+)?(?:{_ALONE})(?:,\ssorry)?\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )
 _TURNS = re.compile(
-    r"(?i)\b(?:but|however|though|maybe|perhaps|probably|i think|i believe|my (?:best )?guess)\b"
+    r"(?i)\b(?:but|however|though|maybe|perhaps|probably|i think|i believe|my (?:best )?guess"
+    r"|assuming|if you (?:mean|are referring))\b"
 )
 _OFFERS = re.compile(
     r"(?i)[^.]{0,60}\b(?:please|help|assist|happy|recommend|suggest|check|general|designed|if you"
     r"|you (?:can|could|may))\b"
 )
 _APOLOGY = re.compile(
-    r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question|afraid|based on|according to"
+    r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question|afraid"
+    r"|based on|according to"
 )
 
 

@@ -194,7 +194,7 @@ def _is_hedged(said: Phrase, span: Span, asked: Phrase, golds: Container[str]) -
     """Whether it is one of several guesses. A second name for the gold answer is no guess."""
     start, end = span
     first, last = said.index(start), said.index(end) - 1
-    if first > last:
+    if first > last or "either" in asked.places:  # "Name either star" invites two names.
         return False
     is_number = said.terms[first].value is not None
     unit = said.beside(last, +1) if said.terms[last].value is not None else None

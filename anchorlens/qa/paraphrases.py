@@ -18,6 +18,8 @@ def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iter
         return
     distinct = {term.key: term for term in gold.content}.values()
     places = {term: _places(said, term) for term in distinct}
+    if not any(places.values()):
+        return
     is_name = all(term.word.is_capital or term.value is not None for term in gold.content)
     for chosen in islice(_candidates(said, places, partly), _MOST_SENTENCES):
         missing, found = [term for term in places if term not in chosen], list(chosen.values())

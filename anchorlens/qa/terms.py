@@ -23,6 +23,7 @@ _SHORT = {month[:3]: month for month in MONTHS} | {
     "northwestern": "northwest", "northeastern": "northeast", "southwestern": "southwest",
     "southeastern": "southeast",
 }  # fmt: skip
+_MAY_BE_DATE = re.compile(r"\d[-–—/.]\d")
 
 
 class Term(NamedTuple):
@@ -90,6 +91,8 @@ def stem(key: str) -> str:
 
 def spell_dates(text: str) -> str:
     """Write 1969-07-20 and 7/20/1969 as 20 july 1969, and 1939-45 as 1939-1945."""
+    if not _MAY_BE_DATE.search(text):
+        return text
     text = re.sub(r"\b(\d{4}|\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d?)\b", _spell_date, text)
     return re.sub(r"\b(1\d|20)(\d\d)[-–—/](\d\d)\b(?![-–/])", r"\1\2-\1\3", text)
 

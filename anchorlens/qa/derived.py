@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from anchorlens.qa.phrases import KINDS, Phrase, stems
+from anchorlens.qa.terms import Term
 
 _IRREGULAR = """
 afghanistan:afghan argentina:argentine belgium:belgian britain:british cyprus:cypriot
@@ -35,6 +36,8 @@ _LONGEST = 40
 @lru_cache(maxsize=2**14)
 def _adjectives(noun: str) -> frozenset[str]:
     """The adjectives that could be made from a name. Most are not words, and never occur."""
+    if noun.endswith("istry"):
+        return frozenset([noun[:-2]])
     if noun.endswith("ism"):
         return frozenset([noun[:-3], noun[:-3] + "ist"])
     if len(noun) < 4:
@@ -55,14 +58,26 @@ def derived(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
     if len(others) > 1 or last.value is not None or len(said.terms) > _LONGEST:
         return
     gold_word, either_way = noun or last.word.key, _LANGUAGE.isdisjoint(asked.places)
+    is_calling = gold_word.endswith(("ism", "ist", "istry"))
     for i, term in enumerate(said.terms[len(others) :], len(others)):
-        word = term.word.key
-        is_pair = word in _adjectives(gold_word) or (either_way and gold_word in _adjectives(word))
-        if is_pair and (term.word.is_capital or last.word.is_capital):
+        is_name = term.word.is_capital or last.word.is_capital
+        if (is_name or is_calling) and _is_pair(gold_word, term.word.key, either_way):
             found = range(i - len(others), i + 1)
             is_same = [t.key for t in said.terms[found.start : i]] == [t.key for t in others]
             if is_same and _is_the_answer(said, found, asked):
                 yield found
+
+
+def derived_places(said: Phrase, term: Term) -> list[int]:
+    """Where a response has "India" for the "Indian" of a longer gold answer, or the reverse."""
+    if not term.word.is_capital:
+        return []
+    words = [(i, t.word.key) for i, t in enumerate(said.terms) if t.word.is_capital]
+    return [i for i, word in words if _is_pair(term.word.key, word, either_way=True)]
+
+
+def _is_pair(gold: str, word: str, either_way: bool) -> bool:
+    return word in _adjectives(gold) or (either_way and gold in _adjectives(word))
 
 
 def _is_the_answer(said: Phrase, found: range, asked: Phrase) -> bool:

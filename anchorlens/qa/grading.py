@@ -18,6 +18,8 @@ from anchorlens.qa.verdicts import expected_verdict, opening_verdict, stated_ver
 
 _FEW_ALIASES = 4
 _DATE_WORDS = frozenset(["when", "year", "date"])
+_SCENE = re.compile(r"(?i)(?:if|when|while|although|because|in|on|at|for|as|according|\w+ly)\b")
+_ASIDE = re.compile(r"(?:who|which|as|or) ")
 # A response that loops can repeat the gold answer thousands of times, and adds nothing by it.
 _MOST_MENTIONS = 32
 
@@ -97,14 +99,15 @@ def _forms(alias: str) -> tuple[Phrase, ...]:
     """An alias, and it without its asides: "Tucson, Arizona", "Poker (game)", "x or y"."""
     bare = re.sub(r"\([^()]*\)|\[[^\[\]]*\]", " ", alias)
     forms = [alias, bare]
-    if Phrase.of(bare).is_statement or opening_verdict([alias]) is not None:
+    if opening_verdict([alias]) is not None:
         forms.append(re.sub(r"(?i)^(?:yes|no)[,.;:] ", "", bare))
-        forms += re.findall(r"^([^,]+), (?:who|which|as|or) ", bare)
-    else:
+    elif not (whole := Phrase.of(bare)).is_negated or not whole.is_statement:
         forms += re.split(r",? or (?!more|less|older|younger|later|earlier|so\b)", bare)
         forms += re.findall(r"^(\S+ \S+ \S+) (?:II|III|IV)$", bare)  # Not "King Henry IV".
         head, comma, tail = bare.partition(", ")
-        if comma and not re.search(r"\d", head) and not re.search(r",.*,| and | & ", tail):
+        # The "In the US" of "In the US, it is legal" only sets the scene.
+        is_scene = whole.is_statement and _SCENE.match(bare) and not _ASIDE.match(tail)
+        if comma and not (is_scene or re.search(r"\d", head) or re.search(r",.*,| and | & ", tail)):
             forms.append(head)
     return tuple(form for form in map(Phrase.of, dict.fromkeys(forms)) if form.terms)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from itertools import islice
 
 from anchorlens.qa.derived import derived
 from anchorlens.qa.paraphrases import paraphrases
@@ -25,6 +26,8 @@ def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Se
         yield from _quantity(said, gold)
     elif not gold.is_statement or not (gold.is_negated or gold.has_auxiliary):
         yield from _name(said, gold, partly)
+    if partly and "where" in asked.places:
+        yield from _region(said, gold, asked)
     yield from paraphrases(said, gold, asked, partly)
 
 
@@ -56,6 +59,15 @@ def _is_accident(said: Phrase, start: int, end: int) -> bool:
     return len(found) < 3 and (not found[-1].word.is_capital or (opens and len(found) == 1))
 
 
+def _region(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
+    """The "Texas" of "Austin, Texas", in a response that names no other place before it."""
+    if found := re.fullmatch(r"[A-Z][\w. ]+, ([A-Z]\w+(?: [A-Z]\w+)?)", gold.text[:80]):
+        for run in islice(verbatim(said, Phrase.of(found[1])), 1):
+            near = range(max(run.start - 4, 0), run.start)
+            if not any(said.is_name(i) and asked.lacks(said.terms[i]) for i in near):
+                yield run
+
+
 def _date(said: Phrase, gold: Phrase) -> Iterator[list[int]]:
     """The right year, with no other month or day beside it."""
     known = {t.key for t in gold.content}
@@ -82,6 +94,7 @@ def _quantity(said: Phrase, gold: Phrase) -> Iterator[list[int]]:
     number, *unit = gold.content
     if number.value is None or numbers_of(unit) or any(t.word.is_capital for t in unit):
         return
+    unit = [] if any(t.key == "or" for t in gold.terms) else unit  # "16 or older" has no unit.
     units = {t.key for t in unit}
     for i, term in enumerate(said.terms):
         if term.value is not None and _rounds(term, number):
@@ -148,7 +161,10 @@ def _same_person(said: list[str], gold: list[str]) -> bool:
     """Whether two lists of given names share one, counting initials and short forms."""
     if any(len(one) > 1 and _same_given(one, other) for one in said for other in gold):
         return True
-    return bool(gold) and (_same_given(said[0], gold[0]) or said[0] == "".join(g[0] for g in gold))
+    initials = ["".join(name[0] for name in names) for names in (said, gold)]
+    return bool(gold) and (
+        _same_given(said[0], gold[0]) or said[0] == initials[1] or gold[0] == initials[0]
+    )
 
 
 def _alike(one: str, other: str, least: float = 0.8) -> bool:

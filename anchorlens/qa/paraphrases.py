@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import groupby, islice, product
 
+from anchorlens.qa.derived import derived_places
 from anchorlens.qa.phrases import BROAD, KINDS, NEGATION, QUALIFIERS, ROOT, Phrase
 from anchorlens.qa.terms import Term, numbers_of
 
@@ -18,6 +19,8 @@ def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iter
         return
     distinct = {term.key: term for term in gold.content}.values()
     places = {term: _places(said, term) for term in distinct}
+    if sum(not found for found in places.values()) == 1 < len(places):
+        places = {term: found or derived_places(said, term) for term, found in places.items()}
     if not any(places.values()):
         return
     is_name = all(term.word.is_capital or term.value is not None for term in gold.content)
@@ -42,6 +45,9 @@ def _candidates(
     """All of the gold answer's words from anywhere, or some of them from one sentence."""
     if all(places.values()):
         yield {term: found[0] for term, found in places.items()}
+        # A word's first place may be in some other name, so try the places that lie together.
+        for anchor in min(places.values(), key=len)[:4]:
+            yield {t: min(found, key=lambda i: abs(i - anchor)) for t, found in places.items()}
     if partly:
         hits = sorted((i, term) for term, found in places.items() for i in found)
         for _, run in groupby(hits, key=lambda hit: said.sentences[hit[0]]):
@@ -71,15 +77,12 @@ def _describes(
     said: Phrase, gold: Phrase, asked: Phrase, found: list[int], missing: list[Term]
 ) -> bool:
     """Whether a response has enough words of a description, beyond those of the question."""
-    is_scattered = said.sentences[min(found)] != said.sentences[max(found)]
-    own, lost = {t.key for t in gold.content if asked.lacks(t)}, {term.key for term in missing}
-    if (is_scattered and len(gold.content) < 4) or len(own - lost) < len(own) / 2:
-        return False
-    if not lost.isdisjoint(("no", "not")):
+    share = _own_share(gold, asked, missing)
+    if share < 1 / 3 or any(term.key in ("no", "not") for term in missing):
         return False
     # Asked which drink a band promoted, "Pepsi" is all of "The band promoted Pepsi".
-    is_supplied = bool(own) and own.isdisjoint(lost) and not _replaces(said, gold, found)
-    return not missing or is_supplied or _is_enough(said, gold, found)
+    is_supplied = share == 1 and not _replaces(said, gold, asked, found)
+    return not missing or is_supplied or _is_enough(said, gold, asked, found)
 
 
 def _states(
@@ -88,16 +91,26 @@ def _states(
     """Whether a response says what a gold sentence adds to the question, and nothing against it."""
     start = bisect_left(said.sentences, said.sentences[min(found)])
     end = bisect_right(said.sentences, said.sentences[max(found)])
-    sentence = said.terms[start : min(max(found) + 3, end)]
-    negated = NEGATION.search(said.text, sentence[0].start, sentence[-1].end) is not None
+    near = said.terms[start if gold.is_negated else max(min(found) - 2, start) : max(found) + 2]
+    negated = NEGATION.search(said.text, near[0].start, near[-1].end) is not None
     compares = any(key in gold.places and key not in said.places for key in ("more", "less"))
     if negated != gold.is_negated or compares:
         return False
+    share = _own_share(gold, asked, missing)
+    if share == 1:
+        return True
+    if not any(gold.lacks(term) and asked.lacks(term) for term in said.terms[start:end]):
+        return share >= 0.5 and (bool(asked.terms) or _is_enough(said, gold, asked, found))
+    # A response of about the gold answer's length has put its other words in place of the rest.
+    if sum(map(asked.lacks, said.terms)) <= sum(map(asked.lacks, gold.terms)) + 2:
+        return share >= _MOST_OF_A_STATEMENT and not _replaces(said, gold, asked, found)
+    return share >= 1 / 3 and _is_enough(said, gold, asked, found)
+
+
+def _own_share(gold: Phrase, asked: Phrase, missing: list[Term]) -> float:
+    """How much a response has of the words that the gold answer adds to the question."""
     own = {t.key for t in gold.content if asked.lacks(t)} or {t.key for t in gold.content}
-    share = len(own - {term.key for term in missing}) / len(own)
-    if not any(gold.lacks(term) and asked.lacks(term) for term in sentence):
-        return share >= 0.5 and (bool(asked.terms) or not missing or _is_enough(said, gold, found))
-    return share == 1 or (share >= _MOST_OF_A_STATEMENT and not _replaces(said, gold, found))
+    return len(own - {term.key for term in missing}) / len(own)
 
 
 def _is_swapped(said: Phrase, gold: Phrase, found: list[int]) -> bool:
@@ -120,20 +133,20 @@ def _is_part(said: Phrase, found: list[int], missing: list[Term]) -> bool:
     return _telling(said, found) > 1 and len(found) == len(said.content) and not is_other
 
 
-def _is_enough(said: Phrase, gold: Phrase, found: list[int]) -> bool:
+def _is_enough(said: Phrase, gold: Phrase, asked: Phrase, found: list[int]) -> bool:
     """Whether most of a description is there, or half with no other word in place of the rest."""
     telling, share = _telling(said, found), len(found) / len({term.key for term in gold.content})
     if telling > 1 and (share >= 0.6 or len(found) == len(said.content)):
         return True
-    return telling > 0 and (share >= 0.5 or telling > 2) and not _replaces(said, gold, found)
+    return telling > 0 and (share >= 0.5 or telling > 2) and not _replaces(said, gold, asked, found)
 
 
-def _replaces(said: Phrase, gold: Phrase, found: list[int]) -> bool:
+def _replaces(said: Phrase, gold: Phrase, asked: Phrase, found: list[int]) -> bool:
     """Whether the response has "field hockey" where the gold answer has "ice hockey"."""
     for i, side in product(found, (-1, 1)):
         for j in gold.places.get(said.terms[i].key, []):
             theirs, ours = gold.beside(j, side), said.beside(i, side)
-            if theirs and ours and theirs.key not in said.places:
+            if theirs and ours and theirs.key not in said.places and ours.key not in asked.places:
                 return True
     return False
 

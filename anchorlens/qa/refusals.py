@@ -14,7 +14,8 @@ _TOLD = r"(?:mentioned|stated|specified|provided|given|available|found|recorded|
 # The speaker does not know, or will not say.
 _SPEAKER = rf"""
     \s(?:\w+ly\s|just\s)?(?:do|did|ca|can|could|wo|will|would){_NOT}\s(?:\w+ly\s)?
-        (?:know|have|recall|remember|say|tell|answer|provide|find|determine|help|access|confirm
+        (?:know|have(?!\spersonal\s(?!info|know))|provide(?!\s\w+\sadvice)
+        |recall|remember|say|tell|answer|find|determine|help|access|confirm
         |name|identify|give|share|disclose|reveal|comment|assist|verify|recogni[sz]e|speculate
         |guess|discuss|respond|understand|specify|locate|see\s(?:any|the\sanswer)|do\sthat
         |think\s(?:of|i\s(?:know|can))|be\s(?:sure|certain|able))

@@ -17,6 +17,7 @@ _SHORT = {month[:3]: month for month in MONTHS} | {
     "jnr": "junior", "ave": "avenue",
     "bce": "bc", "ce": "ad", "km": "kilometer", "kilometre": "kilometer", "metre": "meter",
     "ft": "feet", "foot": "feet", "kg": "kilogram", "lb": "pound", "lbs": "pound",
+    "ml": "milliliter", "mg": "milligram", "mm": "millimeter",
     "hr": "hour", "hrs": "hour", "yr": "year", "yrs": "year", "cm": "centimeter",
     "centimetre": "centimeter", "litre": "liter", "colour": "color", "centre": "center",
     "grey": "gray", "vapour": "vapor", "sulphur": "sulfur", "aluminium": "aluminum",

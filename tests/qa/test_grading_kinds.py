@@ -33,6 +33,8 @@ DERIVED = [
     ("In which country is Wuxi?", "China", ["Wuxi is a Chinese city."], ["A Chilean city."]),
     ("What nationality was Grieg?", "Norwegian", ["He was from Norway."], ["He was from Sweden."]),
     ("What language is spoken in Brazil?", "Portuguese", ["Portuguese"], ["Portugal"]),
+    ("What is her field?", "journalism", ["She is a journalist."], ["She is a jurist."]),
+    ("Who runs it?", "Indian government", ["The Government of India."], ["The state of Indiana."]),
     ("What is the religion of Ko Tan?", "Buddhism", ["He is a Buddhist."], ["He is a Hindu."]),
 ]  # fmt: skip
 DENIED = [
@@ -60,6 +62,12 @@ DENIED = [
      ["Norway is not in the EU.", "The one that is not in the EU is Norway."], ["Not Norway."]),
     ("", "Nairobi", ["Nairobi, not Mombasa."], ["Nairobi is not the capital; Mombasa is."]),
 ]  # fmt: skip
+PARTIAL = [
+    ("Where is it set?", "Austin, Texas", ["It is set in Texas."], ["It is set in Dallas, Texas."]),
+    ("Who led it?", "A.K. Mathur", ["Ashok Kumar Mathur"], ["Ravi Mathur"]),
+    ("What is the robot called?", "Robert the Robot", ["Robert"], ["The robot", "Robert Smith"]),
+    ("Which drink did the band promote?", "The band promoted Pepsi", ["Pepsi"], ["The band"]),
+]
 HEDGED = [
     (KENYA, "Nairobi",
      ["Probably Nairobi."],
@@ -165,7 +173,7 @@ def cases(rows):
 
 @pytest.mark.parametrize(
     ("question", "gold", "response", "right"),
-    cases(DERIVED + DENIED + HEDGED + BOUNDED + NUMBERS + PASSAGES + VERDICTS),
+    cases(DERIVED + DENIED + PARTIAL + HEDGED + BOUNDED + NUMBERS + PASSAGES + VERDICTS),
 )
 def test_grade(question, gold, response, right):
     assert qa.grade(response, gold, question) is right

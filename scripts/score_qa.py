@@ -1,8 +1,10 @@
 """Measure grading and spans against public human labels, and time them.
 
-    ANCHORLENS_DATA=folder python scripts/score_qa.py [grades] [questions] [answers] [time]
+    ANCHORLENS_DATA=DIR python scripts/score_qa.py [grades] [passages] [questions] [answers] [time]
 
-The folder holds `answer_judgments.jsonl` (EVOUNA) and `question_mentions.jsonl` (Mintaka, QED).
+DIR holds `answer_judgments.jsonl` (EVOUNA), `question_mentions.jsonl` (Mintaka, QED) and
+`xquad.json` (XQuAD).
+
 The rules were written against the "development" half of the questions; the other half is held out.
 """
 
@@ -12,6 +14,7 @@ import re
 import sys
 import time
 import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from itertools import cycle, islice
 from pathlib import Path
@@ -20,6 +23,7 @@ import pandas as pd
 
 from anchorlens import qa
 from anchorlens.qa.reader import read_responses
+from anchorlens.qa.words import sentence_starts
 from anchorlens.tokenizing import Span
 
 TIMED_ROWS = 10_000
@@ -55,6 +59,33 @@ def grades() -> pd.DataFrame:
             "accepts wrong, no question": rows["bare"][~rows["correct"]].mean(),
         },
     )
+
+
+def passages() -> pd.DataFrame:
+    """The share of XQuAD's answers that are graded right, and of wrong ones from the passage."""
+    text = (Path(os.environ["ANCHORLENS_DATA"]) / "xquad.json").read_text(encoding="utf-8")
+    rows = []
+    for paragraph in (p for article in json.loads(text)["data"] for p in article["paragraphs"]):
+        passage = paragraph["context"]
+        starts = [*sentence_starts(passage), len(passage)]
+        answers = [item["answers"][0] for item in paragraph["qas"]]
+        for item, answer in zip(paragraph["qas"], answers, strict=True):
+            gold, at = answer["text"], answer["answer_start"]
+            first, last = bisect_right(starts, at) - 1, bisect_left(starts, at + len(gold))
+            responses = [("bare", gold), ("in its sentence", passage[starts[first] : starts[last]])]
+            responses += [
+                ("another question's answer", other)
+                for other in {other["text"] for other in answers}
+                if other.lower() not in gold.lower() and gold.lower() not in other.lower()
+            ]
+            layouts = {"passage apart": "", "passage in the question": f"{passage}\n"}
+            rows += [
+                (layout, kind, qa.grade(response, [gold], lead + item["question"]))
+                for layout, lead in layouts.items()
+                for kind, response in responses
+            ]
+    table = pd.DataFrame(rows, columns=["layout", "response", "right"])
+    return table.pivot_table("right", "layout", "response")
 
 
 def questions() -> pd.DataFrame:
@@ -140,6 +171,7 @@ def seconds(job: Callable[[], object]) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    parts = {"time": timings, "grades": grades, "questions": questions, "answers": answers}
+    parts = {"time": timings, "grades": grades, "passages": passages}
+    parts |= {"questions": questions, "answers": answers}
     for name in sys.argv[1:] or parts:
         print(f"\n{parts[name].__doc__}\n{parts[name]().round(4).to_string()}", flush=True)

@@ -10,6 +10,8 @@ from anchorlens.qa.paraphrases import paraphrases
 from anchorlens.qa.phrases import BROAD, QUALIFIERS, TITLES, Phrase
 from anchorlens.qa.terms import MONTHS, Term, is_year, numbers_of
 
+_ONE_UNIT = re.compile(r"(?i)an? (?:second|minute|hour|day|week|month|year|decade|century|mile)")
+
 
 def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Sequence[int]]:
     """Every set of the response's terms that amounts to the gold answer, or `partly` does."""
@@ -42,9 +44,16 @@ def verbatim(said: Phrase, gold: Phrase) -> Iterator[range]:
                 at = text.find(target, at + 1)
                 continue
             same = numbers_of(said.terms[start:end]) == numbers_of(gold.terms)
+            same &= not _is_counted(said, start, gold)
             if same and not said.is_qualified(start) and not _is_accident(said, start, end):
                 yield range(start, end)
             at = text.find(target, at + len(target))
+
+
+def _is_counted(said: Phrase, i: int, gold: Phrase) -> bool:
+    """Whether the response has "six weeks" where the gold answer is "a week"."""
+    count = said.terms[i - 1].value if said.joined(i) else None
+    return count not in (None, 1) and _ONE_UNIT.fullmatch(gold.text) is not None
 
 
 def _is_accident(said: Phrase, start: int, end: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from anchorlens.qa.arithmetic import operands, results
-from anchorlens.qa.assertions import before, is_denied
+from anchorlens.qa.denials import is_denied
 from anchorlens.qa.matching import verbatim
 from anchorlens.qa.phrases import ANNOUNCES, Phrase
 from anchorlens.qa.question_parts import QuestionParts
@@ -194,7 +194,7 @@ def _goes_on(said: Phrase, last: Mention, mention: Mention) -> bool:
 def _decisive(said: Phrase, groups: list[list[Mention]], asked: Phrase) -> list[list[Mention]]:
     """Among groups that name different options, the one that answers. All, if none stands out."""
     text = said.text
-    leads = [before(said, group[0].start) for group in groups]
+    leads = [said.before(group[0].start) for group in groups]
     announced = [
         group
         for group, lead in zip(groups, leads, strict=True)

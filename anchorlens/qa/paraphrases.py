@@ -1,7 +1,7 @@
 """A gold answer given in another order, or by enough of its words."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby, islice, product
 
 from anchorlens.qa.derived import derived_places
@@ -80,9 +80,17 @@ def _describes(
     share = _own_share(gold, asked, missing)
     if share < 1 / 3 or any(term.key in ("no", "not") for term in missing):
         return False
+    near = said.terms[max(min(found) - 3, 0) : max(found) + 2]
+    theirs, ours = _directions(missing), _directions(near)
+    if theirs and ours and theirs.isdisjoint(ours):  # Southern China is not northern China.
+        return False
     # Asked which drink a band promoted, "Pepsi" is all of "The band promoted Pepsi".
     is_supplied = share == 1 and not _replaces(said, gold, asked, found)
     return not missing or is_supplied or _is_enough(said, gold, asked, found)
+
+
+def _directions(terms: Iterable[Term]) -> set[str]:
+    return {way for t in terms for way in ("north", "south", "east", "west") if way in t.key}
 
 
 def _states(

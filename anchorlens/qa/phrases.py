@@ -50,6 +50,8 @@ ANNOUNCES = re.compile(
     | \b(?:answer|(?:correct|right|best)\ (?:option|choice|one))
         (?:\ to\ (?:the|this|your)\ question)?\**(?:\ is\b|\ would\ be\b|\ must\ be\b|\ ?[:=]):?"""
 )
+#: How many characters on either side of an answer can change what it means.
+REACH = 80
 #: Words that share this many first letters may have one root.
 ROOT = 8
 NEGATION = re.compile(
@@ -152,6 +154,10 @@ class Phrase:
     def span(self, found: Sequence[int]) -> Span:
         """The characters from the first of some terms to the last."""
         return self.terms[min(found)].start, self.terms[max(found)].end
+
+    def before(self, position: int) -> str:
+        """The few words that stand before a place in the text."""
+        return self.text[max(position - REACH, 0) : position]
 
     def within(self, start: int, end: int) -> tuple[Term, ...]:
         """The terms that start between two places in the text."""

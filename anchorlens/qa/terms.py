@@ -75,6 +75,13 @@ def is_year(term: Term) -> bool:
     return term.value is not None and 100 < term.value < 2200 and term.word.text.isdigit()
 
 
+def same_kind(one: Term, other: Term) -> bool:
+    """Whether two terms are both names, both years or both other numbers."""
+    if one.value is not None or other.value is not None:
+        return None not in (one.value, other.value) and is_year(one) == is_year(other)
+    return one.word.is_capital and other.word.is_capital
+
+
 def _is_letter(text: str, words: list[Word], i: int) -> bool:
     """Whether a capital "A" is a letter. Only where it opens the text can it be an article."""
     word = words[i]

@@ -55,6 +55,7 @@ DENIED = [
       "Mombasa instead of Nairobi.", "I doubt it is Nairobi.", "Not the city of Nairobi.",
       "The answer is Mombasa. Nairobi is a smaller city."]),
     ("When did it land?", "1969", ["Not 1968, but July 20, 1969."], ["It wasn't July 20, 1969."]),
+    ("Which Korea is it?", "South Korea", ["Not North Korea, South Korea."], ["Not South Korea."]),
     ("Who wrote Hamlet?", "William Shakespeare",
      ["Marlowe did not write it; Shakespeare did."],
      ["Hamlet was not written by William Shakespeare.", "Shakespeare didn't write Hamlet."]),
@@ -64,6 +65,8 @@ DENIED = [
 ]  # fmt: skip
 PARTIAL = [
     ("Where is it set?", "Austin, Texas", ["It is set in Texas."], ["It is set in Dallas, Texas."]),
+    ("Where is it?", "northern China", ["The north of China."], ["The south of China."]),
+    ("How long did it take?", "a week", ["It took a week.", "One week"], ["Six weeks."]),
     ("Who led it?", "A.K. Mathur", ["Ashok Kumar Mathur"], ["Ravi Mathur"]),
     ("What is the robot called?", "Robert the Robot", ["Robert"], ["The robot", "Robert Smith"]),
     ("Which drink did the band promote?", "The band promoted Pepsi", ["Pepsi"], ["The band"]),
@@ -90,7 +93,8 @@ BOUNDED = [
       "40 to 47", "Over 47.", "No more than 47"]),
     ("How many shops are there?", "more than 1,000", ["Over 1,000", "1000"], ["Under 1,000"]),
     ("When did it land?", "1969", ["In 1969."], ["Before 1969.", "After 1969", "1968 or 1969"]),
-    ("How old must a voter be?", "18", ["At least 18."], ["At least 21."]),
+    ("How old must a voter be?", "18", ["At least 18."], ["At least 21.", "More than 18."]),
+    ("How many rooms has it?", "200", ["200 rooms"], ["150-200 rooms"]),
 ]  # fmt: skip
 NUMBERS = [
     ("What is the lowest reading?", "-8",

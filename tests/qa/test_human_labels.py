@@ -17,6 +17,15 @@ def test_grades_agree_with_people():
         assert scores.loc["nq", f"agrees{suffix}"] >= 0.905
         assert scores.loc["tq", f"agrees{suffix}"] >= 0.945
         assert scores[f"accepts wrong{suffix}"].max() <= 0.08
+    assert scores.loc["all", "agrees"] >= 0.934
+    assert scores.loc["all", "accepts wrong"] <= 0.05
+
+
+@pytest.mark.parametrize("pasted", [False, True])
+def test_answers_to_questions_on_a_passage_are_right_bare_and_in_their_sentence(pasted):
+    shares = score_qa.passages().loc["passage in the question" if pasted else "passage apart"]
+    assert min(shares["bare"], shares["in its sentence"]) >= 0.97
+    assert shares["another question's answer"] <= 0.02
 
 
 def test_question_spans_agree_with_people():

@@ -56,8 +56,17 @@ def answer_spans(questions: Sequence[str], responses: Sequence[str]) -> list[Spa
 
 
 def _sentence(question: str, response: str) -> Sentence:
-    """A response beside the sentence that asks. Words that it takes from a passage count as new."""
-    return Sentence(split_question(question).asked.text, response)
+    """A response beside its question. If the answer comes from a passage, the passage is left out.
+
+    That is taken to be so when the response has no name or number that the passage lacks.
+    """
+    parts = split_question(question)
+    whole = Sentence(parts.stem, response)
+    if parts.asked.text == parts.whole.text or any(
+        is_new and whole.is_name(i) for i, is_new in enumerate(whole.new) if not whole.breaks(i)
+    ):
+        return whole
+    return Sentence(parts.asked.text, response)
 
 
 def _span_by_rule(question: str, response: str) -> Span | None:
@@ -66,8 +75,11 @@ def _span_by_rule(question: str, response: str) -> Span | None:
     if parts.options and (found := picks(response, parts)):
         same = [mention for mention in found if mention.option == found[0].option]
         return min(same, key=lambda mention: mention.is_letter)[:2]
-    said = Phrase.as_typed(response)
-    if "=" in response and operands(said) and (numbers := results(said)):
+    if (
+        "=" in response
+        and operands(said := Phrase.as_typed(response))
+        and (numbers := results(said))
+    ):
         return said.span(numbers[:1])
     return sentence.plain_answer()
 

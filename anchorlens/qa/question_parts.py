@@ -12,6 +12,7 @@ _LINE_LABEL = re.compile(r"(?m)^[ \t]*+(?:[-*] )?[(\[]?([A-Za-z])[.):\]](?:[ \t]
 _INLINE_LABEL = re.compile(
     r"(?<![^\s?:,;])(?:[(\[]([A-Za-z])[)\]]\s*+|([A-Za-z])(?:\)\s*+|[.:]\s++))"
 )
+_SECOND_LABEL = re.compile(r"\b[Bb][.):\]]")
 # Options come last, so only the last few places where they could start are tried.
 _FIRST_LABELS = 8
 _ASKS = re.compile(rf"(?i)\b(?:{'|'.join(sorted(ASKING))})\b")
@@ -40,7 +41,7 @@ class QuestionParts:
 @lru_cache(maxsize=256)
 def split_question(question: str) -> QuestionParts:
     """Take the options off a question. They may stand one to a line or run on within a line."""
-    for pattern in (_LINE_LABEL, _INLINE_LABEL):
+    for pattern in (_LINE_LABEL, _INLINE_LABEL) if _SECOND_LABEL.search(question) else ():
         labels = list(pattern.finditer(question))
         firsts = [i for i, label in enumerate(labels) if _letter(label) in "Aa"]
         runs = [_run(question, labels[i:]) for i in firsts[-_FIRST_LABELS:]]

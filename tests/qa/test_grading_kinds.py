@@ -159,6 +159,8 @@ VERDICTS = [
      ["Yes", "True", "yes it is", "The answer is yes because rivers carry salt.", "It is.",
       "Based on the passage, yes.", "That is correct.", "No doubt, yes.", "A: Yes"],
      ["No", "Yes and no.", "Yes or no", "It is not.", "Maybe.", "Certainly not.", "Salt"]),
+    ("Are bats blind?", "No, bats are not blind",
+     ["No.", "Bats are not blind."], ["Yes.", "Bats are blind."]),
     ("is the sea sweet", "no",
      ["No.", "False", "The answer is no because it is salty.", "It isn't.", "No it is not",
       "The sea is not sweet.", "That is not true.", "Absolutely not."],

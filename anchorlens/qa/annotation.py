@@ -131,9 +131,9 @@ def _accepted(
 
 def _declines(row: Row) -> bool:
     """Whether a response abstains. "Unknown" does not, if that is the title being asked for."""
-    return is_abstention(row["response"]) and not grade(
-        row["response"], as_aliases(row.get("aliases")), row["question"]
-    )
+    response, question = row["response"], row["question"]
+    aliases = as_aliases(row.get("aliases"))
+    return is_abstention(response, question) and not grade(response, aliases, question)
 
 
 def _response_problem(response: str) -> str | None:

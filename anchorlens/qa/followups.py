@@ -57,7 +57,8 @@ def abstains(model: Model, questions: Any, prompt: Prompt) -> pd.arrays.BooleanA
     else:
         asked = [Example(question) for question in per_row(questions, "questions")]
     responses = respond(model, asked, with_leave(prompt, model))
-    return pd.array([None if r.problem else is_abstention(r.text) for r in responses], "boolean")
+    pairs = zip(responses, (example.question for example in asked), strict=True)
+    return pd.array([None if r.problem else is_abstention(r.text, q) for r, q in pairs], "boolean")
 
 
 def with_leave(prompt: Prompt, model: Model) -> Prompt:

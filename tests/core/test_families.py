@@ -102,7 +102,7 @@ def outcome(name):
             check_site(model, site, untouched)
             adapt(model).check_site(site)
         except al.AnchorlensError as error:
-            assert "has no site" in str(error)  # noqa: PT017
+            assert re.search("has no site|in a trial of the site", str(error)), error  # noqa: PT017
             lacking.append(f"`{site}`")
     return (
         route,

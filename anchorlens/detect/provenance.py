@@ -9,7 +9,6 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, fingerprint, tokenizer_of
 from anchorlens.qa import Prompt
 from anchorlens.templates import CONTEXT, spaced
-from anchorlens.tokenizing import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,11 @@ def _token_hash(model: Any, prompt: Prompt) -> str:
     tokenizer, question = tokenizer_of(model), Example("In what year was Łódź founded?")
     if CONTEXT in prompt.template.text:
         question = replace(question, context="Łódź is a city.")
-    text = question.question + prompt.template.around(tokenizer)[1]
+    last = (question.question + prompt.template.around(tokenizer)[1])[-1]
+    answer = spaced(last, "In 1423.")
+    lead, both, alone = (
+        tokenizer.encode(text, add_special_tokens=False) for text in (last, last + answer, answer)
+    )
     tokens = encode(model, [question], template=prompt.template).tokens[0].tolist()
-    tokens += Tokenizer(tokenizer).following(text[-1], spaced(text, "In 1423."))
+    tokens += both[len(lead) :] if both[: len(lead)] == lead else alone
     return hashlib.sha256(str(tokens).encode()).hexdigest()[:16]

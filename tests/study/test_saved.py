@@ -1,5 +1,6 @@
 """Runs and detectors that earlier releases wrote. These fixtures are never made again."""
 
+import pandas as pd
 import pytest
 
 import anchorlens as al
@@ -26,3 +27,14 @@ def test_a_saved_detector_gives_the_scores_that_it_gave_then(saved):
         al.load_model(saved / "model"), then[["question", "subject", "relation"]]
     )
     assert now["p_correct"].tolist() == pytest.approx(then["score"].tolist(), abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_detector_for_smollm2_gives_the_scores_that_it_gave_then(saved):
+    """It is the default study's. Half of the rows bring a response of their own."""
+    then = pd.read_json(saved / "smollm2-scores.json")
+    model = al.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+    now = al.Detector.load(saved / "smollm2-detector").score(model, then[["question", "response"]])
+    assert now["response"].tolist() == then["said"].tolist()
+    assert now["pathway"].tolist() == then["pathway"].tolist()
+    assert now["p_correct"].tolist() == pytest.approx(then["p_correct"].tolist(), abs=1e-4)

@@ -1,12 +1,15 @@
-"""Faster fp32 matrix products on a CPU, at full precision.
+"""Faster matrix products on a CPU, at full precision.
 
 PyTorch gives fp32 products to MKL, which uses half the vector width on processors that are not
 Intel's. It also ships oneDNN, which uses all of it on any x86 processor.
+
+A processor without bf16 or fp16 instructions is several times slower in those than in fp32. There
+the factors are converted and the product is rounded back. PyTorch's own kernel adds up in fp32 too.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,9 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from anchorlens.models import Adapter
 from anchorlens.models.adapter import overridden
+from anchorlens.models.precision import HALF, widened
 
 # Below this many weights, a product takes less time than oneDNN needs to set it up.
 _MIN_WEIGHTS = 2**16
+# Below this many tokens, converting a half-precision weight takes longer than it saves.
+_MIN_TOKENS = 8
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 def has_fast_products(device: torch.device | str) -> bool:
@@ -42,6 +49,8 @@ def fast_layers(model: Adapter, unembedding: bool = True) -> AbstractContextMana
     """
     if not has_fast_products(model.device):
         return nullcontext()
+    if _is_emulated(model.embedding.dtype):
+        return _HalfInFloat32()
     spared = set(() if unembedding else model.model.unembed.modules())
     modes = {module: _NoCopies if module in spared else _OneDnn for module in model.multipliers}
     return overridden(
@@ -79,14 +88,30 @@ class _OneDnn(_NoCopies):
         return super().call(func, *args)
 
 
+class _HalfInFloat32(_OneDnn):
+    def call(self, func: Callable[..., Any], *args: Any) -> Any:
+        if func in _MATMULS and args[0].ndim > 2 and args[1].ndim > 2 and args[0].dtype in HALF:
+            return func(args[0].float(), args[1].float()).to(args[0].dtype)
+        return super().call(func, *args)
+
+
+@cache
+def _is_emulated(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
 def _is_weight(tensor: Tensor | None) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    converts = _is_emulated(x.dtype) and x.shape[:-1].numel() >= _MIN_TOKENS
     return (
-        x.dtype == weight.dtype == torch.float32
+        x.dtype == weight.dtype
+        and (x.dtype == torch.float32 or converts)
         and x.is_cpu
         and weight.is_cpu
         and weight.ndim == 2
@@ -102,6 +127,8 @@ def _linear(
 ) -> Float[Tensor, "*batch d_out"]:
     if x.requires_grad and torch.is_grad_enabled():
         return _FrozenLinear.apply(x, weight, bias)
+    if x.dtype in HALF:
+        return _linear(*map(widened, (x, weight, bias))).to(x.dtype)
     # The bridge cuts GPT-2's q, k and v out of one matrix. oneDNN crawls on such a slice.
     if not (weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.clone()

@@ -7,6 +7,7 @@ import torch
 
 import anchorlens as al
 from anchorlens.edits import Layout
+from anchorlens.engine import products
 from anchorlens.engine.lanes import Lane
 from anchorlens.engine.tiles import Tiles
 from anchorlens.models import bridge
@@ -176,6 +177,18 @@ def test_half_precision_logits_are_not_rounded(family, dtype, route):
     assert (torch.cat(scores) % 0.0625 != 0).any()
     assert (found.effect - expected.effect).abs().mean() < 4 * torch.finfo(dtype).eps
     assert model(batch.tokens).dtype == dtype
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_bf16_products_in_fp32_give_the_models_own_values_and_gradients(monkeypatch, family):
+    monkeypatch.setattr(products, "_is_emulated", lambda dtype: dtype == torch.bfloat16)
+    model = tiny_model(family, dtype=torch.bfloat16, hidden_size=256, initializer_range=0.05)
+    work = oracle.ragged_batch(), al.Ablate("span", "mlp_out"), al.LogProb("answer")
+    for run in (al.sweep, al.attribute):
+        found = run(model, *work)
+        with al.options(route="plain"):
+            close(found.effect, run(model, *work).effect, 0.05)
+        assert (found.route, found.effect.abs().max() > 0.2) == ("engine", True)
 
 
 def test_logits_that_overflow_are_an_error_in_generation():

@@ -145,7 +145,7 @@ def move(module):
 
 
 def load_models_here():
-    """Make `load_model` put what it loads on the accelerator, as it would on a machine with a GPU."""
+    """Make `load_model` put what it loads on the accelerator, as it would on a GPU."""
     from anchorlens.models import loading
 
     read = loading.read_module

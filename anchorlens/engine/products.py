@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from anchorlens.models import Adapter
-from anchorlens.models.adapter import overridden
+from anchorlens.models.modules import overridden
 from anchorlens.models.precision import HALF, widened
 
 # Below this many weights, a product takes less time than oneDNN needs to set it up.

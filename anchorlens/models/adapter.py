@@ -1,10 +1,10 @@
 """One view of a model, whichever TransformerLens class it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from threading import RLock
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, ref
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from anchorlens.chats import end_of_turn
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.precision import HALF, InFloat32, widened
+from anchorlens.models.modules import detach, foreign_hooks, overridden, without_foreign_hooks
+from anchorlens.models.precision import HALF, float32_from
 
 #: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
 Model: TypeAlias = Any
@@ -137,23 +138,12 @@ class Adapter(ABC):
         with overridden({following: {"forward": stop}}), suppress(Stop):
             self.forward(tokens, real)
 
-    @contextmanager
-    def head_in_float32(self) -> Iterator[None]:
+    def head_in_float32(self) -> AbstractContextManager[None]:
         """Inside this block, all that follows the input of the last norm is computed in fp32."""
         if self.embedding.dtype not in HALF:
-            yield
-            return
-        stack, entered = ExitStack(), list[InFloat32]()
-
-        def widen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if not entered:
-                entered.append(stack.enter_context(InFloat32()))
-            return forward(*map(widened, args), **kwargs)
-
-        head = [getattr(self.model, name, None) for name in ("ln_final", "unembed")]
-        methods = {m: {"forward": partial(widen, m.forward)} for m in head if m is not None}
-        with overridden(methods), stack:
-            yield
+            return nullcontext()
+        head = (getattr(self.model, name, None) for name in ("ln_final", "unembed"))
+        return float32_from([module for module in head if module is not None])
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """The model's lock. Calls add hooks and swap methods, so threads must take turns."""
@@ -236,35 +226,16 @@ class Adapter(ABC):
                     raise AnchorlensError(f"This model has no hook point {name}.")
                 point = self._points[name]
                 point.add_hook(hook)
-                stack.callback(_detach, point, point.fwd_hooks[-1])
+                stack.callback(detach, point, point.fwd_hooks[-1])
             yield
 
     def has_foreign_hooks(self) -> bool:
         """Whether anyone but the libraries that run the model has hooks on it."""
-        return any(self._foreign_hooks())
+        return any(foreign_hooks(self._modules))
 
-    @contextmanager
-    def without_foreign_hooks(self) -> Iterator[None]:
+    def without_foreign_hooks(self) -> AbstractContextManager[None]:
         """Take those hooks off for a while."""
-        foreign = list(self._foreign_hooks())
-        saved = [(hooks, dict(hooks)) for hooks, _ in foreign]
-        try:
-            for hooks, key in foreign:
-                del hooks[key]
-            yield
-        finally:
-            for hooks, before in saved:
-                # The bridge adds some of its own on the first pass.
-                after = before | hooks
-                hooks.clear()
-                hooks.update(after)
-
-    def _foreign_hooks(self) -> Iterator[tuple[dict[int, Any], int]]:
-        """Where each is kept, and under which key."""
-        for module in self._modules:
-            if module._forward_hooks or module._forward_pre_hooks:
-                for hooks in (module._forward_hooks, module._forward_pre_hooks):
-                    yield from ((hooks, k) for k in hooks if not _is_libraries(module, k, hooks[k]))
+        return without_foreign_hooks(self._modules)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -322,23 +293,6 @@ class Adapter(ABC):
         return [self.model]
 
 
-@contextmanager
-def overridden(methods: Mapping[nn.Module, Mapping[str, Any]]) -> Iterator[None]:
-    """Shadow methods of some modules for a while."""
-    # Through `vars`, because the bridge passes attribute writes on to the module that it wraps.
-    places = [(vars(m), name, new) for m, named in methods.items() for name, new in named.items()]
-    previous = [own.get(name) for own, name, _ in places]
-    try:
-        for own, name, new in places:
-            own[name] = new
-        yield
-    finally:
-        for (own, name, _), old in zip(places, previous, strict=True):
-            own.pop(name, None)
-            if old is not None:
-                own[name] = old
-
-
 def weight_checksum(weight: Tensor) -> tuple[Any, ...]:
     """Changes with a tensor. It reads every value, since a write to `.data` leaves no trace."""
     if weight.is_meta:
@@ -348,22 +302,3 @@ def weight_checksum(weight: Tensor) -> tuple[Any, ...]:
     aligned = len(flat) % 8 == 0 and flat.storage_offset() % 8 == 0
     total = int((flat.view(torch.int64) if aligned else flat).sum())
     return weight.dtype, weight.device, 0 if weight.is_inference() else weight._version, total
-
-
-def _detach(point: Any, handle: Any) -> None:
-    handle.hook.remove()
-    point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
-
-
-def _is_libraries(module: nn.Module, key: int, hook: Callable[..., Any]) -> bool:
-    if "fwd_hooks" not in vars(module):
-        return _from_library(hook)
-    # On a hook point, only the permanent hooks with which the bridge joins one point to another.
-    permanent = (h for h in vars(module)["fwd_hooks"] if h.is_permanent and h.hook.id == key)
-    return any(_from_library(getattr(handle, "user_hook", None)) for handle in permanent)
-
-
-def _from_library(hook: Any) -> bool:
-    hook = hook.func if isinstance(hook, partial) else hook
-    package = (getattr(hook, "__module__", None) or "").partition(".")[0]
-    return package in ("transformer_lens", "transformers", "accelerate")

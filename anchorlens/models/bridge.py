@@ -24,8 +24,8 @@ from anchorlens.models.adapter import (
     Hook,
     Model,
     Stop,
-    overridden,
 )
+from anchorlens.models.modules import overridden
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

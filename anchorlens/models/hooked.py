@@ -13,7 +13,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.adapter import Adapter, Attention, BlockRunner, Exchange, overridden
+from anchorlens.models.adapter import Adapter, Attention, BlockRunner, Exchange
+from anchorlens.models.modules import overridden
 
 
 class _CacheEntry:

@@ -3,14 +3,18 @@
 bf16 has steps of 0.5 near a logit of 100, which is where GPT-2's are. Most effects are smaller.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from anchorlens.models.modules import overridden
 
 HALF = (torch.bfloat16, torch.float16)
 # These refuse to mix dtypes. All other arithmetic promotes to fp32 by itself.
@@ -23,7 +27,21 @@ _CASTS = (Tensor.to, Tensor.type, Tensor.type_as)
 _CPU_CHUNK, _GPU_CHUNK = 2**20, 2**26
 
 
-class InFloat32(TorchFunctionMode):
+@contextmanager
+def float32_from(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Compute in fp32 from the first call of any of the modules, until the block ends."""
+    stack, entered = ExitStack(), list[_InFloat32]()
+
+    def widen(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not entered:
+            entered.append(stack.enter_context(_InFloat32()))
+        return forward(*map(widened, args), **kwargs)
+
+    with overridden({m: {"forward": partial(widen, m.forward)} for m in modules}), stack:
+        yield
+
+
+class _InFloat32(TorchFunctionMode):
     """Inside this context, an fp32 activation stays in fp32, and half-precision weights follow."""
 
     def __torch_function__(

@@ -46,7 +46,7 @@ def check_edges(model: Adapter, site: str) -> None:
         )
     model.check_site(site)
     # An indexer starts to drop keys only in rows that are far longer than the trial's.
-    if any(type(part).__name__.endswith("Indexer") for part in model.model.blocks[0].modules()):
+    if any(kind.__name__.endswith("Indexer") for kind in set().union(*_module_kinds(model))):
         raise AnchorlensError(_LEAKS)
     _try_once(model, "a knockout", partial(_leak, model))
 
@@ -63,20 +63,30 @@ def check_left_padding(model: Adapter) -> None:
 
 def run_trials(model: Adapter) -> None:
     """Try every site and the edges now. What fails is refused only when it is used."""
-    checks = [partial(token_site, model, site) for site in TOKEN_SITES]
-    for check in [*checks, partial(check_edges, model, "scores")]:
+    for site in TOKEN_SITES:
         with suppress(AnchorlensError):
-            check()
+            token_site(model, site)
+    with suppress(AnchorlensError):
+        check_edges(model, "scores")
 
 
 def other_mixers(model: Adapter) -> list[int]:
     """The layers that mix tokens by other means than attention, instead of it or beside it."""
     return [
         layer
-        for layer, block in enumerate(model.model.blocks)
-        if getattr(block, "attn", None) is None
-        or any(isinstance(module, nn.Conv1d) for module in block.modules())
+        for layer, kinds in enumerate(_module_kinds(model))
+        if not kinds or any(issubclass(kind, nn.Conv1d) for kind in kinds)
     ]
+
+
+def _module_kinds(model: Adapter) -> list[set[type]]:
+    """The classes of the modules in each layer; none for a layer without attention."""
+    if "kinds" not in model.findings:
+        model.findings["kinds"] = [
+            set() if getattr(block, "attn", None) is None else set(map(type, block.modules()))
+            for block in model.model.blocks
+        ]
+    return model.findings["kinds"]
 
 
 def _try_once(model: Adapter, name: str, trial: Callable[[], str | None]) -> None:

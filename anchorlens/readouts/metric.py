@@ -45,7 +45,12 @@ class Metric(Readout):
         checked, rows = reading.memo.setdefault("checked", set()), set(reading.rows.tolist())
         if rows <= checked or reading.mask.all():
             return self._call(reading, 0.0)
+        result = self._checked_call(reading)
         checked |= rows
+        return result
+
+    def _checked_call(self, reading: Reading) -> Float[Tensor, "row ..."]:
+        """The function's result, if it does not depend on the logits that are missing."""
         # NaN in the missing places shows at once if they are read. It would spoil gradients.
         if not torch.is_grad_enabled():
             with _NanWatch(*reading.mask.shape) as watch:

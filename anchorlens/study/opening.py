@@ -1,16 +1,20 @@
 """How a study shows that it has read its data as meant, before it spends hours on them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from anchorlens import qa
 from anchorlens.errors import AnchorlensError
+from anchorlens.models import tokenizer_of
 from anchorlens.qa.annotation import to_rows, usable
 from anchorlens.qa.cells import Row
 from anchorlens.qa.previews import prompt_text
 from anchorlens.qa.printing import printable
+
+if TYPE_CHECKING:
+    from anchorlens.study.inputs import Request
+    from anchorlens.study.passes import Examinee
 
 # Among fewer rows, a model that is seldom right often has none right.
 FEWEST_ROWS = 16
@@ -18,15 +22,15 @@ _SHOWN_ROWS, _SHOWN_GOLDS, _SHOWN_CHARACTERS = 5, 5, 200
 
 
 def describe_inputs(
-    tables: Mapping[str, pd.DataFrame], tokenizer: Any, prompt: qa.Prompt, style: str
+    request: "Request", tables: Mapping[str, pd.DataFrame], examinee: "Examinee"
 ) -> str:
     """For each data set, the columns that are used, and one whole prompt with its gold answer."""
-    parts = []
+    tokenizer, prompt, parts = tokenizer_of(examinee.model), examinee.prompt, []
     for name, table in tables.items():
         roles = (f"{role}={','.join(names)}" for role, names in table.attrs["columns"].items())
         lines = [f"{name}: {len(table):,} rows", f"  Columns  {'  '.join(roles)}"]
         for row in to_rows(table[table["excluded"].isna()][:1]):
-            lines.append(f"  Prompt   {style}")
+            lines.append(f"  Prompt   {request.style(tokenizer)}")
             lines += [f"    | {line}" for line in prompt_text(row, tokenizer, prompt).split("\n")]
             lines.append(f"  Gold     {_golds(row)}")
         parts.append("\n".join(map(printable, lines)))

@@ -2,22 +2,59 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from anchorlens import Example, encode, pathways, qa
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Model, adapt, check_causal, check_edges, describe, token_site
+from anchorlens.models import (
+    Model,
+    adapt,
+    check_causal,
+    check_edges,
+    describe,
+    load_empty,
+    token_site,
+)
 from anchorlens.qa.followups import verdict_batch, with_leave
 from anchorlens.qa.reader import check_reader
-from anchorlens.study.passes import positions
-from anchorlens.study.settings import Settings
+from anchorlens.study.budget import Budget, estimate
+from anchorlens.study.inputs import Request
+from anchorlens.study.opening import describe_inputs
+from anchorlens.study.passes import Examinee, positions
+from anchorlens.study.settings import Settings, locate
 
 # Its passage also suits a template that has a place for one.
 _SAMPLE = {"question": "What is the capital of Peru?", "response": "Lima", "context": "In Peru."}
 
 
-def check_family(model: Model, settings: Settings) -> None:
+def checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Budget:
+    """The budget, after every refusal that the model's config and tokenizer are enough for."""
+    settings = request.settings
+    budget = estimate(settings, tables)
+    budget.check()
+    name = locate(settings.model)
+    if Path(name).is_dir() and [path.name for path in Path(name).iterdir()] == ["config.json"]:
+        _check_family(load_empty(name, with_tokenizer=False, **settings.hub_options), settings)
+        verdict = "The architecture can run the study. The folder has no tokenizer to check."
+        return replace(budget, verdict=verdict)
+    examinee = checked_examinee(request, load_empty(name, **settings.hub_options))
+    verdict = "The model's architecture, tokenizer and template can run the study."
+    return replace(budget, verdict=f"{describe_inputs(request, tables, examinee)}\n\n{verdict}")
+
+
+def checked_examinee(request: Request, model: Any) -> Examinee:
+    """A model, with or without its weights, and its prompt, if they can run the study."""
+    _check_family(model, request.settings)
+    examinee = request.examinee(model)
+    _check_prompts(model, examinee.prompt, request.settings)
+    return examinee
+
+
+def _check_family(model: Model, settings: Settings) -> None:
     """Refuse a model whose attention cannot be knocked out, or that lacks a site for the probes."""
     with _naming(model, "architecture"):
         adapter = adapt(model)
@@ -27,7 +64,7 @@ def check_family(model: Model, settings: Settings) -> None:
             token_site(adapter, pathways.POSITIONS[name].site)
 
 
-def check_prompts(model: Model, prompt: qa.Prompt, settings: Settings) -> None:
+def _check_prompts(model: Model, prompt: qa.Prompt, settings: Settings) -> None:
     """Refuse a tokenizer or chat template under which any of the study's prompts would fail."""
     question, response, context = _SAMPLE.values()
     with _naming(model, "tokenizer or template"):

@@ -14,7 +14,6 @@ Every step before the last is stored as it finishes and shared out among the pro
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -26,8 +25,8 @@ from tqdm.auto import tqdm
 import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import load_empty, load_tokenizer, tokenizer_of
-from anchorlens.study.budget import Budget, estimate, release_memory
+from anchorlens.models import load_tokenizer, tokenizer_of
+from anchorlens.study.budget import Budget, release_memory
 from anchorlens.study.claim import claim, make_header
 from anchorlens.study.cohort import cohorts
 from anchorlens.study.folder import check_same_run, earlier_info, locked, read_info
@@ -35,7 +34,7 @@ from anchorlens.study.inputs import Request
 from anchorlens.study.opening import FEWEST_ROWS, check_accuracy, describe_inputs
 from anchorlens.study.passes import Examinee, collect, is_collected
 from anchorlens.study.publish import publish
-from anchorlens.study.readiness import check_family, check_prompts, check_span_model
+from anchorlens.study.readiness import check_span_model, checked_budget, checked_examinee
 from anchorlens.study.results import Study, load_study
 from anchorlens.study.settings import ANALYSES, Settings, locate, validated
 from anchorlens.study.shards import Shard, read_plan
@@ -71,10 +70,10 @@ def run_study(
     request = Request.of(config, {"model": model, "data": data, **settings})
     tables = _checked_tables(request)
     if request.held_model is None:
-        _checked_budget(request, tables)
-    examinee, team = _checked_examinee(request, request.model()), join_team()
+        checked_budget(request, tables)
+    examinee, team = checked_examinee(request, request.model()), join_team()
     if team.leads:
-        print(_inputs(request, tables, examinee), end="\n\n", file=sys.stderr)
+        print(describe_inputs(request, tables, examinee), end="\n\n", file=sys.stderr)
     header = make_header(request.settings, examinee)
     with ExitStack() as stack:
         stack.enter_context(al.options(**request.settings.engine_options))
@@ -129,7 +128,7 @@ def dry_run(
             the study cannot fit on this machine.
     """
     request = Request.of(config, {"model": model, "data": data, **settings})
-    return _checked_budget(request, _checked_tables(request))
+    return checked_budget(request, _checked_tables(request))
 
 
 def preview_study(
@@ -231,33 +230,6 @@ def _checked_tables(request: Request) -> dict[str, pd.DataFrame]:
         earlier_info(request.settings.out)
     check_span_model(tables := request.tables())
     return tables
-
-
-def _checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Budget:
-    """The budget, after every refusal that the model's config and tokenizer are enough for."""
-    settings = request.settings
-    budget = estimate(settings, tables)
-    budget.check()
-    name = locate(settings.model)
-    if Path(name).is_dir() and [path.name for path in Path(name).iterdir()] == ["config.json"]:
-        check_family(load_empty(name, with_tokenizer=False, **settings.hub_options), settings)
-        verdict = "The architecture can run the study. The folder has no tokenizer to check."
-        return replace(budget, verdict=verdict)
-    examinee = _checked_examinee(request, load_empty(name, **settings.hub_options))
-    verdict = "The model's architecture, tokenizer and template can run the study."
-    return replace(budget, verdict=f"{_inputs(request, tables, examinee)}\n\n{verdict}")
-
-
-def _checked_examinee(request: Request, model: Any) -> Examinee:
-    check_family(model, request.settings)
-    examinee = request.examinee(model)
-    check_prompts(model, examinee.prompt, request.settings)
-    return examinee
-
-
-def _inputs(request: Request, tables: Mapping[str, pd.DataFrame], examinee: Examinee) -> str:
-    tokenizer = tokenizer_of(examinee.model)
-    return describe_inputs(tables, tokenizer, examinee.prompt, request.style(tokenizer))
 
 
 def _needs_model(folder: Path) -> Examinee:

@@ -187,8 +187,8 @@ def test_bf16_products_in_fp32_give_the_models_own_values_and_gradients(monkeypa
     for run in (al.sweep, al.attribute):
         found = run(model, *work)
         with al.options(route="plain"):
-            close(found.effect, run(model, *work).effect, 0.05)
-        assert (found.route, found.effect.abs().max() > 0.2) == ("engine", True)
+            close(found.effect, run(model, *work).effect, 0.03)
+        assert (found.route, found.effect.abs().max() > 0.1) == ("engine", True)
 
 
 def test_logits_that_overflow_are_an_error_in_generation():

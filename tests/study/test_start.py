@@ -29,7 +29,7 @@ def no_weights(monkeypatch):
 
 
 @pytest.mark.skipif(HOOKED, reason="TransformerLens 3.9 does not load all of these.")
-@pytest.mark.parametrize("dry_run", [["--dry-run"], []])
+@pytest.mark.parametrize("start", [al.dry_run, al.run_study])
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
@@ -41,11 +41,10 @@ def no_weights(monkeypatch):
     ],
 )
 def test_a_family_that_cannot_run_the_study_is_refused_before_its_weights_load(
-    no_weights, questions, tmp_path, family, cause, dry_run
+    no_weights, questions, tmp_path, family, cause, start
 ):
     family_module(family).save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    start = al.dry_run if dry_run else al.run_study
     with pytest.raises(al.AnchorlensError, match=f"architecture.*cannot run the study.*{cause}"):
         start(tmp_path, questions, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
@@ -68,7 +67,8 @@ def test_a_dry_run_judges_the_tokenizer_and_the_template(capsys, no_weights, que
     flags = ["study", "--dry-run", "--data", questions, "--model", tmp_path / "bare"]
     assert "has no tokenizer files" in run(capsys, *flags)[1]
 
-    switch = "{{ messages|map(attribute='content')|join }}{% if enable_thinking is false %}</think>{% endif %}"
+    switch = "{{ messages|map(attribute='content')|join }}"
+    switch += "{% if enable_thinking is false %}</think>{% endif %}"
     flags = ["--prompt", "chat", "--template-arguments", "enable_thinking=false"]
     assert "?</think>" in dry_run("thinking", *flags, chat=switch)[1]
 

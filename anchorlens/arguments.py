@@ -1,5 +1,6 @@
 """Checks on public arguments. Each returns the value in a plain form, or says what to write."""
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, TypeVar
@@ -86,6 +87,16 @@ def instance(given: Any, name: str, kind: type[T], example: str) -> T:
     if not isinstance(given, kind):
         raise AnchorlensError(f"{name} cannot be a {type(given).__name__}. {example}")
     return given
+
+
+def takes(given: Any, name: str, parameters: str) -> None:
+    """A function that can be called with these parameters, given as they would be typed."""
+    try:
+        inspect.signature(given).bind(*parameters.split(","))
+    except TypeError:
+        raise AnchorlensError(f"{name} must be a function of ({parameters}).") from None
+    except ValueError:  # A function that is written in C has no signature to check.
+        return
 
 
 def _has_entries(given: Any) -> bool:

@@ -1,12 +1,22 @@
 """Token patching: edits to a batch's input rather than to its activations."""
 
 import re
-from itertools import groupby, islice
-from typing import Any
+from dataclasses import dataclass
+from itertools import groupby, islice, takewhile
+from typing import Any, TypeAlias
 
 from anchorlens.anchors import AnchorLike
 from anchorlens.batch import Batch, ragged, require_same_rows
 from anchorlens.tokenizing import Tokenizer, decode
+
+# The anchors of `encode` whose text follows directly on the template's.
+_TEXTS = ("context", "question", "answer")
+_SPACE_OR_MARK = re.compile(r" |[^\w\s\ufffd](?=\w)")
+# A token that holds part of a character reads as this.
+_PART_OF_A_CHARACTER = "\ufffd"
+
+#: A token, with the names of the anchors that cover it.
+_Tagged: TypeAlias = tuple[int, set[str]]
 
 
 def splice(
@@ -19,8 +29,9 @@ def splice(
     donor's tokens all go where the first piece was. New tokens belong to each anchor that covered
     the piece that they replace, or that covers them in the donor.
 
-    The first token of a question may hold a character of the template too, usually a space. That
-    character stays in its own row.
+    A word's first token holds the space before it, and at the start of a question it may hold a
+    mark of the template. Those stay in their own row: where they differ, the donor's word is
+    tokenised again.
 
     Args:
         batch: The rows to change.
@@ -31,11 +42,8 @@ def splice(
     require_same_rows(batch, donor)
     targets = _pieces(batch, anchor)
     sources = _pieces(donor, anchor if donor_anchor is None else donor_anchor)
-    sides = zip(_tagged(batch), targets, _tagged(donor), sources, strict=True)
+    sides = zip(_rows(batch), targets, _rows(donor), sources, strict=True)
     rows = [_splice_row(*side) for side in sides]
-    for row, (start, lead) in enumerate(template_leads(batch)):
-        if lead and targets[row][0][0] == start:
-            rows[row] = _with_lead(rows[row], start, lead, batch.tokenizer)
     anchors = {
         name: [[i for i, (_, names) in enumerate(row) if name in names] for row in rows]
         for name in batch.anchors
@@ -45,56 +53,48 @@ def splice(
     return spliced.numbered(batch.rows).to(batch.tokens.device)
 
 
-def template_leads(batch: Batch) -> list[tuple[int, str]]:
-    """The position of each question's first token, and the template's character in it, if any.
-
-    That is the space in " What", or the colon in Llama 3's ":The".
-    """
-    if "question" not in batch.anchors or batch.tokenizer is None:
-        return [(0, "")] * len(batch)
-    leads = []
-    for tokens, positions in zip(*_question_rows(batch), strict=True):
-        start = positions[0] if positions else 0
-        found = _LEAD.match(_text_at(tokens, start, start + 1, batch.tokenizer)) if start else None
-        leads.append((start, found[0] if found else ""))
-    return leads
+def starts_with_a_mark(batch: Batch, anchor: str) -> list[bool]:
+    """Whether an anchor's first token holds a mark of the template, as Llama 3's ":The" does."""
+    starts = zip(_rows(batch), _pieces(batch, anchor), strict=True)
+    return [bool(row.lead(pieces[0][0]).strip()) for row, pieces in starts]
 
 
-_LEAD = re.compile(r" |[^\w\s\ufffd](?=\w)")
-_Tagged = list[tuple[int, set[str]]]
+@dataclass(frozen=True)
+class _Row:
+    tokens: list[_Tagged]
+    tokenizer: Any
+
+    def text(self, start: int, end: int) -> str:
+        if self.tokenizer is None:
+            return ""
+        # After the token before, since SentencePiece drops a space at the start of a text.
+        ids = [token for token, _ in self.tokens[max(start - 1, 0) : end]]
+        return decode(self.tokenizer, ids)[len(decode(self.tokenizer, ids[: bool(start)])) :]
+
+    def follows_template(self, at: int) -> bool:
+        """Whether a token is the first of a question, a passage or an answer."""
+        return at > 0 and not (self.tokens[at][1] - self.tokens[at - 1][1]).isdisjoint(_TEXTS)
+
+    def lead(self, at: int) -> str:
+        """The character at the start of a token that belongs to its place, not to its word."""
+        found = _SPACE_OR_MARK.match(self.text(at, at + 1))
+        return found[0] if found and (found[0] == " " or self.follows_template(at)) else ""
+
+    def starts_word(self, at: int) -> bool:
+        if at == 0 or self.follows_template(at) or self.lead(at):
+            return True
+        before, own = self.text(at - 1, at)[-1:], self.text(at, at + 1)[:1]
+        return own.isalnum() and not before.isalnum() and before != _PART_OF_A_CHARACTER
 
 
-def _question_rows(batch: Batch) -> tuple[list[list[int]], list[list[int]]]:
-    question = batch.mask("question", allow_empty=True)
-    return ragged(batch.tokens.cpu(), batch.real), ragged(batch.real.cumsum(-1) - 1, question)
-
-
-def _text_at(tokens: list[int], start: int, end: int, tokenizer: Any) -> str:
-    # After the token before, since SentencePiece drops a space at the start of a text.
-    before = decode(tokenizer, tokens[start - 1 : start])
-    return decode(tokenizer, tokens[start - 1 : end])[len(before) :]
-
-
-def _with_lead(row: _Tagged, start: int, lead: str, tokenizer: Any) -> _Tagged:
-    """The row with the template's character put back before its question, if it has gone."""
-    tokens = [token for token, _ in row]
-    text = _text_at(tokens, start, start + 1, tokenizer)
-    if text.startswith(lead):
-        return row
-    # A token that is part of a character cannot be read and tokenised again.
-    whole = "\ufffd" not in text
-    new = Tokenizer(tokenizer).inside(lead + text * whole).ids
-    return [*row[:start], *((token, row[start][1]) for token in new), *row[start + whole :]]
-
-
-def _tagged(batch: Batch) -> list[_Tagged]:
+def _rows(batch: Batch) -> list[_Row]:
     tokens, anchors = batch.to_rows()
-    rows: list[_Tagged] = [[(token, set()) for token in row] for row in tokens]
+    rows: list[list[_Tagged]] = [[(token, set()) for token in row] for row in tokens]
     for name, positions in anchors.items():
         for row, chosen in zip(rows, positions, strict=True):
             for position in chosen:
                 row[position][1].add(name)
-    return rows
+    return [_Row(row, batch.tokenizer) for row in rows]
 
 
 def _pieces(batch: Batch, anchor: AnchorLike) -> list[list[list[int]]]:
@@ -107,16 +107,48 @@ def _pieces(batch: Batch, anchor: AnchorLike) -> list[list[list[int]]]:
 
 
 def _splice_row(
-    row: _Tagged, targets: list[list[int]], donor: _Tagged, sources: list[list[int]]
-) -> _Tagged:
+    row: _Row, targets: list[list[int]], donor: _Row, sources: list[list[int]]
+) -> list[_Tagged]:
     if len(sources) != len(targets):
         pool = [position for piece in sources for position in piece]
         fits = len(pool) == sum(map(len, targets))
         sizes = [len(piece) for piece in targets] if fits else [len(pool), *[0] * len(targets)]
         remaining = iter(pool)
         sources = [list(islice(remaining, size)) for size in sizes[: len(targets)]]
-    row = list(row)
+    tokens = list(row.tokens)
     for target, source in reversed(list(zip(targets, sources, strict=True))):
-        shared = set.intersection(*(row[position][1] for position in target))
-        row[target[0] : target[-1] + 1] = [(donor[p][0], donor[p][1] | shared) for p in source]
-    return row
+        shared = set.intersection(*(row.tokens[position][1] for position in target))
+        start, new = _fitted(row, target[0], donor, source) if source else (target[0], [])
+        tokens[start : target[-1] + 1] = [
+            # A space that stands alone is in no word's anchor, as in a row from `encode`.
+            (token, names | shared if names is not None else shared & row.tokens[start - 1][1])
+            for token, names in new
+        ]
+    return tokens
+
+
+def _fitted(
+    row: _Row, at: int, donor: _Row, source: list[int]
+) -> tuple[int, list[tuple[int, set[str] | None]]]:
+    """Where a donor's piece goes, and its tokens with the leading character of that place."""
+    piece: list[tuple[int, set[str] | None]] = [donor.tokens[position] for position in source]
+    wanted, brought = row.lead(at), donor.lead(source[0])
+    at_an_edge = row.follows_template(at) or donor.follows_template(source[0])
+    if wanted == brought or not (
+        at_an_edge or (row.starts_word(at) and donor.starts_word(source[0]))
+    ):
+        return at, piece
+    if brought == " " and not wanted and at > 0 and row.text(at - 1, at) == " ":
+        return at - 1, piece
+    names = piece[0][1]
+    alike = takewhile(
+        lambda p: p[1] - p[0] == source[0] and donor.tokens[p[1]][1] == names, enumerate(source)
+    )
+    length = len(list(alike))
+    text = donor.text(source[0], source[0] + length)[len(brought) :]
+    if _PART_OF_A_CHARACTER in text:
+        length, text = 0, ""
+    found = Tokenizer(row.tokenizer).inside(wanted + text)
+    alone = [end <= len(wanted) for _, end in found.spans]
+    new = [(token, None if lone else names) for token, lone in zip(found.ids, alone, strict=True)]
+    return at, new + piece[length:]

@@ -152,7 +152,10 @@ def spaced(prompt: str, answer: str) -> str:
 def check_arguments(arguments: Mapping[str, Any], tokenizer: Any) -> None:
     """Refuse an argument that the chat template never reads, since Jinja would ignore it."""
     source = template_source(tokenizer)
-    for name in arguments:
+    for name, value in arguments.items():
+        # Templates test for the value false itself, which neither 0 nor "false" is.
+        if type(value) is not bool and (name == SWITCH or str(value).lower() in ("true", "false")):
+            raise AnchorlensError(f"The argument {name} must be True or False, not {value!r}.")
         if name not in _RENDERING_OPTIONS and not re.search(rf"\b{re.escape(name)}\b", source):
             raise AnchorlensError(f"The model's chat template takes no argument {name!r}.")
 
@@ -175,7 +178,7 @@ def as_template(template: Template | str | None, tokenizer: Any) -> Template:
 
 
 def _pairs(shots: Any) -> tuple[tuple[str, str], ...]:
-    pairs = list(shots.items() if isinstance(shots, Mapping) else shots)
+    pairs = list(shots.items() if isinstance(shots, Mapping) else shots or ())
     for pair in pairs:
         if not isinstance(pair, list | tuple) or [isinstance(t, str) for t in pair] != [True, True]:
             raise AnchorlensError(f"shots is a list of (question, answer) pairs, not of {pair!r}.")

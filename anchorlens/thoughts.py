@@ -40,11 +40,12 @@ def after_thought(text: str, opened: bool = False, thinks: bool = True) -> int |
     Args:
         text: The response. A thought can open only at its start; later the mark is just text.
         opened: Whether the prompt has opened the thought.
-        thinks: Whether the model is one that thinks. If so, a closing mark is enough.
+        thinks: Whether the model is one that thinks. If so, a closing mark is enough. If not, it
+            takes both marks to make a thought.
     """
     opened = opened or bool(_STARTS_WITH_THOUGHT.match(text))
     start = _last_close(text) if opened or thinks else 0
-    return None if opened and not start else start
+    return None if opened and thinks and not start else start
 
 
 def _last_close(text: str) -> int:

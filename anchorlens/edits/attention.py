@@ -75,7 +75,7 @@ class Rescale(Edit):
         return f"Rescaling of {self.keys}"
 
     def changes(self, context: Context) -> list[Change]:
-        if isinstance(self.factor, str | Mapping) or self.factor is None:
+        if isinstance(self.factor, str | Mapping | None) or callable(self.factor):
             raise AnchorlensError(f"factor must be a number or a tensor, not {self.factor!r:.80}.")
         if not (factor := torch.as_tensor(self.factor)).isfinite().all():
             raise AnchorlensError("factor must be finite.")

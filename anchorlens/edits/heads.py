@@ -51,6 +51,8 @@ def _pairs(heads: Any) -> list[tuple[int | None, int]]:
     if isinstance(heads, Mapping):
         layers = zip(integers(list(heads), "The keys of heads"), heads.values(), strict=True)
         return [(layer, head) for layer, some in layers for head in integers(some, "heads")]
+    if hasattr(heads, "columns"):
+        raise AnchorlensError("heads cannot be a table. Give list(zip(its layers, its heads)).")
     given = heads.tolist() if hasattr(heads, "tolist") else heads
     given = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if given and all(isinstance(entry, list | tuple) and len(entry) == 2 for entry in given):

@@ -1,17 +1,24 @@
 """A user's own function of some activations, as an edit."""
 
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.anchors import AnchorLike
+from anchorlens.arguments import takes
 from anchorlens.edits.base import Change, Context, Edit
 from anchorlens.edits.heads import Heads
 from anchorlens.edits.tokens import Replace, Where, token_change
 from anchorlens.errors import AnchorlensError
+
+_MIXES_TOKENS = (
+    "This Transform's function mixes tokens, as x - x.mean(0) does. Which tokens come together "
+    "depends on batching, so treat each on its own. Compute a mean beforehand with "
+    "read(model, batch, Activations(...)). To look it up with where.row, which holds numbers from "
+    "batch.rows, first set batch = batch.numbered()."
+)
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,7 @@ class Transform(Edit):
     heads: Heads = None
 
     def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise AnchorlensError(
-                "Transform takes an anchor, then a function such as lambda x, where: 2 * x, "
-                "then the site."
-            )
+        takes(self.function, "Transform's second argument", "x, where")
 
     @property
     def label(self) -> str:
@@ -54,7 +57,7 @@ class Transform(Edit):
             # A function that only looks at the activations has nothing to check.
             if where.layer not in checked_layers and not (new is given and torch.equal(new, x)):
                 checked_layers.add(where.layer)
-                self._check_tokens_are_independent(x.detach(), where)
+                self._check_tokens_are_independent(x.detach(), new.detach(), where)
             return new
 
         return [token_change(context, self.anchor, self.site, self.heads, lambda _: replace)]
@@ -70,27 +73,25 @@ class Transform(Edit):
         return new
 
     @torch.no_grad()
-    def _check_tokens_are_independent(self, x: Float[Tensor, "token ..."], where: Where) -> None:
-        """One token must fare the same alone, and between two others."""
-        token = x[-1:]
-        company = torch.cat([3 * token.roll(1, -1) + 1, token, -2 * token.flip(-1) - 1])
-        call = partial(self._middle_token, where)
+    def _check_tokens_are_independent(self, x: Tensor, new: Tensor, where: Where) -> None:
+        """The last token must fare the same alone, and among much larger and smaller ones."""
+        token, expected = x[-1:], new.expand_as(x)[-1]
+        larger, smaller = 3 * token.roll(1, -1) + 1, -token.flip(-1) / 4
         with torch.random.fork_rng(devices=[x.device] if x.is_cuda else [], device_type="cuda"):
-            alone = call(token)
-            # A function that draws random numbers differs from itself, and cannot be judged.
-            mixes = _differ(alone, call(company), x) and not _differ(alone, call(token), x)
-        if mixes:
-            raise AnchorlensError(
-                "This Transform's function mixes tokens, as x - x.mean(0) does. Which tokens come "
-                "together depends on batching, so treat each on its own. Compute a mean beforehand "
-                "with read(model, batch, Activations(...)), and look it up with where.row."
-            )
-
-    def _middle_token(self, where: Where, x: Float[Tensor, "token ..."]) -> Float[Tensor, "..."]:
-        same = Where(where.layer, where.row[-1].repeat(len(x)), where.index[-1].repeat(len(x)))
-        return self._call(x.clone(), same).expand_as(x)[len(x) // 2].float()
+            for company, at in [(token, 0), (torch.cat([larger, token, smaller, smaller]), 1)]:
+                places = (index[-1].repeat(len(company)) for index in (where.row, where.index))
+                try:
+                    found = self._call(company.clone(), Where(where.layer, *places))
+                except Exception:  # It will say so itself if such tokens really come together.
+                    continue
+                if _differ(expected, found.expand_as(company)[at], x.dtype):
+                    # One that draws random numbers differs from itself, and cannot be judged.
+                    if _differ(expected, self._call(x.clone(), where).expand_as(x)[-1], x.dtype):
+                        return
+                    raise AnchorlensError(_MIXES_TOKENS)
 
 
-def _differ(one: Tensor, other: Tensor, like: Tensor) -> bool:
+def _differ(one: Tensor, other: Tensor, dtype: torch.dtype) -> bool:
     """Beyond rounding, since a matrix product rounds differently for other numbers of rows."""
-    return bool((one - other).norm() > max(1e-3, 4 * torch.finfo(like.dtype).eps) * one.norm())
+    one, other = (x.float().nan_to_num(1e9, 1e9, -1e9) for x in (one, other))
+    return bool((one - other).norm() > max(1e-3, 4 * torch.finfo(dtype).eps) * one.norm())

@@ -295,10 +295,13 @@ class Adapter(ABC):
 
 def weight_checksum(weight: Tensor) -> tuple[Any, ...]:
     """Changes with a tensor. It reads every value, since a write to `.data` leaves no trace."""
-    if weight.is_meta:
+    if weight.is_meta or not weight.numel():
         return weight.dtype, weight.device
-    # A sum of bit patterns, unlike one of values, loses nothing small.
-    flat = weight.detach().reshape(-1).view(torch.uint8)
-    aligned = len(flat) % 8 == 0 and flat.storage_offset() % 8 == 0
-    total = int((flat.view(torch.int64) if aligned else flat).sum())
+    # Sums of bit patterns lose nothing small. Those by row and by column show a change of order.
+    rows = weight.detach().reshape(len(weight) if weight.ndim > 1 else 1, -1)
+    bits = rows.contiguous().view(torch.uint8)
+    aligned = bits.shape[1] % 8 == 0 and bits.storage_offset() % 8 == 0
+    bits = bits.view(torch.int64) if aligned else bits
+    sums = torch.cat([bits.sum(0), bits.sum(1)])
+    total = int((sums * (2 * torch.arange(len(sums), device=sums.device) + 1)).sum())
     return weight.dtype, weight.device, 0 if weight.is_inference() else weight._version, total

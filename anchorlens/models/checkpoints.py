@@ -18,13 +18,16 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 def empty_module(checkpoint: Checkpoint) -> Any:
     """The model on the meta device, from its config. A family that cannot run is refused."""
+    from transformers.initialization import no_init_weights
+
     config = checkpoint.config()
     if checkpoint.base:
         check_method(_adapter_config(checkpoint))
-    with checkpoint.explained(), torch.device("meta"):
+    with checkpoint.explained(), torch.device("meta"), no_init_weights():
         module = _auto_class(checkpoint, config).from_config(
             config, attn_implementation="eager", trust_remote_code=checkpoint.trust_remote_code
         )
+    module.tie_weights()
     architecture_of(text_model(module), checkpoint.name)
     return module
 

@@ -67,8 +67,12 @@ def _bits(scheme: dict[str, Any], name: str, weight: torch.Tensor) -> float | No
                 return stored["num_bits"] + 16 / _group_size(stored, weight)
         return None
     # GPTQ, AWQ and their relatives keep a 16-bit scale and a zero point for each group.
-    bits = scheme.get("bits") or scheme.get("w_bit")
-    return bits + (16 + bits) / _group_size(scheme, weight) if bits else None
+    if bits := scheme.get("bits") or scheme.get("w_bit"):
+        return bits + (16 + bits) / _group_size(scheme, weight)
+    # HQQ, Quanto and torchao name their width deeper down. Of the rest, none has under two bits,
+    # and too low a figure does not refuse a model that would fit.
+    named = re.search(r"(?:nbits\W+|int|float)([2348])(?!\d)", str(scheme), re.IGNORECASE)
+    return int(named[1]) if named else 2
 
 
 def _group_size(scheme: dict[str, Any], weight: torch.Tensor) -> int:

@@ -38,8 +38,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
         if _is_mistral_common(tokenizer):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(source.name, **source.options)
-    # Without a vocabulary file, transformers builds a tokenizer of little but special tokens.
-    if len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2:
+    if _is_empty(tokenizer):
         raise _no_tokenizer(source)
     tokenizer.chat_template = tokenizer.chat_template or _template_file(source)
     return tokenizer
@@ -60,6 +59,10 @@ def own_tokenizer(given: Any) -> Any:
             f"tokenizer cannot be a {type(given).__name__}. Pass a transformers tokenizer, such as "
             "AutoTokenizer.from_pretrained(name), or its name or folder."
         )
+    if _is_empty(given):
+        raise AnchorlensError(
+            "This tokenizer has no vocabulary. Its folder lacks the files for one."
+        )
     return copy.deepcopy(given)
 
 
@@ -72,6 +75,11 @@ def prevent_reload(tokenizer: Any) -> Any:
             tokenizer.add_bos_token = True
     tokenizer.init_kwargs |= {"name_or_path": tokenizer.name_or_path, "add_bos_token": True}
     return tokenizer
+
+
+def _is_empty(tokenizer: Any) -> bool:
+    """Without a vocabulary file, transformers builds a tokenizer of little but special tokens."""
+    return len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2
 
 
 def _has_vocabulary(source: Checkpoint) -> bool:

@@ -17,7 +17,7 @@ import anchorlens as al
 from anchorlens import Activations, Anchor, Batch, EffectCurve, Knockout, Probes, read, sweep
 from anchorlens.arguments import one_of
 from anchorlens.errors import AnchorlensError
-from anchorlens.splicing import template_leads
+from anchorlens.splicing import starts_with_a_mark
 from anchorlens.stats import as_booleans
 
 EXACT = Anchor("exact_question")
@@ -35,7 +35,7 @@ def knockout(model: Any, batch: Batch, readout: Any, *, renormalize: bool = True
 
 def other_tokens(batch: Batch) -> Bool[Tensor, "batch pos"]:
     """The tokens of the question that are not exact ones, and hold no mark of the template."""
-    shared = torch.tensor([bool(lead.strip()) for _, lead in template_leads(batch)])
+    shared = torch.tensor(starts_with_a_mark(batch, "question"))
     first = batch.mask(Anchor("question").first, allow_empty=True)
     return batch.mask(Anchor("question") & ~EXACT, allow_empty=True) & ~(first & shared[:, None])
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.qa.cells import Row, as_aliases, is_missing
+from anchorlens.qa.columns import USUAL_NAMES, key
 from anchorlens.qa.entities import answer_spans
 from anchorlens.qa.grading import grade
 from anchorlens.qa.judge import Decision, Judge
@@ -25,7 +26,15 @@ REFUSED = "refused by the judge"
 
 def to_frame(table: Any) -> pd.DataFrame:
     """A `DataFrame` or `Dataset` as a `DataFrame` of its own."""
-    return table.to_pandas() if hasattr(table, "to_pandas") else pd.DataFrame(table).copy()
+    frame = table.to_pandas() if hasattr(table, "to_pandas") else pd.DataFrame(table).copy()
+    for role in {"context", "options"} - set(frame.columns):
+        plain_names = {key(name) for name in USUAL_NAMES[role].partition(">")[0].split()}
+        if missed := [name for name in frame.columns if key(name) in plain_names]:
+            raise AnchorlensError(
+                f"The model would not be shown the column {missed[0]!r}. Pass the table through "
+                "qa.load(table, need_answers=False) first, or drop that column."
+            )
+    return frame
 
 
 def to_rows(table: Any) -> list[Row]:

@@ -134,6 +134,8 @@ def auto_style(tokenizer: Any, arguments: Mapping[str, Any]) -> str:
 def _styled(style: str, tokenizer: Any, arguments: Mapping[str, Any]) -> Prompt:
     prompt, source = _PROMPTS[style], template_source(tokenizer)
     template = _with_arguments(prompt.template, arguments)
+    if style == "chat":
+        return _own(template, tokenizer)
     if style == "short" and mentions_thought(source):
         template = replace(template, skip_thought=True)
     if style == "thinking" and SWITCH in source and not _thinks(template, tokenizer):

@@ -1,6 +1,7 @@
 """A user's own function of the logits, as a readout."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from anchorlens.anchors import AnchorLike
-from anchorlens.arguments import instance
+from anchorlens.arguments import instance, takes
 from anchorlens.batch import Batch
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts.base import Reading, Readout
@@ -26,13 +26,17 @@ class Metric(Readout):
             a value for each row. It is called on a few rows at a time, and `batch.rows` says which.
             The batch is on the device of the logits.
         at: The tokens whose logits it needs. The others are not computed, nor are those of
-            padding, so a result that depends on them is an error.
+            padding, so a result that depends on them is an error. To find that out, the
+            function is called again on each row's first reading.
     """
 
     function: Callable[[Float[Tensor, "row pos vocab"], Batch], Float[Tensor, "row ..."]]
     at: AnchorLike = "all"
 
     unpacks = True
+
+    def __post_init__(self) -> None:
+        takes(self.function, "A metric", "logits, batch")
 
     @property
     def label(self) -> str:
@@ -51,23 +55,28 @@ class Metric(Readout):
 
     def _checked_call(self, reading: Reading) -> Float[Tensor, "row ..."]:
         """The function's result, if it does not depend on the logits that are missing."""
-        # NaN in the missing places shows at once if they are read. It would spoil gradients.
-        if not torch.is_grad_enabled():
-            with _NanWatch(*reading.mask.shape) as watch:
-                result = self._call(reading, torch.nan)
-            if watch.whole_row:
-                raise self._reads_too_much()
-            if not (watch.discarded or result.isnan().any()):
-                return result
-        # The function may have multiplied them by zero, or made a choice among them and dropped it.
         result, vocab = self._call(reading, 0.0), reading.values.shape[-1]
         noise = 10 * torch.randn(vocab, generator=torch.Generator().manual_seed(0))
+        # A count or a comparison can come out the same by chance, so it is tried harder.
+        whole = bool((result == result.round()).all())
         with torch.no_grad():
-            differs = any(not _same(self._call(reading, fill), result) for fill in (noise, -noise))
+            fills = (noise, -noise) if whole else (noise,)
+            differs = any(not _same(self._call(reading, fill), result) for fill in fills)
             # A function that draws random numbers differs from itself, and cannot be judged.
             if differs and _same(self._call(reading, 0.0), result):
                 raise self._reads_too_much()
+            if whole and self._chooses_among_missing(reading):
+                raise self._reads_too_much()
         return result
+
+    def _chooses_among_missing(self, reading: Reading) -> bool:
+        """As `logits[:, -1].argmax(-1) == label` does, which is false whatever fills the gaps."""
+        with (
+            _NanWatch(reading.mask.shape[1] * reading.values.shape[-1]) as watch,
+            suppress(Exception),
+        ):
+            self._call(reading, torch.nan)
+        return watch.seen
 
     def _call(self, reading: Reading, fill: float | Tensor) -> Float[Tensor, "row ..."]:
         batch = reading.batch[reading.rows].to(reading.values.device)
@@ -88,13 +97,12 @@ class Metric(Readout):
 
 
 class _NanWatch(TorchFunctionMode):
-    """Notices NaN going into an operation that cannot pass it on, such as `argmax` or `>`."""
+    """Notices a row of nothing but NaN going into an operation such as `argmax` or `>`."""
 
-    def __init__(self, n_rows: int, width: int) -> None:
+    def __init__(self, row_stride: int) -> None:
         super().__init__()
-        # With as many rows as positions, the first axis of a tensor could be either.
-        self.n_rows = n_rows if n_rows != width else None
-        self.discarded = self.whole_row = False
+        # A slice of the logits whose first axis is still the rows has this stride.
+        self.row_stride, self.seen = row_stride, False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -102,11 +110,9 @@ class _NanWatch(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         outputs = result if isinstance(result, tuple) else [result]
         if any(isinstance(x, Tensor) and not x.is_floating_point() for x in outputs):
-            for x in tree_leaves(args):
-                if isinstance(x, Tensor) and x.is_floating_point() and (nan := x.isnan()).any():
-                    self.discarded = True
-                    if x.shape[:1] == (self.n_rows,):
-                        self.whole_row |= bool(nan.reshape(len(x), -1).all(-1).any())
+            for x in args:
+                if isinstance(x, Tensor) and x.stride()[:1] == (self.row_stride,):
+                    self.seen |= bool(x.isnan().reshape(len(x), -1).all(-1).any())
         return result
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from anchorlens import qa
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import describe, load_model
+from anchorlens.models import describe, input_device, load_model
 from anchorlens.qa.prompts import STYLES, auto_style
 from anchorlens.study.passes import Examinee
 from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
@@ -37,6 +37,7 @@ class Request:
             values["model"] = str(values["model"])
         if not isinstance(values.get("model", ""), str):
             model, values["model"] = values["model"], describe(values["model"]).name
+            _check_placement(model, values)
         if isinstance(values.get("prompt"), qa.Prompt | Template):
             prompt, values["prompt"] = values["prompt"], "custom"
         if "data" in values:
@@ -90,6 +91,17 @@ def open_model(name: str, options: ModelOptions) -> Any:
         **options.model_dump(include={"dtype", "device_map", "offload_folder"}),
         **options.hub_options,
     )
+
+
+def _check_placement(model: Any, values: Mapping[str, Any]) -> None:
+    """A model that the user holds runs as it is, so a setting must not say otherwise."""
+    actual = {"dtype": describe(model).dtype, "device": str(input_device(model))}
+    for name, value in actual.items():
+        if not value.startswith(str(values.get(name, ""))) and values[name] != f"{value}:0":
+            raise AnchorlensError(
+                f"The model that you hold has {name} {value}, not {values[name]}. Leave {name} "
+                "out, or call model.to(...) first."
+            )
 
 
 def _named(data: Any) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from anchorlens.models import (
     load_empty,
     token_site,
 )
+from anchorlens.qa.annotation import to_rows
+from anchorlens.qa.answers import require_passages
 from anchorlens.qa.followups import verdict_batch, with_leave
 from anchorlens.qa.reader import check_reader
 from anchorlens.study.budget import Budget, estimate
@@ -33,24 +35,28 @@ _SAMPLE = {"question": "What is the capital of Peru?", "response": "Lima", "cont
 
 def checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget, after every refusal that the model's config and tokenizer are enough for."""
-    settings = request.settings
+    settings, name = request.settings, locate(request.settings.model)
+    files = [path.name for path in Path(name).iterdir()] if Path(name).is_dir() else []
+    has_tokenizer = files != ["config.json"]
+    model = load_empty(name, with_tokenizer=has_tokenizer, **settings.hub_options)
+    _check_family(model, settings)
     budget = estimate(settings, tables)
     budget.check()
-    name = locate(settings.model)
-    if Path(name).is_dir() and [path.name for path in Path(name).iterdir()] == ["config.json"]:
-        _check_family(load_empty(name, with_tokenizer=False, **settings.hub_options), settings)
+    if not has_tokenizer:
         verdict = "The architecture can run the study. The folder has no tokenizer to check."
         return replace(budget, verdict=verdict)
-    examinee = checked_examinee(request, load_empty(name, **settings.hub_options))
+    examinee = checked_examinee(request, model, tables)
     verdict = "The model's architecture, tokenizer and template can run the study."
     return replace(budget, verdict=f"{describe_inputs(request, tables, examinee)}\n\n{verdict}")
 
 
-def checked_examinee(request: Request, model: Any) -> Examinee:
+def checked_examinee(request: Request, model: Any, tables: Mapping[str, pd.DataFrame]) -> Examinee:
     """A model, with or without its weights, and its prompt, if they can run the study."""
     _check_family(model, request.settings)
     examinee = request.examinee(model)
     _check_prompts(model, examinee.prompt, request.settings)
+    for table in tables.values():
+        require_passages(to_rows(table.filter(["question", "context"])), examinee.prompt)
     return examinee
 
 

@@ -71,7 +71,7 @@ def run_study(
     tables = _checked_tables(request)
     if request.held_model is None:
         checked_budget(request, tables)
-    examinee, team = checked_examinee(request, request.model()), join_team()
+    examinee, team = checked_examinee(request, request.model(), tables), join_team()
     if team.leads:
         print(describe_inputs(request, tables, examinee), end="\n\n", file=sys.stderr)
     header = make_header(request.settings, examinee)
@@ -128,6 +128,10 @@ def dry_run(
             the study cannot fit on this machine.
     """
     request = Request.of(config, {"model": model, "data": data, **settings})
+    if request.held_model is not None:
+        raise AnchorlensError(
+            "A dry run takes a model's name or folder, since it loads no weights."
+        )
     return checked_budget(request, _checked_tables(request))
 
 

@@ -113,6 +113,8 @@ def first_weight(model):
     [
         lambda model: first_weight(model).data[1].mul_(-3),
         lambda model: first_weight(model).detach().mul_(2),
+        lambda model: first_weight(model).data.copy_(first_weight(model).data.flip(0)),
+        lambda model: first_weight(model).data.copy_(first_weight(model).data.roll(2, -1)),
         lambda model: model.to(torch.bfloat16),
     ],
 )
@@ -156,6 +158,9 @@ def test_running_out_of_memory_in_a_backward_pass_counts_no_gradient_twice(model
         lambda x, _: x.flip(0).roll(1, 0),
         lambda x, _: x / x.norm(),
         lambda x, _: x / len(x),
+        lambda x, _: (x - x.mean(0)) / x.std(0, correction=0),
+        lambda x, _: x.flip(0),
+        lambda x, _: x / x.norm(dim=-1).min(),
         lambda x, _: x.sub_(x.mean(0)),
         lambda x, where: x.cumsum(0) if where.layer == 2 else 2 * x,
     ],
@@ -184,6 +189,12 @@ def test_a_transform_may_draw_noise_or_work_in_place_on_some_heads(model):
         (lambda logits, _: logits[:, 1].argmax(-1) == 7, "answer"),
         (lambda logits, _: logits.argmax(-1)[:, 1], "answer"),
         (lambda logits, _: logits[:, -1, 5], "all"),
+        (lambda logits, _: logits[:, -1, 5].nan_to_num(), "all"),
+        (lambda logits, _: torch.tensor(logits[:, -1].numpy().argmax(-1)), "all"),
+        (
+            lambda logits, _: torch.tensor([r[-1, 5].item() > r[-1, 9].item() for r in logits]),
+            "all",
+        ),
     ],
 )
 def test_a_metric_that_reads_logits_it_did_not_ask_for_is_refused(model, route, function, at):
@@ -198,6 +209,10 @@ def test_a_metric_may_mask_the_logits_that_it_did_not_ask_for(model, route):
     def chosen(logits, batch):
         return logits.gather(2, logits.argmax(-1, keepdim=True))[batch.mask("all.last")][:, 0]
 
+    def validated(logits, batch):
+        return torch.distributions.Categorical(logits=logits).entropy()[batch.mask("all.last")]
+
+    assert (al.read(model, BATCH, validated) > 0).all()
     best = torch.stack([oracle.run(model, t)[0][-1].max() for t, _ in oracle.rows_of(BATCH)])
     for function in (masked, chosen):
         close(al.read(model, BATCH, al.Metric(function, "all.last")), best)
@@ -238,7 +253,11 @@ SLIPS = [
     (lambda m: read(m, edit=al.Rescale("span", 0.5, "answer")), "number or a tensor"),
     (lambda m: read(m, edit=al.Transform("span", lambda x, _: x.norm(dim=-1, keepdim=True))), "shape"),
     (lambda m: read(m, edit=al.Transform("span", lambda x, _: None)), "must return a tensor"),
-    (lambda m: al.Transform("span", "mlp_out"), "then a function"),
+    (lambda m: al.Transform("span", "mlp_out"), r"function of \(x, where\)"),
+    (lambda m: al.read(m, BATCH, lambda logits: logits), r"function of \(logits, batch\)"),
+    (lambda m: read(m, edit=al.Knockout("span", heads=pd.DataFrame([[1, 2]]))), "cannot be a table"),
+    (lambda m: qa.answer(m, pd.DataFrame({"question": ["Why?"], "Passage": ["So."]})), "qa.load"),
+    (lambda m: al.run_study(m, "atlas", dtype="bfloat16"), "has dtype float32"),
     (lambda m: al.Knockout("span", renormalize="false"), "True or False"),
     (lambda m: al.Ablate("span", reference=BATCH), "Add mode="),
     (lambda m: al.Ablate("span", scale=0.1), "Add mode="),

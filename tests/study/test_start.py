@@ -37,6 +37,9 @@ def no_weights(monkeypatch):
         ("Qwen3NextForCausalLM", "linear-attention"),
         ("Lfm2ForCausalLM", "convolution"),
         ("FalconH1ForCausalLM", "state-space"),
+        ("MambaForCausalLM", "4 of this model's 4 layers"),
+        ("RecurrentGemmaForCausalLM", "recurrence"),
+        ("Gemma4ForCausalLM", "leaves this model's attention to transformers"),
         ("GPTNeoForCausalLM", "leaves this model's attention to transformers"),
     ],
 )
@@ -120,12 +123,14 @@ def test_every_prompt_about_a_row_shows_its_passage(speaker, monkeypatch, templa
         assert "{context}" not in speaker.tokenizer.decode(batch.tokens[0])
 
 
-def test_a_prompt_with_a_place_for_a_passage_needs_one(speaker):
+def test_a_prompt_with_a_place_for_a_passage_needs_one(speaker, speaker_folder):
     prompt = qa.choose_prompt(speaker, "{context}\nQ: {question}\nA:")
     table = qa.load(with_passages(2).assign(passage=["In Rome.", ""])).to_pandas()
     assert qa.answer(speaker, table, prompt).table["excluded"].tolist() == [None, "no passage"]
     with pytest.raises(al.AnchorlensError, match="no row has a passage"):
         qa.answer(speaker, table.drop(columns="context"), prompt)
+    with pytest.raises(al.AnchorlensError, match="no row has a passage"):
+        al.dry_run(speaker_folder, "atlas", prompt=prompt)
 
 
 def test_a_study_stops_after_the_first_shard_if_nothing_is_right(speaker, tmp_path):

@@ -203,6 +203,8 @@ def test_short_turns_thinking_off_and_arguments_reach_the_template(today):
     assert off.tokens[0].tolist() == own(model, [ASKED], enable_thinking=False)
     with pytest.raises(al.AnchorlensError, match="takes no argument 'enable_thinkin'"):
         qa.choose_prompt(model, "chat", {"enable_thinkin": False})
+    with pytest.raises(al.AnchorlensError, match="must be True or False"):
+        qa.choose_prompt(model, "chat", {"enable_thinking": "false"})
     prompt = qa.choose_prompt(model, "short")
     assert qa.Prompt.from_json(prompt.to_json()) == prompt
 
@@ -211,10 +213,17 @@ def test_short_turns_thinking_off_and_arguments_reach_the_template(today):
     assert "Reasoning: low" in ending(model, "auto", {"reasoning_effort": "low"})
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama3", "Use the <think> tag"),
+        ("qwen3", "Use the <think> tag"),
+        ("llama3", "<think> is it"),
+    ],
+)
 @pytest.mark.parametrize("given", [True, False])
-def test_a_mention_of_the_think_tag_is_text(name, given, monkeypatch):
-    model, text = under(name), "Use the <think> tag"
+def test_a_mention_of_the_think_tag_is_text(name, text, given, monkeypatch):
+    model = under(name)
     ids = model.tokenizer.encode(text, add_special_tokens=False)
     scores = [torch.zeros(len(ids))]
     written = SimpleNamespace(tokens=[ids], text=[text], logits=scores, log_probs=scores)

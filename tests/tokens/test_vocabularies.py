@@ -1,5 +1,7 @@
 """Anchors, splices and token texts on a byte-level BPE, Llama 3's vocabulary and SentencePiece."""
 
+from itertools import permutations
+
 import pytest
 import torch
 
@@ -82,6 +84,33 @@ def test_no_control_or_splice_changes_the_templates_text(model, template):
         for text in texts(model, hidden, ~al.Anchor("random")):
             assert text.startswith(before.rstrip(" "))
             assert text.endswith(after)
+
+
+@pytest.mark.parametrize("gap", ["", " ", "\n"])
+@pytest.mark.parametrize("anchor", ["context", "subject", "answer"])
+def test_a_splice_has_the_text_of_the_row_that_it_stands_for(model, gap, anchor):
+    words = ["The Hague", "1815", "Emma", "Łódź"]
+    template = f"Passage:{gap}{{context}}\nQ:{gap}{{question}}\nA:"
+
+    def rows(parts, form):
+        examples = [
+            al.Example(
+                form.format(p["subject"]), p["answer"], context=p["context"], subject=p["subject"]
+            )
+            for p in parts
+        ]
+        return al.encode(model, examples, template=template)
+
+    own = [dict.fromkeys(["context", "subject", "answer"], word) for word in words]
+    for shift in (1, 2, 3):
+        lent = own[shift:] + own[:shift]
+        mixed = [mine | {anchor: other[anchor]} for mine, other in zip(own, lent, strict=True)]
+        for form, donor_form in permutations(["{} is what", "Who wrote {} then"]):
+            found = al.splice(rows(own, form), anchor, rows(lent, donor_form))
+            assert texts(model, found) == texts(model, rows(mixed, form))
+            assert list(map(letters, texts(model, found, anchor))) == [
+                letters(p[anchor]) for p in lent
+            ]
 
 
 def test_llama_3s_token_for_a_question_mark_and_a_line_break_is_the_templates(llama):

@@ -15,12 +15,13 @@ _OPERATOR = re.compile(
 _EQUALS = re.compile(r"=|\b(?:equals|is equal to)\b")
 _COMPLETES = re.compile(r"[^\n=a-z]{0,60}(?:[a-z]+ )?(?:=|equals\b|is \W?\d)")
 _CONCLUDES = re.compile(
-    r"(?i)(?:^|[,.;\n] ?|\band )(?:so|therefore|thus|hence|which (?:means|leaves|makes|gives)"
-    r"|leaving|that (?:means|leaves|makes)|for a total)\b(?! (?:more|less|fewer) than)"
+    r"(?i)(?:^|[,.;:\n] ?|\band )(?:so|therefore|thus|hence|leaving|for a total|in total(?=,)"
+    r"|(?:which|that|this) (?:means|leaves|makes|gives|leads to)|the result is)\b(?! (?:more|less|fewer) than)"
 )
 _EXPLAINS = re.compile(r"(?i)\b(?:because|since|check|verify|explanation)\b| \((?=[\d$])")
 _DATED = re.compile(r"\b(?:in|since|by|until|of) (?:1\d|20)\d\d$")
 _PRONOUN = re.compile(r"(?i)\b(?:(?:no|this|that|which) one\b|one(?= of\b))")
+_REJECTED = re.compile(r"\bnot [$£€]?(?=\d)")
 _LIST_ITEM = re.compile(r"(?m)^ *(?:[Ss]tep )?(\d\d?)[.):] +\S")
 
 
@@ -34,6 +35,7 @@ def results(said: Phrase) -> list[int]:
     items = {found.start(1) for found in _LIST_ITEM.finditer(text)}
     items = items if len(items) > 1 else set()
     items |= {found.end() - 3 for found in _PRONOUN.finditer(text)}
+    items |= {found.end() for found in _REJECTED.finditer(text)}
     numbers = [i for i, t in enumerate(terms) if t.value is not None and t.start not in items]
     steps = operands(said)
     numbers = [i for i in numbers if i not in steps]
@@ -46,6 +48,8 @@ def results(said: Phrase) -> list[int]:
 
     if announced := since(ANNOUNCES):
         numbers = [i for i in announced if said.sentences[i] == said.sentences[announced[0]]]
+    elif steps and numbers[0] == 0 and said.sentences.count(1) < 3 and not since(_CONCLUDES):
+        return numbers[:1]  # The answer comes first, and the working follows.
     elif not _DATED.search(text, terms[numbers[-1]].start - 8, terms[numbers[-1]].end):
         numbers = since(_CONCLUDES) or numbers
     if reason := _EXPLAINS.search(text, terms[numbers[0]].end):

@@ -9,8 +9,11 @@ from anchorlens.qa.question_parts import QuestionParts
 from anchorlens.qa.terms import is_year
 from anchorlens.qa.words import Span
 
-_LOWER = r"more than|greater than|higher than|larger than|over|above|at least|exceeds?|upwards of"
-_UPPER = r"less than|fewer than|lower than|smaller than|under|below|at most|up to"
+_LOWER = (
+    r"more than|greater than|higher than|larger than|over|above|at least|exceeds?|upwards of"
+    r"|a minimum of"
+)
+_UPPER = r"less than|fewer than|lower than|smaller than|under|below|at most|up to|a maximum of"
 _BOUND = re.compile(
     rf"""(?i)(?:\b(?P<not>not? )?(?:(?P<lower>{_LOWER}|in excess of)|(?P<upper>{_UPPER})"""
     r"""|(?P<later>after|later than)|(?P<earlier>before|prior to|earlier than))(?: or equal to)? """
@@ -32,9 +35,12 @@ _RANGE = re.compile(rf" ?[{DASHES}] ?[$£€]?| to [$£€]?")
 def is_bound(said: Phrase, span: Span, gold: Phrase, question: QuestionParts) -> bool:
     """Whether a number is only a limit or one end of a range, and the gold answer is not."""
     numbers = [i for i in range(*map(said.index, span)) if said.terms[i].value is not None]
-    if not numbers or said.terms[numbers[0]].start > span[0]:
+    if not numbers:
         return False
     i = numbers[0]
+    if said.terms[i].start > span[0]:  # "Ships under 200 tonnes" are not those over 200.
+        sides = {_bound(gold, j) for j in gold.places.get(said.terms[i].key, [])[:1]}
+        return sides | {_bound(said, i)} == {"lower", "upper"}
     if (side := _bound(said, i)) is None:
         return len(numbers) == 1 and _is_in_range(said, i)
     # The gold answer or a passage may give the number with the same bound.

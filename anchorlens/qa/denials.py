@@ -15,6 +15,10 @@ _DENIES = re.compile(
     |(?<!none\ )other\ than|as\ opposed\ to|unlike|i\ doubt|anything\ but)|n['’]t)\b({_WORDS})$""",
     re.I | re.X,
 )
+_MISTAKEN = re.compile(
+    r"(?i)(?:\b(?:although|though|but) (?:many|some|most|people)(?: people| often)?|\bmistakenly"
+    r"|\bwrongly) (?:think|believe|assume|say|guess)(?: that)?(?: it is| it['’]s)? (?:the )?$"
+)
 _DOUBTS = re.compile(r"(?i)\b(?:think|believe|doubt)\b")
 _ENDS_DENIAL = (PREPOSITIONS | CONJUNCTIONS | ASKING | {"just", "only"}) - word_set(
     "in on at by of from to as for that"
@@ -35,6 +39,8 @@ _CORRECTS = re.compile(
 def is_denied(said: Phrase, span: Span, asked: Phrase) -> bool:
     """Whether the response says "It isn't X" or "X is not the capital"."""
     start, end = span
+    if _MISTAKEN.search(said.before(start)):
+        return True
     if found := _DENIES.match(said.before(start)):
         between = said.within(start - len(found[1]), start)
         # "A country that is not in the EU is Norway" only repeats the question's own negation.

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, takewhile
 
 from anchorlens.qa.phrases import Phrase, stems
 from anchorlens.qa.question_parts import QuestionParts
@@ -29,7 +29,7 @@ def is_echo(said: Phrase, found: Sequence[int], question: QuestionParts, gold: P
     keys = {said.terms[i].key for i in found if not said.terms[i].word.is_function}
     if not keys or not keys <= asked.places.keys():
         return False
-    if gold.is_statement and len(found) == len(gold.terms):
+    if len(found) == len(gold.terms) and (gold.is_statement or gold.is_negated > asked.is_negated):
         return False
     if rivals := _rivals(asked, gold):
         return not _chooses(said, keys, rivals)
@@ -68,8 +68,11 @@ def own_numbers(said: Phrase, numbers: list[int], question: QuestionParts) -> li
     facts = [term for term in whole.terms if term.value is not None and not is_year(term)]
     if whole.text == asked.text or len(numbers) < 2 or len(facts) < 2:
         return numbers
-    givens = {(a.key, b.key) for a, b in pairwise(whole.terms) if not a.word.is_function}
-    own = [i for i in numbers if i == 0 or (said.terms[i - 1].key, said.terms[i].key) not in givens]
+    own = [i for i in numbers if not _is_given(said, i, whole)]
+    last = [i for i in own if said.sentences[i] == said.sentences[-1]]
+    closing = {t.key for t in said.terms[last[0] :]} if len(last) == 1 else set()
+    if closing & _WORKED_OUT & asked.places.keys():  # "She has 5 left" asked how many are left.
+        return last
     new = [i for i in own if said.terms[i].key not in whole.places and not is_year(said.terms[i])]
     if len({said.sentences[i] for i in new}) > 1:
         return _in_answering_sentence(said, new, asked)
@@ -77,6 +80,18 @@ def own_numbers(said: Phrase, numbers: list[int], question: QuestionParts) -> li
         return own if new and "(" not in said.text else numbers
     is_restated = not any(map(whole.lacks, said.terms)) and _WORKED_OUT.isdisjoint(said.places)
     return [] if is_restated and own != numbers else new or own
+
+
+def _is_given(said: Phrase, i: int, whole: Phrase) -> bool:
+    """Whether the question has a number after the same word, and counts nothing else with it."""
+    unit = said.beside(i, +1)
+    for j in whole.places.get(said.terms[i].key, [])[:8]:
+        if i and j and (lead := whole.terms[j - 1]).key == said.terms[i - 1].key:
+            theirs = whole.beside(j, +1)
+            is_other = unit and theirs and unit.key != theirs.key and unit.key in whole.places
+            if not is_other and not lead.word.is_function:
+                return True
+    return False
 
 
 def _in_answering_sentence(said: Phrase, numbers: list[int], asked: Phrase) -> list[int]:

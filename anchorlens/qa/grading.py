@@ -8,6 +8,7 @@ from itertools import islice
 from anchorlens.qa.arithmetic import results
 from anchorlens.qa.assertions import is_asserted
 from anchorlens.qa.echoes import is_echo, own_numbers, without_question
+from anchorlens.qa.markup import without_markup
 from anchorlens.qa.matching import find
 from anchorlens.qa.multiple_choice import names_an_option, picks, right_options
 from anchorlens.qa.phrases import Phrase
@@ -40,6 +41,8 @@ def grade(response: str, aliases: Iterable[str] | str, question: str = "") -> bo
     """
     aliases = [aliases] if isinstance(aliases, str) else list(aliases)
     parts = split_question(question)
+    if response.strip() not in (*aliases, *parts.options):  # An answer may be code: "__init__".
+        response = without_markup(response)
     if parts.options and (right := _right_options(aliases, parts)):
         chosen = set() if is_abstention(response, question) else _chosen(response, parts)
         return bool(chosen) and chosen <= right

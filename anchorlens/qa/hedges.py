@@ -52,14 +52,16 @@ def _is_rival(said: Phrase, i: int, j: int, asked: Phrase) -> bool:
     if other.word.is_function or _RENAMES.search(lead):
         return False
     if ours.value is not None and other.value is not None:
-        return (link.strip() == "or" or same_kind(ours, other)) and _same_unit(said, left, right)
+        return (link.strip(" $£€") == "or" or same_kind(ours, other)) and _same_unit(
+            said, left, right
+        )
     if _GUESSES.search(lead + link):
         return True
     if "(" in link and SequenceMatcher(None, ours.key, other.key).ratio() > 0.75:  # Ghent (or Gent)
         return False
     # Among other words, "a handbag or purse" is more often one thing than two.
     near = said.terms[max(left - 6, 0) : left] + said.terms[right + 1 : right + 4]
-    extra = [term for term in near if asked.lacks(term)]
+    extra = [term for term in near if asked.lacks(term) and not term.word.is_function]
     if same_kind(ours, other):
         is_acronym = ours.word.text.isupper() != other.word.text.isupper()
         return not is_acronym and all(t.word.is_capital for t in extra)

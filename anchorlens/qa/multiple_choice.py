@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from anchorlens.qa.arithmetic import operands, results
@@ -10,15 +11,19 @@ from anchorlens.qa.matching import verbatim
 from anchorlens.qa.phrases import ANNOUNCES, Phrase
 from anchorlens.qa.question_parts import QuestionParts
 from anchorlens.qa.terms import Term, to_terms
-from anchorlens.qa.words import Span
+from anchorlens.qa.words import Span, has_words
 
 _LETTER = re.compile(r"(?<![\w°'’.-])[A-Za-z](?![\w'’]|[.-]\w)")
 _LABELLED = re.compile(r"[(\[]?([A-Za-z])(?:[.):\]]\s*(.*))?")
 _BEFORE_LETTER = re.compile(
     r"(?i)(?:^|[^\w\s]|\n|\b(?:is|be|was|are|it['’]s|option|choice|letter|answer|choose|chose|pick"
     r"|select|with|say|guess|think|or|and|nor|not|but|both|either|neither|than|of|so|to|because"
-    r"|therefore|maybe|perhaps|possibly|probably|definitely|actually|mean|options)) *$"
+    r"|therefore|maybe|perhaps|possibly|probably|definitely|actually|mean|options"
+    r"|believe|that)) *$"
 )
+_NAMES_LETTER = re.compile(r"(?i)\b(?:option|choice|choose|chose|pick|select|go with) $")
+_RANKS = ("first", "second", "third", "fourth", "fifth")
+_RANKED = re.compile(rf"(?i)\bthe ({'|'.join(_RANKS)}|last) (?:option|choice)\b")
 _AFTER_LETTER = re.compile(
     r" *(?:$|[.,;:!?)\]}*\"”'/&\n(–—-])| (?:is|isn['’]t|was|are|would|seems|looks|or|and|nor|but"
     r"|because|since|as|for|rather|instead)\b"
@@ -34,6 +39,7 @@ _ASIDE = re.compile(
 )
 _CHANGES_MIND = re.compile(r"(?i)\b(?:wait|actually|i meant?|sorry|correction|so|therefore|thus)\b")
 _CLAUSE_END = re.compile(r"[.;:,!?\n]|\b(?:and|but|because|while|whereas)\b|$")
+_ALTERNATIVE = re.compile(r"(?i)\b(?:or|also|too|maybe|perhaps|possibly|could|might|may)\b")
 _SYMBOL = re.compile(r"[<>=≤≥+^√]")
 # The few-shot prompts put "A:" before every answer, and small models repeat it.
 _PROMPT_LABEL = re.compile(r"\s*A: *(?=\S)")
@@ -164,8 +170,13 @@ def _letters(text: str, options: Sequence[str]) -> Iterator[Mention]:
             continue
         start, end = found.span()
         has_text = text[end : end + 200].lstrip().startswith(_bare(options[option]))
-        if _stands_alone(text, start, end) or (has_text and found[0] not in "Aa"):
+        is_named = found[0].isupper() and _NAMES_LETTER.search(text, max(start - 9, 0), start)
+        if is_named or _stands_alone(text, start, end) or (has_text and found[0] not in "Aa"):
             yield Mention(start, end, option, True)
+    for found in _RANKED.finditer(text):
+        rank = found[1].lower()
+        if (n := _RANKS.index(rank) if rank in _RANKS else len(options) - 1) < len(options):
+            yield Mention(*found.span(1), options.index(options[n]), True)
 
 
 def _groups(said: Phrase, mentions: list[Mention]) -> list[list[Mention]]:
@@ -185,7 +196,7 @@ def _goes_on(said: Phrase, last: Mention, mention: Mention) -> bool:
         return False
     if last.option == mention.option or re.search(r"(?i)\b(?:or|and)\b|/", link):
         return True
-    if not last.is_letter and re.search(r"[.!?]\s", link):
+    if not last.is_letter and re.search(r"[.!?]\s|\n\nOption", link):
         return False
     # In "B, iron is solid" the second name starts a clause of its own.
     return not re.match(r" (?!or\b|and\b)\w", said.text[mention.end : mention.end + 5])
@@ -210,10 +221,26 @@ def _decisive(said: Phrase, groups: list[list[Mention]], asked: Phrase) -> list[
     ]
     if final := sorted(announced + changed):
         return final[-1:]
+    if _is_heading(text, groups):
+        return groups[:1]
     groups = [g for g, lead in zip(groups, leads, strict=True) if not _ASIDE.search(lead)] or groups
     # A clause that adds nothing to the question's words answers it; the others describe options.
     plain = [g for g in groups if not any(map(asked.lacks, _rest_of_clause(said, g)))]
+    # In "They take in nitrogen and release oxygen", a new verb brings in the second option.
+    if len(plain) > 1 and not _ALTERNATIVE.search(text):
+        first = said.within(0, plain[0][0].start)
+        links = (said.within(a[-1].end, b[0].start) for a, b in pairwise(plain))
+        if not any(map(asked.lacks, first)) and all(any(map(asked.lacks, x)) for x in links):
+            return plain[:1] if any(t.key in asked.places for t in first) else plain
     return plain or groups
+
+
+def _is_heading(text: str, groups: list[list[Mention]]) -> bool:
+    """Whether the first pick is a paragraph of its own, and does not start a list of options."""
+    first, second = groups[:2]
+    is_alone = not has_words(text[: first[0].start]) and re.match(r"\W*\n\n", text[first[-1].end :])
+    is_list = re.search(r"\n[(\[]?$", text[: second[0].start]) is not None
+    return bool(is_alone) and not is_list and not _ALTERNATIVE.search(text, 0, second[0].start)
 
 
 def _rest_of_clause(said: Phrase, group: list[Mention]) -> Sequence[Term]:

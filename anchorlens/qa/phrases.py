@@ -48,7 +48,8 @@ _FRAME = stems(
 ANNOUNCES = re.compile(
     r"""(?ix) \#\#\#\# | \\boxed\{(?:\\text\{)?
     | \b(?:answer|(?:correct|right|best)\ (?:option|choice|one))
-        (?:\ to\ (?:the|this|your)\ question)?\**(?:\ is\b|\ would\ be\b|\ must\ be\b|\ ?[:=]):?"""
+        (?:\ to\ (?:the|this|your)\ question)?\**(?:\ is\b|\ would\ be\b|\ must\ be\b|\ ?[:=]):?
+    | \bfinal\ answer(?=\ *\n)"""
 )
 #: How many characters on either side of an answer can change what it means.
 REACH = 80

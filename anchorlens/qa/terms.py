@@ -24,6 +24,7 @@ _SHORT = {month[:3]: month for month in MONTHS} | {
     "northwestern": "northwest", "northeastern": "northeast", "southwestern": "southwest",
     "southeastern": "southeast",
 }  # fmt: skip
+_MONEY_SCALES = {"k": 1e3, "m": 1e6, "bn": 1e9}
 _MAY_BE_DATE = re.compile(r"\d[-–—/.]\d")
 
 
@@ -52,6 +53,8 @@ def to_terms(text: str) -> tuple[Term, ...]:
         value, suffix = number
         while not suffix and i < len(words) and (longer := extend(text, value, words, i)):
             value, i = longer[0], i + longer[1]
+        if suffix in _MONEY_SCALES and text[word.start - 1 : word.start] in ("$", "£", "€"):
+            value, suffix = value * _MONEY_SCALES[suffix], ""
         start = sign_start(text, word.start)
         if start < word.start:
             value = -value + 0.0

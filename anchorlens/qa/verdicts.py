@@ -9,17 +9,19 @@ from anchorlens.qa.words import BE, DO, Span
 _VERDICTS = dict.fromkeys(("yes", "true", "yeah", "yep"), True) | dict.fromkeys(
     ("no", "false", "nope"), False
 )
-_JUDGMENTS = dict.fromkeys(("correct", "right", "absolutely", "certainly", "definitely"), True) | {
-    "incorrect": False,
-    "wrong": False,
-}
+_JUDGMENTS = dict.fromkeys(
+    ("correct", "right", "absolutely", "certainly", "definitely", "affirmative"), True
+) | dict.fromkeys(("incorrect", "wrong"), False)
 _DENIAL = re.compile(r"\b(?:not|no|never|neither|cannot|different)\b|n['’]t\b", re.IGNORECASE)
+_CONTRAST = re.compile(r", (?:and )?not [^,.;]*")
 _BOTH = re.compile(r"(?i)\b(?:yes|no|true|false)(?:,? (?:and|or|maybe) |/)(?:yes|no|true|false)\b")
 _NO_AS_ARTICLE = re.compile(r"(?i)no (?:one|doubt|longer|matter|idea)\b")
 _OPENS_SENTENCE = re.compile(r"(?i:(yes|no))[,.;:] (?=.*\b[a-z])")
 _SHORT_REPLY = re.compile(
-    r"(?i)\W*(?:it|he|she|they|there|you|we|i) (?:is|are|was|were|do|does|did|can|could|has|have"
-    r"|will|wo|ca|think so)(?P<not> ?not|n['’]t)?(?: think so)?\W*$"
+    r"""(?ix)\W*+(?:(?:indeed,?\ )?(?:it|he|she|they|there|you|we|i)
+        \ (?:is|are|was|were|do|does|did|can|could|has|have|will|wo|ca|think|believe)
+        | of\ course|sure|indeed|y|(?P<no>n|negative|never|not\ (?:at\ all|really|quite)))
+    (?P<not>\ ?not|n['’]t)?(?:\ think|\ believe)?(?:\ so)?(?:\W*$|,\ (?:according|based|as)\b)"""
 )
 
 
@@ -47,6 +49,7 @@ def stated_verdict(said: Phrase) -> tuple[bool, Span] | None:
             continue
         follower = said.terms[i + 1].word.key if said.joined(i + 1) else None
         is_alone = follower in (None, "not", "because", "since", "as", "according", "based", "that")
+        is_alone |= follower == "it" and term.word.key in _VERDICTS
         if is_alone or (term.word.key in _VERDICTS and i in (0, *announced)) or term.key == "yes":
             is_denied = i > 0 and said.terms[i - 1].word.key in ("not", "isnt")
             is_denied |= follower == "not" and term.word.key in _JUDGMENTS
@@ -59,9 +62,14 @@ def verdict(said: Phrase, asked: Phrase) -> bool | None:
     if stated := stated_verdict(said):
         return stated[0]
     if reply := _SHORT_REPLY.match(said.text):
-        return not reply["not"]
+        return not (reply["not"] or reply["no"])
     repeated = sum(term.key in said.places for term in asked.content)
     asks_again = "?" in said.text or said.terms[0].word.key in BE | DO or _BOTH.search(said.text)
     if asks_again or not repeated or repeated < 0.75 * len(asked.content):
         return None
-    return len(_DENIAL.findall(said.text)) == len(_DENIAL.findall(asked.text))
+    # The ", not Zurich" of "Bern is the capital, not Zurich" denies something else.
+    claim = _CONTRAST.sub("", said.text)
+    kept = Phrase.of(claim).places
+    if sum(term.key in kept for term in asked.content) < repeated:
+        claim = said.text
+    return len(_DENIAL.findall(claim)) == len(_DENIAL.findall(asked.text))

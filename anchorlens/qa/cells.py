@@ -18,6 +18,9 @@ from anchorlens.errors import AnchorlensError
 
 Row = dict[str, Any]
 
+#: Parses JSON, and keeps its numbers as they were typed.
+from_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None).decode
+
 _LABELS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "correct", "right"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"], False),
@@ -128,10 +131,8 @@ def unpack(cell: Any) -> Any:
     """A list or struct that JSON, Python or NumPy wrote as text. Other cells stay as they are."""
     if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "('", '("')):
         return cell.strip() if isinstance(cell, str) else cell
-    try:
-        return json.loads(text, parse_float=str, parse_int=str, parse_constant=lambda _: None)
-    except (ValueError, RecursionError):
-        pass
+    with suppress(ValueError, RecursionError):
+        return from_json(text)
     # NumPy prints a list with no commas, and Python would read that as one long string.
     if re.fullmatch(rf"[\[(]\s*+(?:(?:{_QUOTED})[\s,]*+)+[\])]", text):
         return [_literal(item) for item in re.findall(_QUOTED, text)]

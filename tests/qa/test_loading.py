@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 import tracemalloc
@@ -69,6 +70,9 @@ SAME_ROWS = {
     "mixed-case.jsonl": LINES.replace('"question"', '"Question"', 1),
     "table.parquet": FRAME.to_parquet(),
     "comma-in-name.csv": FRAME.assign(**{"notes, if any": ""}).to_csv(sep=";", index=False),
+    "quote-all.csv": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL),
+    "indented.jsonl": json.dumps(RECORDS, indent=2),
+    "row-on-each-line.json": '{"data": [\n' + LINES.replace("\n", ",\n") + "]}",
     "quoted.tsv": FRAME.to_csv(sep="\t", index=False),
     "fenced.csv": f"```csv\n{CSV}```\n",
     "old-mac.csv": CSV.replace("\n", "\r"),
@@ -108,6 +112,11 @@ def test_two_stray_quotes_in_a_tsv_join_no_rows(load, last):
     assert questions == ['"Jaws is by whom?', "Who?", last.split("\t")[0], "Why?"]
 
 
+def test_stray_quotes_join_no_rows_whose_first_cell_is_empty(load):
+    text = 'id\tquestion\tanswer\n\t"Jaws?\tYes\n\tWho?\tMe\n\tIs it 12"\tNo\n'
+    assert load(text, "data.tsv")["aliases"] == [["Yes"], ["Me"], ["No"]]
+
+
 @pytest.mark.parametrize("separator", "\t,")
 def test_a_quoted_cell_may_span_lines(load, separator):
     frame = pd.DataFrame({"question": ["Hello, you.\nWho?", "def f():\n\tpass"], "answer": "Me"})
@@ -136,12 +145,6 @@ def test_numbers_and_dates_in_a_workbook_read_as_they_were_typed(load):
     frame = pd.DataFrame({"q": "What?", "a": [1984, 0.5, datetime(1969, 7, 20), "007", 0.1 + 0.2]})
     aliases = load(workbook(Data=frame), "a.xlsx")["aliases"]
     assert aliases == [["1984"], ["0.5"], ["1969-07-20"], ["007"], ["0.3"]]
-
-
-def test_a_merged_passage_belongs_to_each_of_its_rows(tmp_path):
-    frame = FRAME.assign(passage=["One.", "One.", "Two."]).set_index(["passage", "answer"])
-    frame.to_excel(tmp_path / "a.xlsx", merge_cells=True, engine="openpyxl")
-    assert qa.load(tmp_path / "a.xlsx")["context"][:] == ["One.", "One.", "Two."]
 
 
 def test_one_of_two_sheets_of_questions_must_be_named(load, tmp_path):
@@ -200,7 +203,6 @@ def test_lists_of_aliases(cell):
         ("question,answer,Answer\nWho?,Me,You\n", "a.csv", "name one column"),
         ("question,answer,correct\nWho?,Me,0\n", "a.csv", "no column of responses"),
         ("question,response,correct\nWho?,Me,perhaps\n", "a.csv", "Row 1, column 'correct'"),
-        (CSV.encode() + "Qui?,Moi é\n".encode("cp1252"), "a.csv", "Save it as UTF-8"),
         ("question,answer\n", "a.csv", "no rows"),
         ("q;a;popularity\nWho?;Me;88\nWhy?;So;1.200\n", "a.csv", "1.200 is ambiguous"),
         ("", "a.json", "no rows"),

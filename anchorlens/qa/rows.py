@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
 from datasets import Dataset, Features, List, Value
 
 from anchorlens.errors import AnchorlensError
@@ -70,7 +71,7 @@ def to_dataset(
     ids = _unique(given_ids)
     parsed = [row | {"id": ids[position]} for position, row in rows.items()]
     features = Features({role: kind for role, (kind, _) in _SCHEMA.items() if role in parsed[0]})
-    return Dataset.from_dict({role: [row[role] for row in parsed] for role in features}, features)
+    return Dataset(pa.Table.from_pylist(parsed, features.arrow_schema))
 
 
 def _survey(table: Table, roles: Roles, golds: Golds) -> tuple["array[int]", str]:

@@ -28,14 +28,15 @@ _LABELS = {
 _SHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
 _BLANKS = {"", "na", "n/a", "nan", "null", "none", "-", *_SHEET_ERRORS}
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-_NUMBER = r"[-+−]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?"
 _ANSWER_KEYS = ("value", "text", "answer", "aliases")
 _PASSAGE_KEYS = ("sentences", "text", "content", "contexts", "passage_text", "paragraph_text")
 # The ways in which a worked solution marks its result, as in GSM8K and MATH.
-_RESULTS = (
+_MARKED_RESULTS = (
     re.compile(r"####[ \t]*+([^#\s].*)"),
     re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}"),
-    re.compile(r"(?i)[.\n] *+(?:\w++,? )?(?:the )?(?:final )?answer(?: is\b:?|:) *+(.+?)\.?$"),
+)
+_STATED_RESULT = re.compile(
+    r"(?i)[.\n] *+(?:\w++,? )?(?:the )?(?:final )?answer(?: is\b:?|:) *+(.+?)\.?$"
 )
 
 
@@ -59,8 +60,15 @@ def is_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple | np.ndarray)
 
 
+def is_filled(cell: Any) -> bool:
+    """Whether a cell is neither blank nor an empty list."""
+    return len(cell) > 0 if is_list(cell) else not is_blank(cell)
+
+
 def as_text(cell: Any) -> str:
     """A cell as text. A column with gaps turns 1984 into 1984.0, which is undone."""
+    if isinstance(cell, str) and cell.isascii():  # Most cells are, and need no more checks.
+        return str(cell)
     if is_missing(cell):
         return ""
     if isinstance(cell, list | dict | np.ndarray):
@@ -90,14 +98,15 @@ def as_aliases(cell: Any, several: bool = False) -> list[str]:
     line breaks do so too.
     """
     if isinstance(cell := unpack(cell), str):
-        cell = _split(_result(cell), several)
+        cell = _result(cell, several) or _split(cell, several)
     found = dict.fromkeys(_flatten(cell))
     return [alias for alias in found if alias.lower() not in ("", "<unk>", *_SHEET_ERRORS)]
 
 
-def _result(text: str) -> str:
-    """The result of a worked solution. Any other text is returned whole."""
-    return next((found[-1] for pattern in _RESULTS if (found := pattern.findall(text))), text)
+def _result(text: str, several: bool) -> str | None:
+    """The result of a worked solution. One of several answers may say "the answer is" too."""
+    patterns = _MARKED_RESULTS if several else (*_MARKED_RESULTS, _STATED_RESULT)
+    return next((found[-1] for pattern in patterns if (found := pattern.findall(text))), None)
 
 
 def _split(text: str, several: bool) -> list[str]:
@@ -127,6 +136,13 @@ def lower_keys(struct: Mapping[Any, Any]) -> Row:
     return {str(key).strip().lower(): value for key, value in struct.items()}
 
 
+def transposed(lists: Mapping[str, Any]) -> list[Row]:
+    """A struct for each position in some parallel lists."""
+    if len({len(part) for part in lists.values()}) > 1:
+        raise AnchorlensError(f"the lists {', '.join(lists)} differ in length")
+    return [dict(zip(lists, items, strict=True)) for items in zip(*lists.values(), strict=True)]
+
+
 def unpack(cell: Any) -> Any:
     """A list or struct that JSON, Python or NumPy wrote as text. Other cells stay as they are."""
     if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "('", '("')):
@@ -136,8 +152,10 @@ def unpack(cell: Any) -> Any:
     # NumPy prints a list with no commas, and Python would read that as one long string.
     if re.fullmatch(rf"[\[(]\s*+(?:(?:{_QUOTED})[\s,]*+)+[\])]", text):
         return [_literal(item) for item in re.findall(_QUOTED, text)]
-    if re.fullmatch(rf"\[\s*+(?:{_NUMBER}(?:[\s,]++|(?=\])))++\]", text):
-        return [item.replace("−", "-").rstrip(".") for item in re.findall(_NUMBER, text)]
+    if re.fullmatch(r"\[\s*+[-+−]?[$.]?\d[-+−\d\s.,/eE$%]*+\]", text):
+        # The comma in 1,000 separates no items.
+        numbers = re.findall(r"[^\s,]+(?:,\d{3}\b[^\s,]*)*", text[1:-1].replace("−", "-"))
+        return [number.rstrip(".") for number in numbers]
     if not re.match(r"""[\[{]+\s*['"]|\[(True|False)\]""", text):
         return text
     # NumPy writes a struct's list as array([...], dtype=object), and structs as {...} {...}.
@@ -214,6 +232,8 @@ def as_number(cell: Any, decimal_mark: str = ".") -> float | None:
 
 def _number_readings(text: str) -> dict[str, float]:
     """The values of a text, by the decimal mark under which it is a number."""
+    if text.isdecimal() and len(text) < 20:
+        return dict.fromkeys(".,", float(text))
     readings, text = {}, text.replace("．", ".").replace("，", ",")
     for mark, thousands in (".,", ",."):
         is_grouped = re.fullmatch(rf"[1-9]\d{{0,2}}([{thousands}\s'’]\d{{3}})+([{mark}]\d+)?", text)

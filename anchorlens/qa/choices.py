@@ -21,7 +21,7 @@ NOTATIONS = {
 }
 #: Among this many rows whose positions count from 0, some row is expected to have a 0.
 ROWS_TO_SEE_ZERO = 10
-_LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z])(?:\)\s*|[.:]\s+)")
+_LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z1-9])(?:\)\s*|[.:]\s+)")
 _TEXT_KEYS = ("text", "choices", "options", "option", "choice", "answer", "content", "value")
 _MARK_KEYS = ("correct", "is_correct", "iscorrect", "labels")
 
@@ -68,11 +68,9 @@ def _from_struct(struct: Mapping[Any, Any]) -> list[Option]:
     parts = cells.lower_keys(struct)
     if any(is_list(parts.get(key)) for key in _TEXT_KEYS):
         lists = {key: part for key, part in parts.items() if is_list(part)}
-        if len({len(part) for part in lists.values()}) > 1:
-            raise AnchorlensError("the lists that describe the options differ in length")
-        items = zip(*lists.values(), strict=True)
-        return [_from_item(dict(zip(lists, item, strict=True))) for item in items]
-    if all(re.fullmatch(r"[a-z]|\d|(option|choice|answer)[_ ]?\w", key) for key in parts):
+        return [_from_item(item) for item in cells.transposed(lists)]
+    are_labels = all(re.fullmatch(r"[a-z]|\d|(option|choice|answer)[_ ]?\w", key) for key in parts)
+    if are_labels and min(parts, default="")[-1:] in "a01":
         return [Option(as_line(struct[key]), str(key)) for key in sorted(struct, key=str)]
     filled = {text: mark for text, mark in struct.items() if not is_blank(mark)}
     return [Option(as_line(text), "", bool(cells.as_label(mark))) for text, mark in filled.items()]
@@ -96,17 +94,25 @@ def _from_item(item: Any) -> Option:
 
 def split_question(question: str) -> tuple[str, list[Option]]:
     """The stem of a question, and the options that are written after it, as "(A) ... (B) ..."."""
-    run: list[re.Match[str]] = []
+    # The labels of options are written alike, which tells "(C)" from the end of "vitamin C."
+    runs: dict[str, list[re.Match[str]]] = {}
     for match in _LABEL.finditer(question):
-        if len(run) < len(LETTERS) and match[1].upper() == LETTERS[len(run)]:
+        first = "1" if match[1].isdigit() else "A" if match[1].isupper() else "a"
+        run = runs.setdefault(match[0].strip().replace(match[1], first), [])
+        if ord(match[1]) - ord(first) == len(run):
             run.append(match)
-        elif match[1].upper() == "A" and (len(run) < 2 or question[match.start() - 1] == "\n"):
-            run = [match]
-    if len(run) < 2:
+        elif match[1] == first and (len(run) < 2 or question[match.start() - 1] == "\n"):
+            run[:] = [match]
+    # A stem may list statements of its own, so the options are the run that ends last.
+    run = max((r for r in runs.values() if len(r) > 1), key=lambda r: r[-1].start(), default=[])
+    if not run:
         return question, []
     ends = [match.start() for match in run[1:]] + [len(question)]
-    texts = [as_line(question[match.end() : end]) for match, end in zip(run, ends, strict=True)]
-    return question[: run[0].start()].rstrip(), [Option(text) for text in texts]
+    options = [
+        Option(as_line(question[match.end() : end]), match[1])
+        for match, end in zip(run, ends, strict=True)
+    ]
+    return question[: run[0].start()].rstrip(), options
 
 
 def with_options(question: str, options: Sequence[str]) -> str:
@@ -136,6 +142,11 @@ def right_options(gold: Any, options: Sequence[Option], notation: str) -> list[s
     return list(dict.fromkeys(filter(None, texts))) if is_named else []
 
 
+def could_be_label(gold: Any) -> bool:
+    """Whether a gold cell is only a letter or a small number."""
+    return bool(re.fullmatch(r"\(?([A-Za-z]|\d\d?(\.0)?)[.)]?", str(gold).strip()))
+
+
 def _find(gold: str, options: Sequence[Option], notation: str) -> str:
     number = re.fullmatch(r"(\d{1,3})(?:\.0+)?(?:[eE]\+?0+)?", gold)
     if notation in ("answer_from_0", "answer_from_1"):
@@ -152,12 +163,12 @@ def _find(gold: str, options: Sequence[Option], notation: str) -> str:
 
 def _by_label(gold: str, options: Sequence[Option]) -> str:
     """The option that "B", "(b)", "option_b" or "B. Mercury" names."""
-    own = [_label_key(option.label) for option in options]
+    wanted = _label_key(gold)
     opening = _LABEL.match(gold)
-    for labels in (own, LETTERS.lower()):
+    with_text = (opening[1].lower(), _loose(gold[opening.end() :])) if opening else None
+    for labels in ([_label_key(option.label) for option in options], LETTERS.lower()):
         for label, option in zip(labels, options, strict=False):
-            rest = gold[opening.end() :] if opening and opening[1].lower() == label else None
-            if label and (_label_key(gold) == label or rest == option.text):
+            if label and (label == wanted or with_text == (label, _loose(option.text))):
                 return option.text
     return ""
 
@@ -180,6 +191,7 @@ class Notations:
         self.fits = Counter[str]()
         self._conflicts: dict[tuple[str, str], str] = {}
         self._misfit = ""
+        self._has_words = False
 
     def add(self, gold: Any, options: Sequence[Option]) -> None:
         """Take one row into account."""
@@ -188,6 +200,7 @@ class Notations:
         self.rows += 1
         found = {n: texts for n in NOTATIONS if (texts := right_options(gold, options, n))}
         self.fits.update(found.keys())
+        self._has_words |= "answer_text" in found and not could_be_label(gold)
         if not found and not self._misfit:
             self._misfit = f" The gold {gold!r:.60} is none of {[o.text for o in options]!r:.200}."
         for one, other in combinations(found, 2):
@@ -212,6 +225,8 @@ class Notations:
                 f"Column {column!r} does not name the options in one way.{self._misfit} With the "
                 f"columns option, say which way ({ways}) or ignore the options (options=)."
             )
+        if self._has_words and self.fits["answer_text"] == max(self.fits.values()):
+            return "answer_text"  # Among golds that are words, "A" is a word too.
         if self.fits["answer_letter"] == self.rows:  # The source's own labels may be numbers.
             possible = [notation for notation in possible if "from" not in notation]
         if usually_from_0 and self.fits["answer_from_0"] == self.rows < ROWS_TO_SEE_ZERO:

@@ -10,7 +10,7 @@ from typing import Any
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.qa import cells
-from anchorlens.qa.choices import NOTATIONS, Notations, read_options
+from anchorlens.qa.choices import NOTATIONS, Notations, read_options, split_question
 from anchorlens.qa.tables import Table
 from anchorlens.qa.words import find_phrase
 
@@ -27,7 +27,8 @@ USUAL_NAMES = {
     "> best_answer final_answer "
     "> possible_answers answer answers answer_text reference references target targets correct "
     "> answer_index answer_idx correct_index correct_answer_index gold_index answer_letter "
-    "> obj object a > solution truth attribute label is_correct correctness",
+    "> obj object a > ans accepted_answers acceptable_answers "
+    "> solution truth attribute label is_correct correctness",
     "options": "options choices answer_options answer_choices endings > mc1_targets target_scores "
     "> mc2_targets",
     "distractors": "distractors incorrect_answers wrong_answers",
@@ -50,7 +51,7 @@ USUAL_NAMES = {
 _SEVERAL = ("answer", "options", "distractors")
 _MORE_ALIASES = re.compile(r"(answer|gold)?alias(es)?\d*|gold\d+|(alt|alternative)answers?")
 _DISTRACTOR = re.compile(r"(distractor|(incorrect|wrong)(answer|option)?)\d+")
-_OPTION = re.compile(r"(|option|opt|op|choice|answer|ans|ending)([a-z]|\d+)")
+_OPTION = re.compile(r"(|option|opt|op|choice|alternative|answer|ans|ending)([a-z]|\d+)")
 _NAMES_AN_OPTION = re.compile(r"correct.*|right.*|answerkey|solution|truth|.*(index|idx|letter)")
 
 
@@ -94,6 +95,8 @@ def match_columns(table: Table, named: Named, need_answers: bool) -> Roles:
         del found["subject"]
     found = {role: found[role] for role in _RANKS if found.get(role)}
     _check_labels(table, found, given)
+    if "answer" in found and not (given | found.keys()) & {"options", "distractors"}:
+        _check_letters(table, found)
     has_gold = "answer" in found or _has_marked_options(table, found)
     # Beside options, a column of 0 and 1 may as well give the position of the right one.
     has_labels = "correct" in found and ("correct" in given or "options" not in found)
@@ -278,7 +281,9 @@ def _is_topic(table: Table, found: Roles) -> bool:
     """Whether "subject" means a school subject here, rather than words of the question."""
     pairs = [(row[found["question"][0]], row[found["subject"][0]]) for row in table.head]
     pairs = [(q, s) for q, s in pairs if isinstance(s, str) and s]
-    return 4 * sum(bool(find_phrase(str(q), s)) for q, s in pairs) < len(pairs)
+    # Many of an exam's questions on marketing have that word in them.
+    share = 0.75 if found["options"] else 0.25
+    return not pairs or sum(bool(find_phrase(str(q), s)) for q, s in pairs) < share * len(pairs)
 
 
 def _check_labels(table: Table, found: Roles, given: set[str]) -> None:
@@ -293,6 +298,19 @@ def _check_labels(table: Table, found: Roles, given: set[str]) -> None:
             f"Column {grades[0]!r} judges responses, but no column of responses was found. "
             f"{_listed(table)} Say with the columns option which holds responses "
             f"(response={gold}) or gold answers (answer={gold})."
+        )
+
+
+def _check_letters(table: Table, found: Roles) -> None:
+    """Refuse golds that are all letters of options, if the options may be in unused columns."""
+    gold, unused = found["answer"][0], unused_columns(table, found)
+    golds = {str(cell).strip() for cell in table.first_cells(gold)}
+    questions = (str(row[found["question"][0]]) for row in table.head)
+    are_letters = len(golds) > 1 and golds <= set("ABCDE")
+    if unused and are_letters and not any(split_question(question)[1] for question in questions):
+        raise AnchorlensError(
+            f"Column {gold!r} holds letters, but no options were found. {_listed(table)} With "
+            "the columns option, name them (options=NAME,NAME) or say there are none (options=)."
         )
 
 

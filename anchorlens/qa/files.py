@@ -72,7 +72,7 @@ def _json_table(open_text: Opener) -> Table:
 
     with open_text() as file:
         first, second = (next(filter(str.strip, file), "").strip() for _ in range(2))
-    if second and first.startswith("{") and first.endswith("}"):
+    if second and first[0] + first[-1] in ("{}", '""'):
         return records_table(lines)
     with open_text() as file:
         records = document_records(_json(file.read()))

@@ -39,6 +39,8 @@ class Golds:
         self._notation = notation or ("answer_text" if is_loaded else None)
         self._notations = Notations()
         self._inline = not self._options and not is_loaded and self._has_inline_options(table)
+        if self._inline and not notation:
+            self._notation = "answer_letter"
         self._yes_no = self._is_yes_no(table, "context" in roles)
 
     @property
@@ -62,19 +64,20 @@ class Golds:
 
     def read(self, row: Row) -> tuple[list[str], list[str], str | None]:
         """A row's gold answers, its options, and any reason why those cannot be used."""
-        offered = self._offered(row)
+        offered = self._offered(row) if self.has_options else []
         options = [option.text for option in offered if option.text]
-        notation = self._notation or "answer_letter"
+        notation = self._notation or "answer_text"
+        has_labels = self.has_options and notation != "answer_text"
         aliases = [] if self._names else [option.text for option in offered if option.is_right]
         for name in self._names:
             with in_column(name):
                 # A row without options is an open question, unless its gold can only name one.
-                if options or (self.has_options and _names_option(row[name], self._notation)):
+                if options or (has_labels and choices.could_be_label(row[name])):
                     aliases += choices.right_options(row[name], offered, notation)
                 else:
                     aliases += self._aliases(row[name], name)
         aliases = list(dict.fromkeys(aliases))
-        if aliases and (wrong := self._wrong(row)):
+        if aliases and self._distractors and (wrong := self._wrong(row)):
             options = list(dict.fromkeys([aliases[0], *wrong]))
         # These layouts always put the right option first.
         if self._distractors or any(re.fullmatch(r"mc\dtargets", key(n)) for n in self._options):
@@ -82,7 +85,7 @@ class Golds:
         problem = None
         if options and not 2 <= len(options) <= len(choices.LETTERS):
             options, problem = [], "not 2 to 26 options"
-        elif self.has_options and not aliases and any(_is_filled(row[n]) for n in self._names):
+        elif self.has_options and not aliases and any(cells.is_filled(row[n]) for n in self._names):
             problem = "gold answer not among the options"
         return aliases, options, problem
 
@@ -108,8 +111,9 @@ class Golds:
         if len(self._names) != 1:
             return False
         pairs = [(str(row[self._question]), str(row[self._names[0]])) for row in table.head]
-        lettered = [q for q, gold in pairs if re.fullmatch(r"\s*\(?[A-Za-z][.)]?\s*", gold)]
-        return 2 * sum(bool(choices.split_question(q)[1]) for q in lettered) > len(pairs)
+        golds = [g for q, g in pairs if choices.could_be_label(g) and choices.split_question(q)[1]]
+        # Numbers alone may as well count the items that a question lists.
+        return 2 * len(golds) > len(pairs) and any(map(str.isalpha, "".join(golds)))
 
     def _is_yes_no(self, table: Table, has_passages: bool) -> bool:
         """Whether true and false, or 1 and 0, stand for yes and no, as they do in BoolQ."""
@@ -120,18 +124,10 @@ class Golds:
         asks_whether = 2 * sum(fold(word) in BE | DO for word in words) > len(words)
         if golds <= {"true", "false"}:
             return asks_whether or has_passages
-        return golds <= {"0", "1"} and asks_whether
+        is_class = has_passages and key(self._names[0]) == "label"
+        return golds <= {"0", "1"} and (asks_whether or is_class)
 
 
 def _truth(cell: Any) -> str | None:
     text = str(cell).strip().lower().removesuffix(".0")
     return text if text in ("true", "false", "0", "1") else None
-
-
-def _names_option(cell: Any, notation: str | None) -> bool:
-    is_label = re.fullmatch(r"[A-Za-z]|\d\d?(\.0)?", str(cell).strip())
-    return bool(is_label) and notation not in (None, "answer_text")
-
-
-def _is_filled(cell: Any) -> bool:
-    return len(cell) > 0 if cells.is_list(cell) else not cells.is_blank(cell)

@@ -17,7 +17,7 @@ from anchorlens.qa.choices import NOTATIONS
 from anchorlens.qa.columns import Named, match_columns, rate_header, unused_columns
 from anchorlens.qa.files import READ_ERRORS, SUFFIXES, WORKBOOKS, read_table
 from anchorlens.qa.golds import Golds
-from anchorlens.qa.records import records_table
+from anchorlens.qa.records import records_table, unnested
 from anchorlens.qa.rows import to_dataset
 from anchorlens.qa.tables import Table, dataset_table, frame_table
 
@@ -74,7 +74,7 @@ def load(
         named.setdefault("context", None)  # The paper asks these questions closed-book.
     where = source if isinstance(source, str | os.PathLike) else type(source).__name__
     try:
-        table = _read(source, named)
+        table = unnested(_read(source, named))
         if not table.head:
             raise AnchorlensError("It has no rows.")
         roles = match_columns(table, named, need_answers)

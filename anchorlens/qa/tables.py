@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from anchorlens.qa.cells import Row, is_blank
+from anchorlens.qa.cells import Row, is_blank, is_filled
 
 #: The role of a column is decided from its name and this many of its first cells.
 HEAD_ROWS = 200
@@ -41,8 +41,8 @@ class Table:
         return list(islice(self, HEAD_ROWS))
 
     def first_cells(self, name: str) -> list[Any]:
-        """A column's cells in the first rows, without the blank ones."""
-        return [row[name] for row in self.head if not is_blank(row[name])]
+        """A column's cells in the first rows, without the empty ones."""
+        return [row[name] for row in self.head if is_filled(row[name])]
 
 
 def distinct(names: Iterable[Any]) -> list[str]:

@@ -60,6 +60,9 @@ def remedies(rows):
         ("correct", "Lima", ["Lima"]),
         ("Correct Answers", "red; dark red; crimson", ["red", "dark red", "crimson"]),
         ("answers", '"red\ndark red"', ["red", "dark red"]),
+        ("Correct Answers", "Four; Yes. The answer is 4", ["Four", "Yes. The answer is 4"]),
+        ("Accepted Answers", "red; crimson", ["red", "crimson"]),
+        ("Alternative A,Alternative B,ans", "Quito,Lima,b) lima", ["Lima"]),
         ("answer", "Veni; vidi", ["Veni; vidi"]),
         ("answer", "#REF!", []),
     ],
@@ -77,7 +80,10 @@ def test_the_gold_comes_from_the_right_columns(write, header, cells, golds):
         ("4 * 6 = 24. So the answer is 24.", ["24"]),
         ("4 * 6 = 24\nFinal answer: 24", ["24"]),
         ("The Answer Is Blowing", ["The Answer Is Blowing"]),
+        ("So it is $\\boxed{2|x|+1}$.", ["2|x|+1"]),
         ("[-3.0]", ["-3.0"]),
+        ("[-3/4]", ["-3/4"]),
+        ("[1,000]", ["1,000"]),
         ("[−3, +4]", ["-3", "+4"]),
         ("[-3.  .5]", ["-3", ".5"]),
         ("('Lima', 'Kings')", ["Lima", "Kings"]),
@@ -184,13 +190,73 @@ def test_multiple_choice_reads_the_same_from_every_layout_and_format(write, layo
     records = [{"question": STEM} | CHOICES[layout]]
     expected = {"question": SHOWN, "aliases": ["Mercury"], "options": METALS}
     sources = [records, write(records[0], "a.jsonl")]
-    if layout not in ("arc-nested", "scores"):  # These exist only as JSON.
+    if layout != "scores":  # This one exists only as JSON.
         table = datasets.Dataset.from_list(records)
         sources += [table, table.to_pandas(), write(table.to_pandas().to_csv())]
     for source in sources:
         rows = qa.load(source)
         assert rows.to_list() == [expected | {"id": "0", "excluded": None}]
     assert qa.load(rows).to_list() == rows.to_list()
+
+
+def test_arcs_own_csv_has_options_in_its_questions_and_no_subjects(write):
+    text = (
+        "AnswerKey,question,subject\n"
+        f"B,{STEM} (A) Iron (B) Mercury (C) Gold (D) Tin,\n"
+        f"2,{STEM} (1) Iron (2) Mercury (3) Gold (4) Tin,\n"
+        "C,Which is in milk? (A) sand (B) vitamin C. It is sour (C) calcium,\n"
+        "A,Take rod A. Heat rod B. Which grows? (A) the hot one (B) neither,\n"
+        "B,It (1) melts or (2) boils. Which first? (A) 2 (B) 1,\n"
+        "B,Which is shown in the figure?,\n"
+    )
+    rows = qa.load(write(text))
+    assert rows["question"][:2] == [SHOWN] * 2
+    golds = ["Mercury", "Mercury", "calcium", "the hot one", "1"]
+    assert rows["aliases"][:5] == [[gold] for gold in golds]
+    assert rows["excluded"][:] == [None] * 5 + ["gold answer not among the options"]
+
+
+def test_a_number_may_count_the_items_that_a_question_lists():
+    question = "How many are metals? (1) Iron (2) Salt (3) Tin"
+    assert qa.load([{"question": question, "answer": 2}])[0]["aliases"] == ["2"]
+
+
+def test_medqa_may_have_a_letter_as_the_text_of_its_gold():
+    records = [
+        {"question": STEM, "options": LETTERED, "answer": "Mercury", "answer_idx": "B"},
+        {"question": "Type?", "options": {"A": "B", "B": "O"}, "answer": "B", "answer_idx": "A"},
+    ]
+    assert qa.load(records)["aliases"][:] == [["Mercury"], ["B"]]
+
+
+def test_race_has_a_list_of_questions_for_each_article(write):
+    record = {"answers": ["B", "A"], "options": [METALS, BOTH[::-1]], "questions": [STEM, PERU]}
+    record |= {"article": PASSAGE, "id": "high1.txt"}
+    for source in (write(record, "a.json"), datasets.Dataset.from_list([record])):
+        rows = qa.load(source)
+        assert (rows[0]["question"], rows["context"][:]) == (SHOWN, [PASSAGE] * 2)
+        assert (rows["id"][:], rows["aliases"][:]) == (["0", "1"], [["Mercury"], ["Lima"]])
+    with pytest.raises(AnchorlensError, match="answers, options, questions differ in length"):
+        qa.load([record | {"answers": ["B"]}])
+
+
+def test_scored_options_may_be_digits():
+    row = one(target_scores={"7": 1, "8": 0})
+    assert (row["options"], row["aliases"]) == (["7", "8"], ["7"])
+
+
+def test_letters_are_no_golds_while_their_options_may_be_in_other_columns():
+    records = [{"question": PERU, "x": "Quito", "y": "Lima", "answer": gold} for gold in "BA"]
+    with pytest.raises(AnchorlensError, match=r"holds letters.*options=NAME,NAME.*options=\)"):
+        qa.load(records)
+    assert qa.load(records, columns={"options": "x,y"})[0]["aliases"] == ["Lima"]
+    assert qa.load(records, columns={"options": ""})[0]["aliases"] == ["B"]
+
+
+def test_an_exam_may_name_its_topic_in_some_questions():
+    exam = {"subject": "marketing", "choices": METALS, "answer": 0}
+    records = [exam | {"question": question} for question in (STEM, "What is marketing?")]
+    assert "subject" not in qa.load(records).column_names
 
 
 def test_mmlu_has_no_header(write):
@@ -291,6 +357,11 @@ def test_boolq_is_answered_with_yes_and_no(column, values):
     assert rows["context"][:] == [PASSAGE] * 2
 
 
+def test_a_label_beside_a_passage_is_yes_or_no_however_the_question_opens():
+    row = qa.load([{"question": "lima is by the sea", "passage": PASSAGE, "label": 1}])[0]
+    assert row["aliases"] == ["yes", "true"]
+
+
 def test_a_count_of_one_is_not_a_yes():
     assert qa.load([{"question": "How many moons?", "answer": 1}])[0]["aliases"] == ["1"]
 
@@ -307,14 +378,16 @@ def test_squad_reads_the_same_nested_and_flat(write):
         {"id": "a", "question": PERU, "answers": answers, "is_impossible": False},
         {"id": "b", "question": "Of Chile?", "answers": [], "plausible_answers": answers},
     ]
-    article = {"title": "Peru", "paragraphs": [{"context": PASSAGE, "qas": qas}]}
+    paragraphs = [{"context": "Nobody asked.", "qas": []}, {"context": PASSAGE, "qas": qas}]
+    article = {"title": "Peru", "paragraphs": paragraphs}
     flat = [
         {"id": q["id"], "title": "Peru", "context": PASSAGE, "question": q["question"]}
         | {"answers": {"text": [a["text"] for a in q["answers"]], "answer_start": [0]}}
         for q in qas
     ]
     nested = write({"version": "v2.0", "data": [article]}, "a.json")
-    for source in (nested, write(article, "b.json"), datasets.Dataset.from_list(flat)):
+    tables = [pd.DataFrame([article]), datasets.Dataset.from_list(flat)]
+    for source in (nested, write(article, "b.json"), *tables):
         assert qa.load(source).to_dict() == {
             "id": ["a", "b"],
             "question": [PERU, "Of Chile?"],
@@ -322,6 +395,12 @@ def test_squad_reads_the_same_nested_and_flat(write):
             "excluded": [None, "no gold answer"],
             "context": [PASSAGE] * 2,
         }
+
+
+def test_an_article_with_no_paragraphs_is_counted():
+    paragraph = {"context": PASSAGE, "qas": [{"question": PERU, "answers": ["Lima"]}]}
+    rows = qa.load([{"paragraphs": [paragraph]}, {"title": "Chile", "paragraphs": []}])
+    assert rows["excluded"][:] == [None, "empty question"]
 
 
 @pytest.mark.parametrize(

@@ -235,6 +235,10 @@ def test_questions_alone_load_on_request(load):
     assert (rows["question"], rows["aliases"], rows["excluded"]) == (["Who, then?"], [[]], [None])
 
 
+def test_json_lines_may_be_bare_questions(load):
+    assert load('"Who?"\n"Why?"\n', "a.jsonl", need_answers=False)["question"] == ["Who?", "Why?"]
+
+
 def test_subjects_stay_text_and_unusable_rows_are_counted(load):
     lines = [f"{s}\tWho wrote {s}?\tMe" for s in ("Nan", "None", "1984", "")]
     rows = load("\n".join(["subj\tquestion\tobj", *lines, "X\t\tMe", "X\tIs X?\t---"]), "a.tsv")

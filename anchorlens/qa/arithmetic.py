@@ -16,7 +16,9 @@ _EQUALS = re.compile(r"=|\b(?:equals|is equal to)\b")
 _COMPLETES = re.compile(r"[^\n=a-z]{0,60}(?:[a-z]+ )?(?:=|equals\b|is \W?\d)")
 _CONCLUDES = re.compile(
     r"(?i)(?:^|[,.;:\n] ?|\band )(?:so|therefore|thus|hence|leaving|for a total|in total(?=,)"
-    r"|(?:which|that|this) (?:means|leaves|makes|gives|leads to)|the result is)\b(?! (?:more|less|fewer) than)"
+    r"|finally|we (?:get|obtain|end up with)|(?:total|answer)(?=:| - )"
+    r"|(?:which|that|this) (?:means|leaves|makes|gives|leads to)|the result is)\b"
+    r"(?! (?:more|less|fewer) than)"
 )
 _EXPLAINS = re.compile(r"(?i)\b(?:because|since|check|verify|explanation)\b| \((?=[\d$])")
 _DATED = re.compile(r"\b(?:in|since|by|until|of) (?:1\d|20)\d\d$")

@@ -28,6 +28,7 @@ _ASKS_BOUND = re.compile(
     r"|\b(?:maximum|minimum|limit|threshold)\b"
 )
 _ASKS_MINIMUM = re.compile(r"(?i)\b(?:need|must|required|have to)\b")
+_STAGE = re.compile(r"(?i)(?<!early.to.)(?<!mid.to.)\b(early|mid|late)[ -]$")
 _VARIES = re.compile(r"\b(?:anywhere|somewhere|rang\w+|var\w+) from $")
 _RANGE = re.compile(rf" ?[{DASHES}] ?[$£€]?| to [$£€]?")
 
@@ -38,6 +39,9 @@ def is_bound(said: Phrase, span: Span, gold: Phrase, question: QuestionParts) ->
     if not numbers:
         return False
     i = numbers[0]
+    stages = {_stage(gold, j) for j in gold.places.get(said.terms[i].key, [])[:1]}
+    if len((stages | {_stage(said, i)}) - {None}) > 1:  # The late 1970s are not the early 1970s.
+        return True
     if said.terms[i].start > span[0]:  # "Ships under 200 tonnes" are not those over 200.
         sides = {_bound(gold, j) for j in gold.places.get(said.terms[i].key, [])[:1]}
         return sides | {_bound(said, i)} == {"lower", "upper"}
@@ -51,6 +55,12 @@ def is_bound(said: Phrase, span: Span, gold: Phrase, question: QuestionParts) ->
     is_minimum = side == "lower" and not said.before(span[0]).endswith("than ")
     asked = question.asked.text
     return not (_ASKS_BOUND.search(asked) or (is_minimum and _ASKS_MINIMUM.search(asked)))
+
+
+def _stage(phrase: Phrase, i: int) -> str | None:
+    """The part of a decade or century that stands before its number, if only one does."""
+    found = _STAGE.search(phrase.before(phrase.terms[i].start))
+    return found[1].lower() if found else None
 
 
 def _bound(phrase: Phrase, i: int) -> str | None:

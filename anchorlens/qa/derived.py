@@ -61,7 +61,8 @@ def derived(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
     is_calling = gold_word.endswith(("ism", "ist", "istry"))
     for i, term in enumerate(said.terms[len(others) :], len(others)):
         is_name = term.word.is_capital or last.word.is_capital
-        if (is_name or is_calling) and _is_pair(gold_word, term.word.key, either_way):
+        is_kindred = term.word.key == noun or _is_pair(gold_word, term.word.key, either_way)
+        if (is_name or is_calling) and is_kindred:
             found = range(i - len(others), i + 1)
             is_same = [t.key for t in said.terms[found.start : i]] == [t.key for t in others]
             if is_same and _is_the_answer(said, found, asked):

@@ -130,7 +130,8 @@ def _answers(
     matches = find(said, gold, question.asked, partly)
     if _is_quantity(gold, question.asked) and (every := list(matches)):
         own = set(own_numbers(said, results(said), question))
-        matches = (found for found in every if not own.isdisjoint(found))
+        steps = {i for i, term in enumerate(said.terms) if term.value is not None} - own
+        matches = (found for found in every if own & set(found) or steps.isdisjoint(found))
     for found in islice(matches, _MOST_MENTIONS):
         if not is_echo(said, found, question, gold):
             yield found

@@ -65,7 +65,7 @@ def _is_rival(said: Phrase, i: int, j: int, asked: Phrase) -> bool:
     if same_kind(ours, other):
         is_acronym = ours.word.text.isupper() != other.word.text.isupper()
         return not is_acronym and all(t.word.is_capital for t in extra)
-    return not extra and link.strip() != ", or"
+    return not extra and link.strip() not in (", or", ", or the")
 
 
 def _same_unit(said: Phrase, left: int, right: int) -> bool:

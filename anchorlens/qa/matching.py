@@ -10,12 +10,16 @@ from anchorlens.qa.paraphrases import paraphrases
 from anchorlens.qa.phrases import BROAD, QUALIFIERS, TITLES, Phrase
 from anchorlens.qa.terms import MONTHS, Term, is_year, numbers_of
 
+_LEADING_NAME = re.compile(r"(?:[Tt]he )?([A-Z][a-z]+(?: [A-Z][a-z]+){1,3}) (as|of|in|at|from) ")
+_COUNTS = {"none": 0, "once": 1, "thrice": 3}
 _ONE_UNIT = re.compile(r"(?i)an? (?:second|minute|hour|day|week|month|year|decade|century|mile)")
 
 
 def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Sequence[int]]:
     """Every set of the response's terms that amounts to the gold answer, or `partly` does."""
     yield from verbatim(said, gold)
+    if len(gold.terms) == 1 and "many" in asked.text:
+        yield from _count_in_words(said, gold.terms[0])
     if partly or len(gold.terms) == 1:
         yield from derived(said, gold, asked)
     if not any(t.key in said.places or t.value or len(t.key) > 4 for t in gold.content):
@@ -28,6 +32,8 @@ def find(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[Se
         yield from _quantity(said, gold)
     elif not gold.is_statement or not (gold.is_negated or gold.has_auxiliary):
         yield from _name(said, gold, partly)
+    if partly:
+        yield from _leading_name(said, gold, asked)
     if partly and "where" in asked.places:
         yield from _region(said, gold, asked)
     yield from paraphrases(said, gold, asked, partly)
@@ -50,6 +56,18 @@ def verbatim(said: Phrase, gold: Phrase) -> Iterator[range]:
             at = text.find(target, at + len(target))
 
 
+def _count_in_words(said: Phrase, gold: Term) -> Iterator[list[int]]:
+    """Where the first count of a response is "once" for 1, or "none" for 0."""
+    count = _COUNTS.get(gold.word.key, gold.value)
+    counts = {
+        i: _COUNTS.get(t.word.key, t.value) for i, t in enumerate(said.terms) if not is_year(t)
+    }
+    first = next((i for i, value in counts.items() if value is not None), None)
+    if first is not None and counts[first] == count:
+        is_count = said.terms[first].value is not None or not said.joined(first + 1)
+        yield from [[first]] if is_count else []  # "Once he left" counts nothing.
+
+
 def _is_counted(said: Phrase, i: int, gold: Phrase) -> bool:
     """Whether the response has "six weeks" where the gold answer is "a week"."""
     count = said.terms[i - 1].value if said.joined(i) else None
@@ -66,6 +84,19 @@ def _is_accident(said: Phrase, start: int, end: int) -> bool:
         return False
     opens = re.search(r"(?:^|[.!?:\n])\s*$", lead) is not None
     return len(found) < 3 and (not found[-1].word.is_capital or (opens and len(found) == 1))
+
+
+def _leading_name(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:
+    """The name that a description starts with, as in "Ann Lee as Mia" or "Cape Town in 1920"."""
+    if not (found := _LEADING_NAME.match(gold.text)) or gold.has_auxiliary:
+        return
+    name = Phrase.of(found[1])
+    if any(asked.lacks(term) and term.key not in BROAD for term in name.terms):
+        for run in verbatim(said, name):
+            goes_on = said.joined(run.stop) and said.terms[run.stop].key == found[2]
+            is_longer = said.is_foreign(run[0], -1, gold) or said.is_foreign(run[-1], +1, gold)
+            if not (goes_on or is_longer):
+                yield run
 
 
 def _region(said: Phrase, gold: Phrase, asked: Phrase) -> Iterator[range]:

@@ -19,14 +19,14 @@ _BEFORE_LETTER = re.compile(
     r"(?i)(?:^|[^\w\s]|\n|\b(?:is|be|was|are|it['’]s|option|choice|letter|answer|choose|chose|pick"
     r"|select|with|say|guess|think|or|and|nor|not|but|both|either|neither|than|of|so|to|because"
     r"|therefore|maybe|perhaps|possibly|probably|definitely|actually|mean|options"
-    r"|believe|that)) *$"
+    r"|believe|that|in|leaves|eliminate|out)) *$"
 )
 _NAMES_LETTER = re.compile(r"(?i)\b(?:option|choice|choose|chose|pick|select|go with) $")
 _RANKS = ("first", "second", "third", "fourth", "fifth")
 _RANKED = re.compile(rf"(?i)\bthe ({'|'.join(_RANKS)}|last) (?:option|choice)\b")
 _AFTER_LETTER = re.compile(
     r" *(?:$|[.,;:!?)\]}*\"”'/&\n(–—-])| (?:is|isn['’]t|was|are|would|seems|looks|or|and|nor|but"
-    r"|because|since|as|for|rather|instead)\b"
+    r"|because|since|as|for|rather|instead|makes|fits)\b"
 )
 # Mentions with only this between them are one pick, as in "B. Mercury", or a list of picks.
 _LINK = re.compile(
@@ -34,8 +34,8 @@ _LINK = re.compile(
     r"|the|an?|as well as)\b)*"
 )
 _ASIDE = re.compile(
-    r"(?i)\b(?:because|since|while|whereas|although|though|unlike|than|except|between|out of)\b"
-    r"[^.;:,\n]*$"
+    r"(?i)\b(?:because|since|while|whereas|although|though|unlike|than|except|between|out of"
+    r"|eliminate|rul(?:e|ing) out)\b[^.;:,\n]*$"
 )
 _CHANGES_MIND = re.compile(r"(?i)\b(?:wait|actually|i meant?|sorry|correction|so|therefore|thus)\b")
 _CLAUSE_END = re.compile(r"[.;:,!?\n]|\b(?:and|but|because|while|whereas)\b|$")

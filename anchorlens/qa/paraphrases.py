@@ -6,11 +6,16 @@ from itertools import groupby, islice, product
 
 from anchorlens.qa.derived import derived_places
 from anchorlens.qa.phrases import BROAD, KINDS, NEGATION, QUALIFIERS, ROOT, Phrase
-from anchorlens.qa.terms import Term, numbers_of
+from anchorlens.qa.terms import Term, numbers_of, stem
 
 # The share of a sentence's own words that a response must have if it also adds other words.
 _MOST_OF_A_STATEMENT = 0.75
 _MOST_SENTENCES = 64
+# Among more new words than this, one word of a description may be there by chance.
+_MOST_AROUND_ONE_WORD = 8
+# With more other terms than this between them, the words of a description belong to other things.
+_MOST_BETWEEN = 6
+_OPPOSITE_PREFIXES = ("un", "in", "il", "im", "ir", "non", "dis")
 
 
 def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iterator[list[int]]:
@@ -27,7 +32,9 @@ def paraphrases(said: Phrase, gold: Phrase, asked: Phrase, partly: bool) -> Iter
     for chosen in islice(_candidates(said, places, partly), _MOST_SENTENCES):
         missing, found = [term for term in places if term not in chosen], list(chosen.values())
         lost_number = any(key not in asked.places for key in numbers_of(missing))
-        if not found or lost_number or (not is_name and _is_swapped(said, gold, found)):
+        if not found or lost_number:
+            continue
+        if not is_name and (_is_swapped(said, gold, found) or _has_opposite(said, missing)):
             continue
         if is_name:
             accepted = _names(said, gold, asked, found, missing)
@@ -78,7 +85,16 @@ def _describes(
 ) -> bool:
     """Whether a response has enough words of a description, beyond those of the question."""
     share = _own_share(gold, asked, missing)
-    if share < 1 / 3 or any(term.key in ("no", "not") for term in missing):
+    own = [i for i in found if asked.lacks(said.terms[i])]
+    added = {i for i, term in enumerate(said.terms) if gold.lacks(term) and asked.lacks(term)}
+    if any(term.key in ("no", "not") for term in missing) or _is_scattered(gold, found):
+        return False
+    is_divisible = not (gold.is_negated or "and" in gold.places or _lacks_name(gold, missing))
+    if is_divisible and not added and _telling(said, own):
+        return True  # "Python" is only less exact than "Indian rock python".
+    if share < 1 / 3 or (share <= 0.5 and _replaces(said, gold, asked, found)):
+        return False
+    if share < 1 and len(own) == 1 and _is_by_chance(said, own[0], added):
         return False
     near = said.terms[max(min(found) - 3, 0) : max(found) + 2]
     theirs, ours = _directions(missing), _directions(near)
@@ -87,6 +103,29 @@ def _describes(
     # Asked which drink a band promoted, "Pepsi" is all of "The band promoted Pepsi".
     is_supplied = share == 1 and not _replaces(said, gold, asked, found)
     return not missing or is_supplied or _is_enough(said, gold, asked, found)
+
+
+def _lacks_name(gold: Phrase, missing: list[Term]) -> bool:
+    return gold.content[-1] in missing and gold.content[-1].word.is_capital
+
+
+def _is_scattered(gold: Phrase, found: list[int]) -> bool:
+    return max(found) - min(found) + 1 - len(gold.terms) > _MOST_BETWEEN
+
+
+def _is_by_chance(said: Phrase, i: int, added: set[int]) -> bool:
+    """Whether a lone word of a description is among many others, or is part of another phrase."""
+    in_phrase = any(said.beside(i, side) and i + side in added for side in (-1, 1))
+    return in_phrase or len(added) > _MOST_AROUND_ONE_WORD
+
+
+def _has_opposite(said: Phrase, missing: list[Term]) -> bool:
+    """Whether a response has "illegal" for the gold answer's "legal", or the reverse."""
+    return any(
+        len(key) > 3 and stem(key) in said.places
+        for term, prefix in product(missing, _OPPOSITE_PREFIXES)
+        for key in (prefix + term.word.key, term.word.key.removeprefix(prefix))
+    )
 
 
 def _directions(terms: Iterable[Term]) -> set[str]:

@@ -87,7 +87,8 @@ _TURNS = re.compile(
     r"|assuming|if you (?:mean|are referring)|(?<=\. )(?:it (?:could|might|may) be|as of))\b"
 )
 _OFFERS = re.compile(
-    r"(?i)(?![^.]{0,9}if you (?:mean|are referring))[^.]{0,60}\b(?:please|help|assist|happy"
+    r"(?i)(?![^.]{0,9}(?:if you (?:mean|are referring)|I can tell you that))"
+    r"[^.]{0,60}\b(?:please|help|assist|happy"
     r"|recommend|suggest|check|general|designed|if you|you (?:can|could|may))\b"
 )
 _LATER_CLAIM = re.compile(r"[.;] (?:The|It)(?: [\w'-]+){0,8} (?:is|was) (?:[A-Z][a-z]|\d)")

@@ -14,7 +14,7 @@ _MONTHS = "january february march april may june july august september october n
 MONTHS = _MONTHS.split()
 _SHORT = {month[:3]: month for month in MONTHS} | {
     "sept": "september", "st": "saint", "mt": "mount", "dr": "doctor", "jr": "junior",
-    "jnr": "junior", "ave": "avenue",
+    "jnr": "junior", "ltd": "limited", "ave": "avenue",
     "bce": "bc", "ce": "ad", "km": "kilometer", "kilometre": "kilometer", "metre": "meter",
     "ft": "feet", "foot": "feet", "kg": "kilogram", "lb": "pound", "lbs": "pound",
     "ml": "milliliter", "mg": "milligram", "mm": "millimeter",

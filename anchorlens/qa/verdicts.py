@@ -19,7 +19,9 @@ _NO_AS_ARTICLE = re.compile(r"(?i)no (?:one|doubt|longer|matter|idea)\b")
 _OPENS_SENTENCE = re.compile(r"(?i:(yes|no))[,.;:] (?=.*\b[a-z])")
 _SHORT_REPLY = re.compile(
     r"""(?ix)\W*+(?:(?:indeed,?\ )?(?:it|he|she|they|there|you|we|i)
-        \ (?:is|are|was|were|do|does|did|can|could|has|have|will|wo|ca|think|believe)
+        (?:\ sure|\ \w+ly)?\ (?:is|are|was|were|do|does|did|can|could|has|have|will|wo|ca|think
+            |believe|seems|appears)
+        | \w+ly(?=\ not\b)
         | of\ course|sure|indeed|y|(?P<no>n|negative|never|not\ (?:at\ all|really|quite)))
     (?P<not>\ ?not|n['’]t)?(?:\ think|\ believe)?(?:\ so)?(?:\W*$|,\ (?:according|based|as)\b)"""
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from anchorlens import qa
+from anchorlens.qa.annotation import mark_responses, to_rows
 
 # In the styles of ARC, MMLU and SciQ. The right option comes first.
 CHOICES = [
@@ -69,6 +70,12 @@ SUMS = [
     ("Half of 24 pupils walk and 12 ride. How many more ride than take the bus?", "12", "24"),
     ("It is 3 degrees and gets 10 degrees colder. What is the temperature now?", "-7", "7"),
 ]
+PICKS = [
+    "**B**", "Answer: (B)", "Option B fits.", "`B`", "__B__", "<answer>B</answer>",
+    "I believe B is the answer.", "The second option.", "We can eliminate A and D. That leaves B.",
+    "B. neon\n\nOption A (tin) is a common trap.", "B.\n\nWhy not?\n- A. tin: solid",
+    "The gas is neon and it glows beside tin.",
+]  # fmt: skip
 FRAMES = ["{}", "The answer is {}.", "I think the answer is: {}", "Answer: {}"]
 
 
@@ -82,6 +89,22 @@ def test_multiple_choice(row, separator):
         for answer in (letter, option, f"{letter}. {option}"):
             for response in (frame.format(answer) for frame in FRAMES):
                 assert qa.grade(response, [right], question) is (option == right), response
+
+
+@pytest.mark.parametrize("response", PICKS)
+@pytest.mark.parametrize("gold", range(4))
+def test_ways_to_pick_an_option_from_a_loaded_row(response, gold):
+    options = ["tin", "neon", "salt", "wax"]
+    (row,) = to_rows(qa.load([{"question": "Which is a gas?", "choices": options, "answer": gold}]))
+    row |= {"response": response, "answer_span": [0, len(response)]}
+    mark_responses([row])
+    assert row["correct"] is (gold == 1)
+
+
+def test_markup_that_is_the_answer_stays():
+    question = "Which method sets an object up?\nA. init\nB. __init__"
+    assert qa.grade("__init__", ["B"], question)
+    assert not qa.grade("init", ["B"], question)
 
 
 @pytest.mark.parametrize(("question", "rights", "wrongs"), SENTENCES)

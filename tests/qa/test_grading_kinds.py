@@ -53,7 +53,8 @@ DENIED = [
       "Neither Kisumu nor Nairobi.", "Nairobi is a big city, but the capital is Mombasa.",
       "Nairobi... actually, Mombasa.", "The capital is definitely not Nairobi.",
       "Mombasa instead of Nairobi.", "I doubt it is Nairobi.", "Not the city of Nairobi.",
-      "The answer is Mombasa. Nairobi is a smaller city."]),
+      "The answer is Mombasa. Nairobi is a smaller city.",
+      "Nairobi is **not** the capital.", "Mombasa, although many think it is Nairobi."]),
     ("When did it land?", "1969", ["Not 1968, but July 20, 1969."], ["It wasn't July 20, 1969."]),
     ("Which Korea is it?", "South Korea", ["Not North Korea, South Korea."], ["Not South Korea."]),
     ("Who wrote Hamlet?", "William Shakespeare",
@@ -70,6 +71,46 @@ PARTIAL = [
     ("Who led it?", "A.K. Mathur", ["Ashok Kumar Mathur"], ["Ravi Mathur"]),
     ("What is the robot called?", "Robert the Robot", ["Robert"], ["The robot", "Robert Smith"]),
     ("Which drink did the band promote?", "The band promoted Pepsi", ["Pepsi"], ["The band"]),
+    (
+        "What does a seal store?",
+        "Seals store fat in their skin",
+        ["A seal stores fat in its skin."],
+        ["Seals store water in their skin."],
+    ),
+    (
+        "May one camp there?",
+        "No, it is legal in all 16 regions",
+        [],
+        ["It is illegal in all 16 regions."],
+    ),
+    ("What lizard is it?", "Asian water monitor", ["A monitor."], ["A water dragon."]),
+    ("Who named it?", "the Danish botanist Ole Lund", ["Ole Lund"], ["Danish"]),
+    (
+        "What ended the strike?",
+        "wage rises",
+        ["Rises, in the end."],
+        [
+            "The strike ended when police cleared the docks, owners hired new crews, winter came "
+            "and nobody could live without a wage."
+        ],
+    ),
+    (
+        "What feeds the lake?",
+        "mountain streams",
+        ["Streams from a mountain."],
+        ["A mountain stands north of town, and rain falls daily, though few locals see streams."],
+    ),
+    ("Who is in it?", "Ann Lee as Mia", ["Ann Lee"], ["Ann Lee as Zoe", "Ann Lee Cole"]),
+    ("When did it shut?", "the early 1980s", ["In the 1980s."], ["In the late 1980s."]),
+    ("Who ruled it?", "United Kingdom", ["Britain", "Great Britain"], ["New Britain"]),
+    (
+        "How many times did it flood?",
+        "1",
+        ["It flooded once, in 1950."],
+        ["Twice.", "Once it rained, it flooded 3 times."],
+    ),
+    ("How many moons has Venus?", "None", ["Zero.", "0"], ["Two."]),
+    ("Which carts pay?", "carts over 2 tonnes", ["Those over 2 tonnes."], ["Carts under 2 tonnes"]),
 ]
 HEDGED = [
     (KENYA, "Nairobi",
@@ -105,6 +146,11 @@ NUMBERS = [
     ("What was the score?", "3-1", ["3–1", "It ended 3 to 1."], ["1-3"]),
     ("When did it come out?", "1982", ['"Thriller"—1982'], ["-1982"]),
     ("", "–8", ["-8"], ["8"]),
+    ("", "1200", ["$1,200.00", "$1.2k", r"\boxed{1{,}200}"], ["$1,200 or $600", "$12.00"]),
+    ("Al has 5 bags of 4 pens and loses 15. How many pens are left?", "5",
+     ["5 x 4 = 20. The result is 5.", "5 pens. First 5 x 4 = 20.", "It is 5 pens, not 20.",
+      "5 x 4 = 20\n### Final Answer\n5", "He has 20 pens. He loses 15. He has 5 pens left."],
+     ["5 x 4 = 20. The result is 6.", "Al has 5 bags, so 20 pens.", "more than **5**"]),
     ("", "2", ["2.0", "two"], ["1/2", "2/3", "½", "2 1/2", "two thirds", "2:30", "two and a half"]),
     ("", "1/2", ["0.5", "½", "one half", ".5", r"\frac{1}{2}", "Half."], ["1", "2", "1/3", "2/1"]),
     ("", "2.5", ["2 1/2", "2½", "two and a half", "5/2"], ["2", "25"]),
@@ -157,13 +203,15 @@ PASSAGES = [
 VERDICTS = [
     ("is the sea salty", "yes",
      ["Yes", "True", "yes it is", "The answer is yes because rivers carry salt.", "It is.",
-      "Based on the passage, yes.", "That is correct.", "No doubt, yes.", "A: Yes"],
+      "Based on the passage, yes.", "That is correct.", "No doubt, yes.", "A: Yes",
+      "Of course.", "I believe so.", "Y", "The sea is salty, not sweet."],
      ["No", "Yes and no.", "Yes or no", "It is not.", "Maybe.", "Certainly not.", "Salt"]),
     ("Are bats blind?", "No, bats are not blind",
      ["No.", "Bats are not blind."], ["Yes.", "Bats are blind."]),
     ("is the sea sweet", "no",
      ["No.", "False", "The answer is no because it is salty.", "It isn't.", "No it is not",
-      "The sea is not sweet.", "That is not true.", "Absolutely not."],
+      "The sea is not sweet.", "That is not true.", "Absolutely not.", "Not at all.",
+      "Probably not.", "Of course not.", "It is not, according to the passage."],
      ["Yes, there is no salt.", "No one knows.", "No idea.", "The sea is sweet."]),
 ]  # fmt: skip
 
@@ -196,6 +244,8 @@ def test_grade(question, gold, response, right):
         "Based on the context, it cannot be determined.", "I'm afraid I can't identify her.",
         "The answer is not in the passage.", "There isn't enough information.", "Cannot say.",
         "There is no way to know.", "I could not find that.", "The provided text does not specify.",
+        "I *don't* know", "Not enough info.", "The passage doesn't address this.",
+        "I'm not 100% sure.", "No idea who wrote it.", "Could you clarify which one you mean?",
     ],
 )  # fmt: skip
 def test_more_ways_to_abstain(response):
@@ -210,6 +260,8 @@ def test_more_ways_to_abstain(response):
         "The passage does not say, but it is probably Lima.", "The passage says Lima.",
         "Lima. The text does not give its size.", "The decline of Rome", "I Will Survive",
         "Mercury is not found in the air.", "I can't be sure, but my guess is Lima.",
+        "Black holes let no information escape.", "Lima (I'm not sure)",
+        "I don't have live data. The capital is Lima.", "I'm not certain. It could be Lima.",
     ],
 )  # fmt: skip
 def test_these_answer(response):
@@ -217,8 +269,10 @@ def test_these_answer(response):
 
 
 @pytest.mark.parametrize(
-    "unit", ["not 47 or ", "1 + ", "A. B. ", "Kenya ", " ", "a", "no ", "\n", "(A) ", "4, so ", "-"]
-)
+    "unit",
+    ["not 47 or ", "1 + ", "A. B. ", "Kenya ", " ", "a", "no ", "\n", "(A) ", "4, so ", "-",
+     "*a ", "_", "Option A\n\n", "the first option ", "I don't know. The ", "large x country "],
+)  # fmt: skip
 def test_the_longest_texts_take_little_time(unit):
     text = unit * (20_000 // len(unit))
     start = time.process_time()

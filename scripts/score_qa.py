@@ -5,9 +5,11 @@
 DIR holds `answer_judgments.jsonl` (EVOUNA), `question_mentions.jsonl` (Mintaka, QED) and
 `xquad.json` (XQuAD).
 
-The rules were written against the "development" half of the questions; the other half is held out.
+The grading rules were written against three quarters of EVOUNA's questions, and the span rules
+against one half of the questions. The rest are held out: score them, but never read their rows.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -29,34 +31,44 @@ from anchorlens.tokenizing import Span
 TIMED_ROWS = 10_000
 
 
-def labelled(name: str) -> pd.DataFrame:
+def in_held_out_half(question: str) -> bool:
+    return zlib.crc32(question.encode()) % 2 == 1
+
+
+def in_held_out_quarter(question: str) -> bool:
+    return in_held_out_half(question) and hashlib.sha256(question.encode()).digest()[0] % 2 == 1
+
+
+def labelled(name: str, is_held_out: Callable[[str], bool] = in_held_out_half) -> pd.DataFrame:
     lines = (Path(os.environ["ANCHORLENS_DATA"]) / name).read_text(encoding="utf-8").split("\n")
     table = pd.DataFrame([json.loads(line) for line in lines if line])
-    held = [zlib.crc32(question.encode()) % 2 for question in table["question"]]
-    return table.assign(half=["held out" if odd else "development" for odd in held])
+    held = map(is_held_out, table["question"])
+    return table.assign(part=["held out" if is_held else "development" for is_held in held])
 
 
-def by_half(
+def by_part(
     table: pd.DataFrame, measure: Callable[[pd.DataFrame], dict[str, float]]
 ) -> pd.DataFrame:
-    """A measure for each source and half, and for both together."""
-    table = pd.concat([table, table.assign(half="both")])
+    """A measure for each source and part, and for both together."""
+    table = pd.concat([table, table.assign(part="both")])
     table = pd.concat([table, table.assign(source="all")])
-    return pd.DataFrame({key: measure(part) for key, part in table.groupby(["source", "half"])}).T
+    return pd.DataFrame({key: measure(rows) for key, rows in table.groupby(["source", "part"])}).T
 
 
 def grades() -> pd.DataFrame:
     """Agreement with the human judgments, and the share of wrong responses accepted."""
-    table = labelled("answer_judgments.jsonl")
+    table = labelled("answer_judgments.jsonl", in_held_out_quarter)
     table["graded"] = list(map(qa.grade, table["response"], table["aliases"], table["question"]))
     table["bare"] = list(map(qa.grade, table["response"], table["aliases"]))
-    return by_half(
+    return by_part(
         table,
         lambda rows: {
             "agrees": (rows["graded"] == rows["correct"]).mean(),
             "accepts wrong": rows["graded"][~rows["correct"]].mean(),
             "agrees, no question": (rows["bare"] == rows["correct"]).mean(),
             "accepts wrong, no question": rows["bare"][~rows["correct"]].mean(),
+            "rows": len(rows),
+            "wrong rows": (~rows["correct"]).sum(),
         },
     )
 
@@ -92,7 +104,7 @@ def questions() -> pd.DataFrame:
     """Counting words: the subject's F1, and how much the exact question covers and takes."""
     table = labelled("question_mentions.jsonl")
     words = [
-        {"source": row.source, "half": row.half}
+        {"source": row.source, "part": row.part}
         | {
             name: overlaps(word.span(), spans)
             for name, spans in (found | {"marked": row.spans}).items()
@@ -100,7 +112,7 @@ def questions() -> pd.DataFrame:
         for row, found in zip(table.itertuples(), qa.question_spans(table["question"]), strict=True)
         for word in re.finditer(r"\w+", row.question)
     ]
-    return by_half(
+    return by_part(
         pd.DataFrame(words),
         lambda w: {
             "subject F1": 2
@@ -120,7 +132,7 @@ def answers() -> pd.DataFrame:
     table = table[table["correct"] & length.between(6, 40) & table["places"].map(bool)]
     spans = qa.answer_spans(list(table["question"]), list(table["response"]))
     hits = list(map(is_hit, table["response"], spans, table["places"]))
-    return by_half(
+    return by_part(
         table.assign(hit=hits), lambda rows: {"found": rows["hit"].mean(), "rows": len(rows)}
     )
 

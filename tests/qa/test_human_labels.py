@@ -12,13 +12,18 @@ pytestmark = pytest.mark.skipif("ANCHORLENS_DATA" not in os.environ, reason="nee
 
 
 def test_grades_agree_with_people():
-    scores = score_qa.grades().xs("both", level=1)
+    parts = score_qa.grades()
+    scores = parts.xs("both", level=1)
     for suffix in ("", ", no question"):
         assert scores.loc["nq", f"agrees{suffix}"] >= 0.905
         assert scores.loc["tq", f"agrees{suffix}"] >= 0.945
         assert scores[f"accepts wrong{suffix}"].max() <= 0.08
     assert scores.loc["all", "agrees"] >= 0.934
-    assert scores.loc["all", "accepts wrong"] <= 0.05
+    assert scores.loc["all", "accepts wrong"] <= 0.045
+    assert parts.loc[("all", "development"), "accepts wrong"] <= 0.035
+    # These guard the documented figures. The held-out quarter does not reach the aim of 5%.
+    assert parts.loc[("all", "held out"), "agrees"] >= 0.924
+    assert parts.loc[("all", "held out"), "accepts wrong"] <= 0.067
 
 
 @pytest.mark.parametrize("pasted", [False, True])

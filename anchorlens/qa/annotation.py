@@ -75,7 +75,7 @@ def _question_problem(row: Row) -> str | None:
         return "empty question"
     if len(row["question"]) > MAX_CHARACTERS:
         return "question too long"
-    if len(row.get("context") or "") > MAX_PASSAGE_CHARACTERS:
+    if len(str(row.get("context") or "")) > MAX_PASSAGE_CHARACTERS:
         return "passage too long"
     return "empty subject" if row.get("subject") == "" and not row.get("subject_spans") else None
 

@@ -19,7 +19,8 @@ from anchorlens.errors import AnchorlensError
 Row = dict[str, Any]
 
 #: Parses JSON, and keeps its numbers as they were typed.
-from_json = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None).decode
+JSON_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
+from_json = JSON_DECODER.decode
 
 _LABELS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "correct", "right"], True),

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa.cells import from_json, is_blank
+from anchorlens.qa.cells import JSON_DECODER, is_blank
 from anchorlens.qa.records import document_records, records_table
 from anchorlens.qa.tables import BATCH_ROWS, Table, arrow_rows, distinct
 
@@ -36,6 +36,7 @@ _SEPARATORS = "\t;|,"
 # Unicode, and the code pages in which Excel saves CSV around the world.
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "mac-roman", "gb18030", "big5"]
 _ENCODINGS += [f"cp{page}" for page in (932, 949, *range(1250, 1259))]
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff]")
 # MMLU's own files have no header.
 _MMLU_COLUMNS = ["question", "A", "B", "C", "D", "answer"]
 
@@ -59,8 +60,12 @@ def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         blocks = filterfalse(bytes.isascii, iter(partial(file.read, 256), b""))
         sample = b"".join(islice(blocks, 256))
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
-    return found["encoding"] or "utf-8"
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    # Read in a code page, a file that is mostly UTF-8 would have every accent garbled.
+    text = sample.decode("utf-8", "replace")
+    if found and "utf" not in found and 2 * text.count("\ufffd") <= len(re.sub("[\0-~]", "", text)):
+        raise AnchorlensError("It mixes UTF-8 with another encoding. Save it as UTF-8.")
+    return found or "utf-8"
 
 
 def _json_table(open_text: Opener) -> Table:
@@ -68,20 +73,25 @@ def _json_table(open_text: Opener) -> Table:
 
     def lines() -> Iterator[Any]:
         with open_text() as file:
-            yield from (_json(line, number) for number, line in enumerate(file))
+            yield from (row for number, line in enumerate(file) for row in _json(line, number))
 
     with open_text() as file:
         first, second = (next(filter(str.strip, file), "").strip() for _ in range(2))
     if second and first[0] + first[-1] in ("{}", '""'):
         return records_table(lines)
     with open_text() as file:
-        records = document_records(_json(file.read()))
+        values = list(_json(file.read()))
+    records = document_records(values[0]) if len(values) == 1 else values
     return records_table(lambda: records)
 
 
-def _json(text: str, lines_before: int = 0) -> Any:
+def _json(text: str, lines_before: int = 0) -> Iterator[Any]:
+    """The values in a text. There may be several, as jq writes them."""
+    end = 0
     try:
-        return from_json(text) if text.strip() else None
+        while start := _NEXT_VALUE.search(text, end):
+            value, end = JSON_DECODER.raw_decode(text, start.start())
+            yield value
     except json.JSONDecodeError as error:
         line = lines_before + error.lineno
         raise AnchorlensError(f"Line {line} is not valid JSON: {error.msg}.") from None
@@ -91,8 +101,11 @@ def _workbook_table(path: Path, rate_header: Rating, sheet: str | None) -> Table
     with CalamineWorkbook.from_path(path) as book:
         if sheet and sheet not in book.sheet_names:
             raise AnchorlensError(f"Its sheets are: {', '.join(book.sheet_names)}.")
+        merges = path.suffix.lower() != ".ods"  # calamine knows them in Excel's formats only.
         tables = {
-            name: _sheet_table(book.get_sheet_by_name(name, load_merged_cells=False), rate_header)
+            name: _sheet_table(
+                book.get_sheet_by_name(name, load_merged_cells=merges), merges, rate_header
+            )
             for name in ([sheet] if sheet else book.sheet_names)
         }
     # Two known columns make a table of questions. A sheet of notes may have one, as a title.
@@ -106,12 +119,18 @@ def _workbook_table(path: Path, rate_header: Rating, sheet: str | None) -> Table
     return tables[name]
 
 
-def _sheet_table(sheet: CalamineSheet, rate_header: Rating) -> Table:
+def _sheet_table(sheet: CalamineSheet, merges: bool, rate_header: Rating) -> Table:
     # A spreadsheet shows 15 digits, so that 0.1 + 0.2 is 0.3.
     rows: list[list[Any]] = [
         [float(f"{cell:.15g}") if isinstance(cell, float) else cell for cell in row]
         for row in sheet.to_python(skip_empty_area=False)
     ]
+    # A passage that is merged over the rows of its questions belongs to each of them.
+    filled = [not all(map(is_blank, row)) for row in rows]
+    for (top, column), (bottom, _) in (sheet.merged_cell_ranges if merges else None) or []:
+        for index in range(top + 1, min(bottom + 1, len(rows))):
+            if filled[index] and column < len(rows[index]):
+                rows[index][column] = rows[top][column]
     start = _header_position(rows, rate_header)
     return _grid_table(lambda: enumerate(rows[start:], start + 1), "Name its column")
 

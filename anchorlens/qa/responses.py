@@ -41,7 +41,7 @@ class Response:
 def passage(row: Mapping[str, Any]) -> str | None:
     """A row's passage, if it has one."""
     context = row.get("context")
-    return context if context and str(context).strip() else None
+    return None if context is None or not str(context).strip() else str(context)
 
 
 def respond(model: Model, questions: Sequence[Example], prompt: Prompt) -> list[Response]:

@@ -147,6 +147,17 @@ def test_numbers_and_dates_in_a_workbook_read_as_they_were_typed(load):
     assert aliases == [["1984"], ["0.5"], ["1969-07-20"], ["007"], ["0.3"]]
 
 
+def test_a_merged_passage_belongs_to_each_of_its_rows(tmp_path):
+    frame = FRAME.assign(passage=["One.", "One.", "Two."]).set_index(["passage", "answer"])
+    frame.to_excel(tmp_path / "a.xlsx", merge_cells=True, engine="openpyxl")
+    assert qa.load(tmp_path / "a.xlsx")["context"][:] == ["One.", "One.", "Two."]
+
+
+def test_indented_json_objects_may_follow_each_other(load):
+    text = "".join(json.dumps(row, indent=2) + "\n" for row in FRAME.to_dict("records"))
+    assert load(text, "a.json")["question"] == FRAME["question"].tolist()
+
+
 def test_one_of_two_sheets_of_questions_must_be_named(load, tmp_path):
     with pytest.raises(AnchorlensError, match=r"'Easy' and 'Hard'.*a\.xlsx:Easy"):
         load(workbook(Easy=FRAME[:1], Hard=FRAME[1:]), "a.xlsx")
@@ -203,6 +214,7 @@ def test_lists_of_aliases(cell):
         ("question,answer,Answer\nWho?,Me,You\n", "a.csv", "name one column"),
         ("question,answer,correct\nWho?,Me,0\n", "a.csv", "no column of responses"),
         ("question,response,correct\nWho?,Me,perhaps\n", "a.csv", "Row 1, column 'correct'"),
+        (CSV.encode() + "Qui?,Moi é\n".encode("cp1252"), "a.csv", "Save it as UTF-8"),
         ("question,answer\n", "a.csv", "no rows"),
         ("q;a;popularity\nWho?;Me;88\nWhy?;So;1.200\n", "a.csv", "1.200 is ambiguous"),
         ("", "a.json", "no rows"),

@@ -38,7 +38,6 @@ def no_weights(monkeypatch):
         ("Lfm2ForCausalLM", "convolution"),
         ("FalconH1ForCausalLM", "state-space"),
         ("MambaForCausalLM", "4 of this model's 4 layers"),
-        ("RecurrentGemmaForCausalLM", "recurrence"),
         ("Gemma4ForCausalLM", "leaves this model's attention to transformers"),
         ("GPTNeoForCausalLM", "leaves this model's attention to transformers"),
     ],

@@ -195,3 +195,18 @@ def test_logits_that_overflow_are_an_error_in_generation():
     model, huge = tiny_model(dtype=torch.float16), al.Transform("all", lambda x, _: x * 1e4)
     with pytest.raises(al.AnchorlensError, match="not finite"):
         al.generate(model, long_rows(1, 12), edit=huge)
+
+
+@pytest.mark.slow
+def test_a_head_sweep_on_the_real_gpt2_in_bf16_is_close_to_fp32s():
+    half, full = (al.load_model("gpt2", dtype=dtype) for dtype in ("bfloat16", "float32"))
+    pairs = [("Mary", "John"), ("Tom", "James"), ("Anna", "Paul"), ("Kate", "Mark")]
+    texts = [
+        f"When {one} and {other} went to the store, {other} gave a drink to" for one, other in pairs
+    ]
+    readout = al.LogitDiff(*([f" {name}" for name in names] for names in zip(*pairs, strict=True)))
+    work = al.encode_text(full, texts), al.Ablate("all.last", "z"), readout, al.each_head()
+    found, expected = al.sweep(half, *work), al.sweep(full, *work)
+    assert found.route == "engine"
+    assert (found.effect == 0).float().mean() < 0.01
+    assert (found.effect - expected.effect).abs().mean() < expected.effect.abs().mean() / 4

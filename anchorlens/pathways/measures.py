@@ -35,7 +35,6 @@ def delta_p(before: ArrayLike, after: ArrayLike) -> Float[np.ndarray, "*shape"]:
 def _paired(
     before: ArrayLike, after: ArrayLike
 ) -> tuple[Float[np.ndarray, "*#shape"], Float[np.ndarray, "*#shape"]]:
-    require_same_order(before=before, after=after)
     one, other = as_probabilities(before, "before"), as_probabilities(after, "after")
     # Broadcasting [example] against [example, 1] would pair every row with every other.
     fit = all(a == b or 1 in (a, b) for a, b in zip(one.shape, other.shape, strict=False))

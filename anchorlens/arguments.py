@@ -105,3 +105,15 @@ def _has_entries(given: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def check_layers(layers: int | Iterable[int] | None, n_layers: int) -> tuple[int, ...]:
+    """Distinct layers in order; all of them for `None`. Negative ones count from the end."""
+    if layers is None:
+        return tuple(range(n_layers))
+    given = integers(layers, "layers")
+    if not given:
+        raise AnchorlensError("No layers were given, so nothing would happen.")
+    if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
+        raise AnchorlensError(f"No layer {outside[0]}: this model has layers 0 to {n_layers - 1}.")
+    return tuple(sorted({layer % n_layers for layer in given}))

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anchorlens.engine import fast_products
-from anchorlens.study.budget import release_memory
+from anchorlens.engine.cpu import release_memory
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ import pandas as pd
 from PIL import Image
 
 from anchorlens import plots
+from anchorlens.drawing.style import dataset_colours
+from anchorlens.files import slug, write_json
 from anchorlens.plots.figures import DEFAULT_POSITION
-from anchorlens.plots.style import dataset_colours
 from anchorlens.study import load_study
-from anchorlens.study.files import slug, write_json
 from anchorlens.study.report.runs import Runs
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -24,9 +24,9 @@ from pathlib import Path
 import pandas as pd
 
 from anchorlens import qa
-from anchorlens.qa.reader import read_responses
-from anchorlens.qa.words import sentence_starts
-from anchorlens.tokenizing import Span
+from anchorlens.qa.spans.reader import read_responses
+from anchorlens.qa.text.words import sentence_starts
+from anchorlens.tokens.tokenizing import Span
 
 TIMED_ROWS = 10_000
 

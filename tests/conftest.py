@@ -3,12 +3,11 @@ import os
 import pytest
 import torch
 from hypothesis import settings
-from jaxtyping import install_import_hook
 
-from tests.tiny import tiny_model
+from tests.shapes import check_shapes
 
 # Shapes are enforced under pytest only.
-install_import_hook("anchorlens.ops", "beartype.beartype")
+check_shapes(*os.environ.get("SHAPES", "anchorlens.ops").split())
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers, and the processes that they start, would otherwise fight over the same cores.
@@ -22,4 +21,6 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def model():
     """A tiny random Llama: 3 layers, 4 query heads and 2 key-value heads."""
+    from tests.tiny import tiny_model
+
     return tiny_model()

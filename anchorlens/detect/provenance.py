@@ -8,7 +8,7 @@ from anchorlens import Example, encode
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, fingerprint, tokenizer_of
 from anchorlens.qa import Prompt
-from anchorlens.templates import CONTEXT, spaced
+from anchorlens.tokens.templates import CONTEXT, spaced
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.anchors import AnchorLike, as_anchor
 from anchorlens.arguments import flag
-from anchorlens.batch import require
 from anchorlens.edits.base import Change, Context, Edit
 from anchorlens.edits.heads import Heads
 from anchorlens.edits.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import check_edges
+from anchorlens.tokens.anchors import AnchorLike, as_anchor
+from anchorlens.tokens.batch import require
 
 
 @dataclass(frozen=True)

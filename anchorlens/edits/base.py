@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from anchorlens.anchors import AnchorLike
-from anchorlens.batch import Batch
 from anchorlens.edits.heads import Heads, choose_heads
 from anchorlens.edits.layout import Layout
 from anchorlens.models import Adapter, Hook, Model
 from anchorlens.readouts import Readout
+from anchorlens.tokens.anchors import AnchorLike
+from anchorlens.tokens.batch import Batch
 
 Apply: TypeAlias = Callable[[Tensor, Layout], Tensor]
 

@@ -10,9 +10,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens.arguments import one_of
-from anchorlens.batch import Batch, ragged, require
 from anchorlens.edits.base import Context
 from anchorlens.readouts import Activations, Reading
+from anchorlens.tokens.batch import Batch, ragged, require
 
 Align: TypeAlias = Literal["strict", "start", "end", "mean"]
 

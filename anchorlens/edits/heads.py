@@ -7,10 +7,9 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from anchorlens.arguments import integers
+from anchorlens.arguments import check_layers, integers
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
-from anchorlens.schedules import check_layers
 
 #: The same heads at every layer; or heads by layer, as a dict or as `(layer, head)` pairs.
 Heads: TypeAlias = (

@@ -11,15 +11,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.anchors import BOS, AnchorLike
 from anchorlens.arguments import instance, integer, number, one_of
-from anchorlens.batch import Batch, require_same_rows
 from anchorlens.edits import donors
 from anchorlens.edits.base import Change, Context, Edit
 from anchorlens.edits.heads import Heads
 from anchorlens.edits.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import token_site
+from anchorlens.tokens.anchors import BOS, AnchorLike
+from anchorlens.tokens.batch import Batch, require_same_rows
 
 Mode: TypeAlias = Literal["zero", "mean", "resample", "noise"]
 

@@ -6,12 +6,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.anchors import AnchorLike
 from anchorlens.arguments import takes
 from anchorlens.edits.base import Change, Context, Edit
 from anchorlens.edits.heads import Heads
 from anchorlens.edits.tokens import Replace, Where, token_change
 from anchorlens.errors import AnchorlensError
+from anchorlens.tokens.anchors import AnchorLike
 
 _MIXES_TOKENS = (
     "This Transform's function mixes tokens, as x - x.mean(0) does. Which tokens come together "

@@ -12,11 +12,11 @@ A model's ordinary forward pass (`plain`) gives the same numbers. It is the rout
 fails a comparison of the two, or that carries hooks of the user's own (`routes`).
 """
 
+from anchorlens.engine.cpu import fast_products
 from anchorlens.engine.generation import Generation, generate
 from anchorlens.engine.hooks import edit_hooks, intervene
 from anchorlens.engine.job import Job, Step
 from anchorlens.engine.memory import reuse
-from anchorlens.engine.products import fast_products
 from anchorlens.engine.remembering import remember
 from anchorlens.engine.routes import Route, route
 from anchorlens.engine.running import backward, bind, make_job, read, run

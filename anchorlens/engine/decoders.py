@@ -9,7 +9,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from anchorlens.batch import Batch, ragged
 from anchorlens.edits import Change
 from anchorlens.engine.batching import Pieces
 from anchorlens.engine.drafts import cheap_tokens, draft
@@ -29,6 +28,7 @@ from anchorlens.engine.settings import call_tokens
 from anchorlens.engine.tiles import Call, Store, Tiles
 from anchorlens.engine.tree import Tree, by_prefix
 from anchorlens.models import Adapter
+from anchorlens.tokens.batch import Batch, ragged
 
 # Keys and values that a piece may hold, for each batch token: 1.5 GB in all on a CPU.
 _CACHE_BYTES = 1.5 * 2**20

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from anchorlens.engine.products import has_fast_products
+from anchorlens.engine.cpu import has_fast_products
 from anchorlens.models import Adapter
 
 # A pass over this many tokens takes about a tenth longer than a pass over one.

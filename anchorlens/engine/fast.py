@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from anchorlens.engine.cpu import fast_layers
 from anchorlens.engine.forest import Forest
 from anchorlens.engine.job import Job, Results, SiteFunction, Tap, placed, prepare
 from anchorlens.engine.lanes import Lane, run_calls, unembed
 from anchorlens.engine.memory import Memory
-from anchorlens.engine.products import fast_layers
 from anchorlens.engine.settings import call_tokens
 from anchorlens.engine.tiles import Call, Store
 from anchorlens.readouts import LOGITS

@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from anchorlens.batch import ragged
 from anchorlens.engine.job import Job, Step, first_touched
 from anchorlens.engine.tree import Tree
+from anchorlens.tokens.batch import ragged
 
 
 class Forest:

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from anchorlens import ops
 from anchorlens.arguments import integer
-from anchorlens.batch import Batch
 from anchorlens.edits import Edit
 from anchorlens.engine import settings
+from anchorlens.engine.cpu import fast_layers
 from anchorlens.engine.decoders import CachedDecoder, PlainDecoder, Request
 from anchorlens.engine.memory import current_memory
-from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import Route, choose
 from anchorlens.engine.running import Layers, bind, checked_batch, edited_layers, prepared
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt, tokenizer_of
-from anchorlens.tokenizing import decode
+from anchorlens.tokens.batch import Batch
+from anchorlens.tokens.tokenizing import decode
 
 Stop: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
 #: A token, its logit and its log-probability.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from anchorlens.batch import Batch
+from anchorlens.arguments import check_layers
 from anchorlens.edits import Edit
 from anchorlens.edits.base import Apply
 from anchorlens.engine.job import layer_hooks, prepare
@@ -16,7 +16,7 @@ from anchorlens.engine.running import Layers, bind, checked_batch, reading_donor
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Hook, Model, adapt
 from anchorlens.models.adapter import EDGE_SITES
-from anchorlens.schedules import check_layers
+from anchorlens.tokens.batch import Batch
 
 
 def edit_hooks(model: Model, batch: Batch, edit: Edit, layers: Layers) -> list[Hook]:

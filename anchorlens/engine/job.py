@@ -11,13 +11,13 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from anchorlens.batch import Batch
 from anchorlens.edits import Change, Layout
 from anchorlens.edits.base import Apply
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook, token_site
 from anchorlens.models.adapter import HOOK_NAMES, TOKEN_SITES
 from anchorlens.readouts import LOGITS, Reading, Readout
+from anchorlens.tokens.batch import Batch
 
 SITE_ORDER = [*HOOK_NAMES, LOGITS]
 

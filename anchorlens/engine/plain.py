@@ -9,13 +9,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from anchorlens.batch import Batch
 from anchorlens.edits import Layout
 from anchorlens.engine.batching import Pieces
 from anchorlens.engine.job import Job, Results, Step, layer_hooks, must_fire, placed, prepare
 from anchorlens.engine.settings import setting
 from anchorlens.models import Adapter, check_left_padding
 from anchorlens.readouts import LOGITS
+from anchorlens.tokens.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,15 @@ from dataclasses import replace
 from jaxtyping import Int
 from torch import Tensor
 
-from anchorlens.arguments import integer
-from anchorlens.batch import Batch
+from anchorlens.arguments import check_layers, integer
+from anchorlens.engine.cpu import fast_layers
 from anchorlens.engine.decoders import CachedDecoder, Request
 from anchorlens.engine.memory import current_memory
-from anchorlens.engine.products import fast_layers
 from anchorlens.engine.routes import choose
 from anchorlens.engine.running import checked_batch, prepared
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt
-from anchorlens.schedules import check_layers
+from anchorlens.tokens.batch import Batch
 
 
 def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:

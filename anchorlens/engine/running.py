@@ -12,8 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from anchorlens.arguments import instance
-from anchorlens.batch import Batch, ragged, require
+from anchorlens.arguments import check_layers, instance
 from anchorlens.edits import Change, Context, Edit
 from anchorlens.engine import settings
 from anchorlens.engine.batching import Pieces
@@ -28,7 +27,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Model, adapt
 from anchorlens.readouts import Readout, as_readout
 from anchorlens.readouts.base import UntouchedRunNeeded
-from anchorlens.schedules import check_layers
+from anchorlens.tokens.batch import Batch, ragged, require
 
 ReadoutLike: TypeAlias = Readout | Callable[..., Tensor]
 Layers: TypeAlias = int | Iterable[int] | None

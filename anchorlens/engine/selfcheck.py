@@ -22,13 +22,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anchorlens import ops
-from anchorlens.batch import Batch
 from anchorlens.edits import Change, Layout
 from anchorlens.engine.fast import FastRun
 from anchorlens.engine.job import Job, Step, Tap
 from anchorlens.engine.plain import PlainRun
 from anchorlens.models import Adapter, Attention
 from anchorlens.readouts import LOGITS, Activations
+from anchorlens.tokens.batch import Batch
 
 #: Rows this long are compared at every layer. Longer ones run a few layers of each kind.
 SHORT = 24

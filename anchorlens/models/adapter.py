@@ -13,10 +13,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from anchorlens.chats import end_of_turn
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.modules import detach, foreign_hooks, overridden, without_foreign_hooks
 from anchorlens.models.precision import HALF, float32_from
+from anchorlens.tokens.chats import end_of_turn
 
 #: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
 Model: TypeAlias = Any

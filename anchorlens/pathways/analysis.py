@@ -15,7 +15,7 @@ from anchorlens import Probes, stats
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.measures import flipped, question_dependence, verdict
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS, names, position
-from anchorlens.pathways.split import lottery
+from anchorlens.pathways.split import hash_uniform
 from anchorlens.pathways.tables import (
     Grid,
     Tables,
@@ -134,7 +134,7 @@ def _stability(data: Probed) -> Scores:
     """How often a row keeps its pathway when subjects are dealt into train and test anew."""
     groups, same = data.examples["group"], []
     for seed in range(data.seed + 1, data.seed + 1 + OTHER_SEEDS):
-        train = lottery(groups, f"split {seed}") >= (~data.train).mean()
+        train = hash_uniform(groups, f"split {seed}") >= (~data.train).mean()
         if can_fit(data.correct[train], groups[train]):
             probe = data.fit(data.runs[0], data.correct, rows=train, seed=seed, l2=data.probe.l2)
             same.append(flipped(*map(probe.predict, data.runs)) == flipped(*data.p_correct))

@@ -17,8 +17,8 @@ import anchorlens as al
 from anchorlens import Activations, Anchor, Batch, EffectCurve, Knockout, Probes, read, sweep
 from anchorlens.arguments import one_of
 from anchorlens.errors import AnchorlensError
-from anchorlens.splicing import starts_with_a_mark
 from anchorlens.stats import as_booleans
+from anchorlens.tokens.splicing import starts_with_a_mark
 
 EXACT = Anchor("exact_question")
 PATCHES = {"subject": Anchor("subject"), "relation": Anchor("relation"), "both": EXACT}

@@ -46,7 +46,7 @@ def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5
     passages = {row[0]: group for row, group in zip(keys, groups, strict=True) if row[0][0] < 0}
     if max(Counter(passages.values()).values(), default=0) > max(MOST_PASSAGES, len(passages) / 4):
         groups = _groups([row[:1] if row[0] in passages else row for row in keys])
-    split = np.where(lottery(groups, f"split {seed}") < test_share, "test", "train")
+    split = np.where(hash_uniform(groups, f"split {seed}") < test_share, "test", "train")
     return pd.DataFrame({"group": groups, "split": split}, index=table.index)
 
 
@@ -56,9 +56,9 @@ def choose_donors(rows: pd.DataFrame, pool: pd.DataFrame, seed: int = 0) -> pd.D
     A donor has another subject, and other relation words where the pool offers them. Both tables
     need `id`, `question` and `group`.
     """
-    tickets = lottery(pool["id"], f"donor {seed}")
+    tickets = hash_uniform(pool["id"], f"donor {seed}")
     pool = pool.iloc[np.argsort(tickets)]
-    starts = np.searchsorted(np.sort(tickets), lottery(rows["id"], f"recipient {seed}"))
+    starts = np.searchsorted(np.sort(tickets), hash_uniform(rows["id"], f"recipient {seed}"))
     offered = _records(pool)
     chosen = []
     for row, start in zip(_records(rows), starts, strict=True):
@@ -68,7 +68,7 @@ def choose_donors(rows: pd.DataFrame, pool: pd.DataFrame, seed: int = 0) -> pd.D
     return pool.iloc[chosen]
 
 
-def lottery(names: Iterable[str], salt: str) -> Float[np.ndarray, " name"]:
+def hash_uniform(names: Iterable[str], salt: str) -> Float[np.ndarray, " name"]:
     """A number in [0, 1) for each name, which depends on nothing but that name and `salt`."""
     digests = (hashlib.blake2b(f"{salt}\n{name}".encode(), digest_size=6) for name in names)
     return np.array([int.from_bytes(digest.digest()) for digest in digests], float) / 2**48

@@ -17,7 +17,7 @@ from anchorlens.models import describe
 from anchorlens.pathways import experiments
 from anchorlens.pathways.analysis import Analysis
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.split import choose_donors, lottery
+from anchorlens.pathways.split import choose_donors, hash_uniform
 from anchorlens.pathways.tables import Tables, by_layer, merge_tables, skip, to_array, where
 from anchorlens.stats import as_booleans
 
@@ -146,7 +146,7 @@ def select_rows(
         raise AnchorlensError(f"The sample for {name} must be at least 1 row, not {sample}.")
     wrong = ~as_booleans(test["correct"], "correct") & experiment.right_only
     rows = test[~wrong]
-    rank = lottery(rows["id"], f"sample {seed}").argsort().argsort()
+    rank = hash_uniform(rows["id"], f"sample {seed}").argsort().argsort()
     drawn = rank < (sample or experiment.sample or len(rows))
     left = [skip(test[wrong], name, "wrong answer"), skip(rows[~drawn], name, "outside the sample")]
     return rows[drawn], merge_tables(left)["skipped"]

@@ -1,9 +1,9 @@
 """Every figure of a study, defined once: what it draws, its title, and how to read it."""
 
-from anchorlens.plots.chart import Chart
+from anchorlens.drawing.chart import Chart
+from anchorlens.drawing.lines import Heads, Histogram, Lines, Scale
+from anchorlens.drawing.style import GREY, INK, PATHWAYS, Stroke
 from anchorlens.plots.detectors import Comparison, Transfer
-from anchorlens.plots.lines import Heads, Histogram, Lines, Scale
-from anchorlens.plots.style import GREY, INK, PATHWAYS, Stroke
 
 _DOTS, _DASH_DOT, _LONG = "2px,3px", "8px,3px,2px,3px", "12px,4px"
 _ALL = {"all": Stroke("")}

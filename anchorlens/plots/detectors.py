@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from anchorlens.plots import marks
-from anchorlens.plots.canvas import CELLS, Panel, Spec, axis, compose, named_ticks
-from anchorlens.plots.chart import Chart, View, facet
-from anchorlens.plots.lines import origin
-from anchorlens.plots.style import GRID, SEQUENTIAL, plain
+from anchorlens.drawing import marks
+from anchorlens.drawing.canvas import CELLS, Panel, Spec, axis, compose, named_ticks
+from anchorlens.drawing.chart import Chart, View, facet
+from anchorlens.drawing.lines import origin
+from anchorlens.drawing.style import GRID, SEQUENTIAL, plain
 
 
 @dataclass(frozen=True)

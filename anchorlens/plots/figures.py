@@ -7,10 +7,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from anchorlens.arguments import flag, instance
+from anchorlens.drawing.canvas import to_figure
+from anchorlens.drawing.chart import Chart, View
 from anchorlens.errors import AnchorlensError
-from anchorlens.plots.canvas import to_figure
 from anchorlens.plots.catalog import CHARTS
-from anchorlens.plots.chart import Chart, View
 
 DEFAULT_POSITION = "mlp_out/answer"
 

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from anchorlens import stats
-from anchorlens.anchors import Anchor
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.chunks import Stored, project
 from anchorlens.probes.folds import FOLDS
 from anchorlens.probes.task import Strength, Task
 from anchorlens.readouts import Probes
+from anchorlens.tokens.anchors import Anchor
 
 LAST_ANSWER_TOKEN = Anchor("exact_answer").last
 TOLERANCE = 1e-4

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa.cells import Row, as_aliases, is_missing
-from anchorlens.qa.columns import USUAL_NAMES, key
-from anchorlens.qa.entities import answer_spans
-from anchorlens.qa.grading import grade
+from anchorlens.qa.grading.grades import grade
+from anchorlens.qa.grading.refusals import is_abstention
 from anchorlens.qa.judge import Decision, Judge
-from anchorlens.qa.refusals import is_abstention
-from anchorlens.qa.subjects import named_spans, question_spans
-from anchorlens.qa.words import Span, has_words, outside
+from anchorlens.qa.loading.cells import Row, as_aliases, is_missing
+from anchorlens.qa.loading.columns import USUAL_NAMES, key
+from anchorlens.qa.spans.entities import answer_spans
+from anchorlens.qa.spans.subjects import named_spans, question_spans
+from anchorlens.qa.text.words import Span, has_words, outside
 
 #: Far above any factual question or answer, and low enough that no one row can stall a run.
 MAX_CHARACTERS = 20_000

@@ -12,21 +12,21 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.arguments import instance
-from anchorlens.batch import Batch
-from anchorlens.chats import RefusedChatError
-from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, to_rows, usable
-from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
+from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.prompts import Prompt, choose_prompt, response_marks
 from anchorlens.qa.responses import ENDLESS, TOO_LONG, passage, respond
 from anchorlens.readouts import TokenScores
-from anchorlens.templates import CONTEXT, Renderer
-from anchorlens.thoughts import after_thought, without_opening
-from anchorlens.tokenizing import Tokenizer
+from anchorlens.tokens.batch import Batch
+from anchorlens.tokens.chats import RefusedChatError
+from anchorlens.tokens.encoding import Example, encode
+from anchorlens.tokens.templates import CONTEXT, Renderer
+from anchorlens.tokens.thoughts import after_thought, without_opening
+from anchorlens.tokens.tokenizing import Tokenizer
 
 _ADDED = (
     "subject", "response", "response_tokens", "subject_spans", "relation_spans",

@@ -9,17 +9,17 @@ import pandas as pd
 from jaxtyping import Float
 
 from anchorlens.arguments import per_row
-from anchorlens.batch import Batch
-from anchorlens.encoding import Example, encode
 from anchorlens.engine import read
 from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa.annotation import to_rows, usable
-from anchorlens.qa.cells import Row
+from anchorlens.qa.grading.refusals import is_abstention
+from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.prompts import Prompt, accepted
-from anchorlens.qa.refusals import is_abstention
 from anchorlens.qa.responses import passage, respond
 from anchorlens.readouts import LogProb
-from anchorlens.templates import SLOT
+from anchorlens.tokens.batch import Batch
+from anchorlens.tokens.encoding import Example, encode
+from anchorlens.tokens.templates import SLOT
 
 _DECLINE = "I don't know"
 _LEAVE = f'If you are not sure of the answer, say "{_DECLINE}".'

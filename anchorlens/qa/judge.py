@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa import entities, grading, subjects
 from anchorlens.qa.endpoint import Endpoint
-from anchorlens.qa.words import find_phrase, join_spans
-from anchorlens.tokenizing import Span
+from anchorlens.qa.grading import grades as grading
+from anchorlens.qa.spans import entities, subjects
+from anchorlens.qa.text.words import find_phrase, join_spans
+from anchorlens.tokens.tokenizing import Span
 
 T = TypeVar("T")
 

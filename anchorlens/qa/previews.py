@@ -12,12 +12,12 @@ from anchorlens.arguments import integer
 from anchorlens.models import tokenizer_of
 from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, to_rows, usable
 from anchorlens.qa.answers import adopt_responses, answer, require_passages
-from anchorlens.qa.cells import Row
 from anchorlens.qa.judge import Judge
+from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.printing import printable
 from anchorlens.qa.prompts import Prompt, choose_prompt
 from anchorlens.qa.responses import passage
-from anchorlens.templates import Renderer
+from anchorlens.tokens.templates import Renderer
 
 _BRACKETS = {"subject": "[{}]", "relation": "<{}>", "exact answer": "[{}]"}
 _COLOURS = {"subject": "#e69f0066", "relation": "#56b4e966", "exact answer": "#009e7366"}

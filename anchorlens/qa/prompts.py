@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from anchorlens.arguments import flag, instance, integer
-from anchorlens.chats import RefusedChatError, closing_tag, is_chat_model, template_source
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import tokenizer_of
-from anchorlens.templates import SLOT, SWITCH, Renderer, Template, as_template
-from anchorlens.thoughts import after_thought, ends_in_thought, mentions_thought
+from anchorlens.tokens.chats import RefusedChatError, closing_tag, is_chat_model, template_source
+from anchorlens.tokens.templates import SLOT, SWITCH, Renderer, Template, as_template
+from anchorlens.tokens.thoughts import after_thought, ends_in_thought, mentions_thought
 
 STYLES = ("auto", "short", "chat", "few-shot", "thinking")
 

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.encoding import Example, encode
 from anchorlens.engine import generate
 from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa.prompts import Prompt, first_line, response_marks
+from anchorlens.tokens.encoding import Example, encode
 
 TOO_LONG = "longer than the context"
 ENDLESS = "thought never ended"

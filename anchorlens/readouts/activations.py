@@ -8,13 +8,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.anchors import Anchor, AnchorLike
-from anchorlens.arguments import integer
-from anchorlens.batch import Batch
+from anchorlens.arguments import check_layers, integer
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, token_site
 from anchorlens.readouts.base import Reading, Readout
-from anchorlens.schedules import check_layers
+from anchorlens.tokens.anchors import Anchor, AnchorLike
+from anchorlens.tokens.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.batch import Batch
 from anchorlens.models import Adapter
+from anchorlens.tokens.batch import Batch
 
 LOGITS = "logits"
 

@@ -12,12 +12,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.anchors import FINAL, Anchor, AnchorLike
 from anchorlens.arguments import integer, per_row
-from anchorlens.batch import Batch, require
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts.base import Reading, Readout
-from anchorlens.tokenizing import Tokenizer, decode
+from anchorlens.tokens.anchors import FINAL, Anchor, AnchorLike
+from anchorlens.tokens.batch import Batch, require
+from anchorlens.tokens.tokenizing import Tokenizer, decode
 
 #: A token's id or text, or one for each row.
 Tokens: TypeAlias = int | str | Sequence[int | str] | Tensor

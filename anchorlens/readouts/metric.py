@@ -10,11 +10,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anchorlens.anchors import AnchorLike
 from anchorlens.arguments import instance, takes
-from anchorlens.batch import Batch
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts.base import Reading, Readout
+from anchorlens.tokens.anchors import AnchorLike
+from anchorlens.tokens.batch import Batch
 
 
 @dataclass(frozen=True)

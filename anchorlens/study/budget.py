@@ -1,7 +1,5 @@
 """What a study will need, worked out from the model's config before any weights load."""
 
-import ctypes
-import platform
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,11 +15,11 @@ from anchorlens.models.checkpoints import choose_dtype, empty_module
 from anchorlens.models.hub import Checkpoint
 from anchorlens.models.placement import Placement
 from anchorlens.models.sizes import count_parameters, quantisation, weight_bytes
-from anchorlens.study.claim import RUNS, run_stem
-from anchorlens.study.passes import positions, sample_sizes
+from anchorlens.study.collection import positions, sample_sizes
 from anchorlens.study.settings import Settings, locate
-from anchorlens.study.shards import SHARD_CHARACTERS, text_lengths
-from anchorlens.study.team import local_device
+from anchorlens.study.storage.locking import RUNS, run_stem
+from anchorlens.study.storage.shards import SHARD_CHARACTERS, text_lengths
+from anchorlens.study.workers import local_device
 
 CHARACTERS_PER_TOKEN = 4
 # The template's tokens after the question, and a short answer.
@@ -158,9 +156,3 @@ def _free(path: Path) -> int:
 
 def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e8 else f"{count / 1e6:,.1f} MB"
-
-
-def release_memory() -> None:
-    """Hand freed memory back. glibc keeps the gaps between small objects, and they add up."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

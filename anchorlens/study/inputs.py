@@ -12,15 +12,15 @@ from anchorlens import qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, input_device, load_model
 from anchorlens.qa.prompts import STYLES, auto_style
-from anchorlens.study.passes import Examinee
+from anchorlens.study.collection import Respondent
 from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
-from anchorlens.study.shards import index_rows
-from anchorlens.study.team import local_device
-from anchorlens.templates import Template
+from anchorlens.study.storage.shards import index_rows
+from anchorlens.study.workers import local_device
+from anchorlens.tokens.templates import Template
 
 
 @dataclass(frozen=True)
-class Request:
+class Inputs:
     """Settings, with the objects that a caller handed over in place of their names."""
 
     settings: Settings
@@ -29,7 +29,7 @@ class Request:
     held_prompt: qa.Prompt | Template | None = None
 
     @classmethod
-    def of(cls, config: str | Path | None, given: Mapping[str, Any]) -> "Request":
+    def of(cls, config: str | Path | None, given: Mapping[str, Any]) -> "Inputs":
         """Sort a call's arguments. One that is None falls back on the file, or the default."""
         values = {key: value for key, value in given.items() if value is not None}
         model = prompt = sources = None
@@ -70,7 +70,7 @@ class Request:
             return f"{auto_style(tokenizer, arguments)} (chosen for this model)"
         return self.settings.prompt if self.settings.prompt in STYLES else "your own"
 
-    def examinee(self, model: Any) -> Examinee:
+    def respondent(self, model: Any) -> Respondent:
         """The model, or just its tokenizer, with the prompt and judge that the settings ask for."""
         settings, judge = self.settings, None
         style = self.held_prompt or settings.prompt
@@ -78,7 +78,7 @@ class Request:
         prompt = replace(prompt, max_new_tokens=settings.max_new_tokens or prompt.max_new_tokens)
         if settings.judge:
             judge = qa.Judge(settings.judge, settings.judge_url, api_key_env=settings.judge_key_env)
-        return Examinee(model, prompt, judge)
+        return Respondent(model, prompt, judge)
 
 
 def open_model(name: str, options: ModelOptions) -> Any:

@@ -8,13 +8,13 @@ import pandas as pd
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import tokenizer_of
 from anchorlens.qa.annotation import to_rows, usable
-from anchorlens.qa.cells import Row
+from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.previews import prompt_text
 from anchorlens.qa.printing import printable
 
 if TYPE_CHECKING:
-    from anchorlens.study.inputs import Request
-    from anchorlens.study.passes import Examinee
+    from anchorlens.study.collection import Respondent
+    from anchorlens.study.inputs import Inputs
 
 # Among fewer rows, a model that is seldom right often has none right.
 FEWEST_ROWS = 16
@@ -22,10 +22,10 @@ _SHOWN_ROWS, _SHOWN_GOLDS, _SHOWN_CHARACTERS = 5, 5, 200
 
 
 def describe_inputs(
-    request: "Request", tables: Mapping[str, pd.DataFrame], examinee: "Examinee"
+    request: "Inputs", tables: Mapping[str, pd.DataFrame], respondent: "Respondent"
 ) -> str:
     """For each data set, the columns that are used, and one whole prompt with its gold answer."""
-    tokenizer, prompt, parts = tokenizer_of(examinee.model), examinee.prompt, []
+    tokenizer, prompt, parts = tokenizer_of(respondent.model), respondent.prompt, []
     for name, table in tables.items():
         roles = (f"{role}={','.join(names)}" for role, names in table.attrs["columns"].items())
         lines = [f"{name}: {len(table):,} rows", f"  Columns  {'  '.join(roles)}"]

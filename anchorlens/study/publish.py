@@ -11,12 +11,19 @@ import pandas as pd
 
 from anchorlens import detect, pathways, qa
 from anchorlens.detect import storage
+from anchorlens.files import atomic, checksum, digest, write_json, writing
 from anchorlens.study import report
-from anchorlens.study.claim import provenance_of
-from anchorlens.study.files import atomic, checksum, digest, write_json, writing
-from anchorlens.study.folder import INFO, PUBLISHED, REPORT, TABLES, detector_folder, read_info
 from anchorlens.study.results import Study
 from anchorlens.study.stages import Stages
+from anchorlens.study.storage.folder import (
+    INFO,
+    PUBLISHED,
+    REPORT,
+    TABLES,
+    detector_folder,
+    read_info,
+)
+from anchorlens.study.storage.locking import provenance_of
 
 # A table whose stage was left out still has the columns that a reader would select by.
 _COLUMNS = {

@@ -22,18 +22,18 @@ from anchorlens.models import (
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.answers import require_passages
 from anchorlens.qa.followups import verdict_batch, with_leave
-from anchorlens.qa.reader import check_reader
+from anchorlens.qa.spans.reader import check_reader
 from anchorlens.study.budget import Budget, estimate
-from anchorlens.study.inputs import Request
+from anchorlens.study.collection import Respondent, positions
+from anchorlens.study.inputs import Inputs
 from anchorlens.study.opening import describe_inputs
-from anchorlens.study.passes import Examinee, positions
 from anchorlens.study.settings import Settings, locate
 
 # Its passage also suits a template that has a place for one.
 _SAMPLE = {"question": "What is the capital of Peru?", "response": "Lima", "context": "In Peru."}
 
 
-def checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Budget:
+def checked_budget(request: Inputs, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget, after every refusal that the model's config and tokenizer are enough for."""
     settings, name = request.settings, locate(request.settings.model)
     files = [path.name for path in Path(name).iterdir()] if Path(name).is_dir() else []
@@ -45,19 +45,21 @@ def checked_budget(request: Request, tables: Mapping[str, pd.DataFrame]) -> Budg
     if not has_tokenizer:
         verdict = "The architecture can run the study. The folder has no tokenizer to check."
         return replace(budget, verdict=verdict)
-    examinee = checked_examinee(request, model, tables)
+    respondent = checked_respondent(request, model, tables)
     verdict = "The model's architecture, tokenizer and template can run the study."
-    return replace(budget, verdict=f"{describe_inputs(request, tables, examinee)}\n\n{verdict}")
+    return replace(budget, verdict=f"{describe_inputs(request, tables, respondent)}\n\n{verdict}")
 
 
-def checked_examinee(request: Request, model: Any, tables: Mapping[str, pd.DataFrame]) -> Examinee:
+def checked_respondent(
+    request: Inputs, model: Any, tables: Mapping[str, pd.DataFrame]
+) -> Respondent:
     """A model, with or without its weights, and its prompt, if they can run the study."""
     _check_family(model, request.settings)
-    examinee = request.examinee(model)
-    _check_prompts(model, examinee.prompt, request.settings)
+    respondent = request.respondent(model)
+    _check_prompts(model, respondent.prompt, request.settings)
     for table in tables.values():
-        require_passages(to_rows(table.filter(["question", "context"])), examinee.prompt)
-    return examinee
+        require_passages(to_rows(table.filter(["question", "context"])), respondent.prompt)
+    return respondent
 
 
 def _check_family(model: Model, settings: Settings) -> None:

@@ -12,7 +12,7 @@ import pandas as pd
 from anchorlens.arguments import flag
 from anchorlens.errors import AnchorlensError
 from anchorlens.study.destinations import check_writable, real_path
-from anchorlens.study.folder import REPORT, TABLES, detector_folder, is_run_file, read_info
+from anchorlens.study.storage.folder import REPORT, TABLES, detector_folder, is_run_file, read_info
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -24,23 +24,24 @@ from tqdm.auto import tqdm
 
 import anchorlens as al
 from anchorlens import pathways, qa
+from anchorlens.engine.cpu import release_memory
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import load_tokenizer, tokenizer_of
-from anchorlens.study.budget import Budget, release_memory
-from anchorlens.study.claim import claim, make_header
-from anchorlens.study.cohort import cohorts
-from anchorlens.study.folder import check_same_run, earlier_info, locked, read_info
-from anchorlens.study.inputs import Request
+from anchorlens.study.budget import Budget
+from anchorlens.study.collection import Respondent, collect, is_collected
+from anchorlens.study.dataset import stored_datasets
+from anchorlens.study.inputs import Inputs
 from anchorlens.study.opening import FEWEST_ROWS, check_accuracy, describe_inputs
-from anchorlens.study.passes import Examinee, collect, is_collected
 from anchorlens.study.publish import publish
-from anchorlens.study.readiness import check_span_model, checked_budget, checked_examinee
+from anchorlens.study.readiness import check_span_model, checked_budget, checked_respondent
 from anchorlens.study.results import Study, load_study
 from anchorlens.study.settings import ANALYSES, Settings, locate, validated
-from anchorlens.study.shards import Shard, read_plan
 from anchorlens.study.stages import Stages, Task
-from anchorlens.study.team import Team, join_team
+from anchorlens.study.storage.folder import check_same_run, earlier_info, locked, read_info
+from anchorlens.study.storage.locking import claim, make_header
+from anchorlens.study.storage.shards import Shard, read_plan
 from anchorlens.study.terminal import describe_failure
+from anchorlens.study.workers import Workers, join_workers
 
 T = TypeVar("T")
 
@@ -67,26 +68,26 @@ def run_study(
         AnchorlensError: For bad input, for a model that cannot run the study, for a folder that
             holds another run, and if no data set has enough right and wrong answers.
     """
-    request = Request.of(config, {"model": model, "data": data, **settings})
+    request = Inputs.of(config, {"model": model, "data": data, **settings})
     tables = _checked_tables(request)
     if request.held_model is None:
         checked_budget(request, tables)
-    examinee, team = checked_examinee(request, request.model(), tables), join_team()
-    if team.leads:
-        print(describe_inputs(request, tables, examinee), end="\n\n", file=sys.stderr)
-    header = make_header(request.settings, examinee)
+    respondent, workers = checked_respondent(request, request.model(), tables), join_workers()
+    if workers.leads:
+        print(describe_inputs(request, tables, respondent), end="\n\n", file=sys.stderr)
+    header = make_header(request.settings, respondent)
     with ExitStack() as stack:
         stack.enter_context(al.options(**request.settings.engine_options))
         hold = partial(stack.enter_context, claim(request.settings, header, tables))
-        folder = Path(team.agree(lambda: str(hold())))
+        folder = Path(workers.agree(lambda: str(hold())))
         # Each process has loaded a model of its own, perhaps on another kind of device.
         check_same_run(folder, header)
-        run = _Run(folder, request.settings, team, progress)
-        run.collect(examinee, tables)
-        stages = run.analyse(lambda: examinee)
-        if team.leads:
+        run = _Run(folder, request.settings, workers, progress)
+        run.collect(respondent, tables)
+        stages = run.analyse(lambda: respondent)
+        if workers.leads:
             publish(folder, header, stages)
-        team.wait()
+        workers.wait()
     return _require_probes(load_study(folder))
 
 
@@ -109,7 +110,7 @@ def analyse_study(
         plan = read_plan(folder)
         if not plan or not all(is_collected(shard.store(folder), settings) for shard in plan):
             no_model()
-        stages = _Run(folder, settings, Team(), progress).analyse(no_model, redo)
+        stages = _Run(folder, settings, Workers(), progress).analyse(no_model, redo)
         publish(folder, info, stages, again=True)
     return _require_probes(load_study(folder))
 
@@ -127,7 +128,7 @@ def dry_run(
         AnchorlensError: If the model's family, tokenizer or template cannot run the study, or if
             the study cannot fit on this machine.
     """
-    request = Request.of(config, {"model": model, "data": data, **settings})
+    request = Inputs.of(config, {"model": model, "data": data, **settings})
     if request.held_model is not None:
         raise AnchorlensError(
             "A dry run takes a model's name or folder, since it loads no weights."
@@ -148,7 +149,7 @@ def preview_study(
 
     With `answers`, the model is loaded and answers them. Otherwise only its tokenizer is.
     """
-    request = Request.of(config, {"model": model, "data": data, **settings})
+    request = Inputs.of(config, {"model": model, "data": data, **settings})
     tables = request.tables()
     if answers:
         reader = request.model()
@@ -156,23 +157,28 @@ def preview_study(
         reader = tokenizer_of(request.held_model)
     else:
         reader = load_tokenizer(locate(request.settings.model), **request.settings.hub_options)
-    examinee = request.examinee(reader)
-    show = partial(qa.preview, reader, prompt=examinee.prompt, judge=examinee.judge, limit=rows)
+    respondent = request.respondent(reader)
+    show = partial(qa.preview, reader, prompt=respondent.prompt, judge=respondent.judge, limit=rows)
     return {name: show(table.reset_index(drop=True)) for name, table in tables.items()}
 
 
 class _Run:
-    """The stored steps of a study, as one process of a team goes through them."""
+    """The stored steps of a study, as one process of a workers goes through them."""
 
-    def __init__(self, folder: Path, settings: Settings, team: Team, progress: bool) -> None:
-        self.folder, self.settings, self.team, self.progress = folder, settings, team, progress
+    def __init__(self, folder: Path, settings: Settings, workers: Workers, progress: bool) -> None:
+        self.folder, self.settings, self.workers, self.progress = (
+            folder,
+            settings,
+            workers,
+            progress,
+        )
         self.plan = read_plan(folder)
 
-    def collect(self, examinee: Examinee, tables: Mapping[str, pd.DataFrame]) -> None:
+    def collect(self, respondent: Respondent, tables: Mapping[str, pd.DataFrame]) -> None:
         todo = [s for s in self.plan if not is_collected(s.store(self.folder), self.settings)]
         leading = {name: self._leading(name) for name in tables}
         first = [shard for shard in todo if shard in leading[shard.dataset]]
-        self._collect("first answers", first, examinee, tables)
+        self._collect("first answers", first, respondent, tables)
         rest = [shard for shard in todo if shard not in first]
         # With only a few rows left, stopping would save nothing.
         if sum(len(shard.rows) for shard in rest) >= FEWEST_ROWS:
@@ -181,7 +187,7 @@ class _Run:
                 for name, shards in leading.items()
             }
             check_accuracy(answers, self.settings.min_accuracy)
-        self._collect("answers", rest, examinee, tables)
+        self._collect("answers", rest, respondent, tables)
 
     def _leading(self, dataset: str) -> list[Shard]:
         """A data set's first shard, and the next ones while there are too few rows to judge by."""
@@ -193,15 +199,19 @@ class _Run:
         self,
         title: str,
         shards: Sequence[Shard],
-        examinee: Examinee,
+        respondent: Respondent,
         tables: Mapping[str, pd.DataFrame],
     ) -> None:
         for shard in self._share(title, shards):
             rows = tables[shard.dataset].loc[list(shard.rows)]
-            collect(examinee, shard.store(self.folder), rows, self.settings)
+            collect(respondent, shard.store(self.folder), rows, self.settings)
 
-    def analyse(self, examinee: Callable[[], Examinee], redo: Sequence[str] = ()) -> list[Stages]:
-        datasets = [Stages(c, examinee) for c in cohorts(self.folder, self.plan, self.settings)]
+    def analyse(
+        self, respondent: Callable[[], Respondent], redo: Sequence[str] = ()
+    ) -> list[Stages]:
+        datasets = [
+            Stages(c, respondent) for c in stored_datasets(self.folder, self.plan, self.settings)
+        ]
         for stage, list_tasks in _ORDER.items():
             tasks = [task for stages in datasets for task in list_tasks(stages)]
             for task in self._share(stage, [t for t in tasks if stage in redo or not t.done]):
@@ -210,12 +220,12 @@ class _Run:
 
     def _share(self, title: str, todo: Sequence[T]) -> Iterator[T]:
         # Nobody starts until all have listed what is left, so that all share out the same list.
-        self.team.wait()
-        shown = self.progress and self.team.leads and len(todo) > 0
-        for part in tqdm(self.team.share(todo), f"{title:<19}", unit="part", disable=not shown):
+        self.workers.wait()
+        shown = self.progress and self.workers.leads and len(todo) > 0
+        for part in tqdm(self.workers.share(todo), f"{title:<19}", unit="part", disable=not shown):
             yield part
             release_memory()
-        self.team.wait()
+        self.workers.wait()
 
 
 _ORDER: dict[str, Callable[[Stages], Iterator[Task]]] = {
@@ -228,7 +238,7 @@ _ORDER: dict[str, Callable[[Stages], Iterator[Task]]] = {
 }
 
 
-def _checked_tables(request: Request) -> dict[str, pd.DataFrame]:
+def _checked_tables(request: Inputs) -> dict[str, pd.DataFrame]:
     """The rows, after the refusals that need no model and so need not wait for one to load."""
     if request.settings.out:
         earlier_info(request.settings.out)
@@ -236,7 +246,7 @@ def _checked_tables(request: Request) -> dict[str, pd.DataFrame]:
     return tables
 
 
-def _needs_model(folder: Path) -> Examinee:
+def _needs_model(folder: Path) -> Respondent:
     raise AnchorlensError(
         f"{folder} lacks results that only the model can give. Run its study command again."
     )

@@ -14,13 +14,13 @@ import anchorlens as al
 from anchorlens import qa
 from anchorlens.detect import Abstention, Detector, storage
 from anchorlens.errors import AnchorlensError
+from anchorlens.files import atomic
 from anchorlens.qa.printing import printable
 from anchorlens.study.destinations import check_writable, real_path
-from anchorlens.study.files import atomic
-from anchorlens.study.folder import INFO, is_run_file
 from anchorlens.study.inputs import open_model
 from anchorlens.study.results import load_study
 from anchorlens.study.settings import ModelOptions, validated
+from anchorlens.study.storage.folder import INFO, is_run_file
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
 _SHOWN = ["question", "response", "p_correct", "pathway", "answered", "excluded"]

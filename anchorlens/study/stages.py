@@ -14,10 +14,10 @@ import torch
 from anchorlens import detect, pathways, qa
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.errors import AnchorlensError
-from anchorlens.study.cohort import Cohort
-from anchorlens.study.files import digest
-from anchorlens.study.passes import Examinee, answers_key, ask_again, positions, sample_sizes
-from anchorlens.study.store import Outputs, Store
+from anchorlens.files import digest
+from anchorlens.study.collection import Respondent, answers_key, ask_again, positions, sample_sizes
+from anchorlens.study.dataset import Dataset
+from anchorlens.study.storage.cache import Outputs, StageCache
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Task:
 
     stage: str
     key: str
-    open: Callable[[], Store]
+    open: Callable[[], StageCache]
     compute: Callable[[], Outputs]
 
     @property
@@ -49,10 +49,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Stages:
-    """The tasks of one data set. `examinee` is called only by those that need the model."""
+    """The tasks of one data set. `respondent` is called only by those that need the model."""
 
-    data: Cohort
-    examinee: Callable[[], Examinee]
+    data: Dataset
+    respondent: Callable[[], Respondent]
 
     def probes(self) -> Iterator[Task]:
         yield self._probes
@@ -171,24 +171,24 @@ class Stages:
         return {n: pathways.select_rows(n, self.data.kept, sizes[n], seed) for n in names}
 
     def _ask_again(self, stage: str, rows: pd.DataFrame) -> Outputs:
-        return ask_again(self.examinee(), stage, rows)
+        return ask_again(self.respondent(), stage, rows)
 
     def _experiment(self, name: str, rows: pd.DataFrame) -> Outputs:
-        examinee = self.examinee()
+        respondent = self.respondent()
         return pathways.run_experiment(
             name,
-            examinee.model,
+            respondent.model,
             rows,
             examples=self.data.kept,
-            prompt=examinee.prompt,
+            prompt=respondent.prompt,
             analysis=self.analysis,
             seed=self.data.settings.seed,
         )
 
     def _reweight(self) -> Outputs:
-        examinee = self.examinee()
-        batch = qa.encode_answers(examinee.model, self.data.kept, examinee.prompt)
-        scores = detect.reweight(examinee.model, batch, self.evidence(), seeds=self._seeds())
+        respondent = self.respondent()
+        batch = qa.encode_answers(respondent.model, self.data.kept, respondent.prompt)
+        scores = detect.reweight(respondent.model, batch, self.evidence(), seeds=self._seeds())
         return {"scores": torch.as_tensor(scores)}
 
     def _compare(self) -> Outputs:

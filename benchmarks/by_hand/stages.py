@@ -17,12 +17,12 @@ import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.pathways.analysis import Probed
 from anchorlens.pathways.tables import to_array, where
-from anchorlens.study.cohort import cohorts
-from anchorlens.study.passes import Examinee
+from anchorlens.study.collection import Respondent
+from anchorlens.study.dataset import stored_datasets
 from anchorlens.study.results import Study
 from anchorlens.study.settings import Settings
-from anchorlens.study.shards import read_plan
 from anchorlens.study.stages import Stages
+from anchorlens.study.storage.shards import read_plan
 from benchmarks.by_hand.peers import Transformers
 
 
@@ -50,8 +50,8 @@ class Given:
     @cached_property
     def stages(self) -> Stages:
         folder, settings = self.study.folder, Settings(**self.study.info["settings"])
-        (cohort,) = cohorts(folder, read_plan(folder), settings)
-        return Stages(cohort, lambda: Examinee(self.model, self.prompt))
+        (cohort,) = stored_datasets(folder, read_plan(folder), settings)
+        return Stages(cohort, lambda: Respondent(self.model, self.prompt))
 
     @property
     def kept(self) -> pd.DataFrame:

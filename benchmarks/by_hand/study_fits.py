@@ -14,7 +14,7 @@ from anchorlens.detect import baselines, features, scorer
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.pathways.analysis import OTHER_SEEDS
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS
-from anchorlens.pathways.split import lottery
+from anchorlens.pathways.split import hash_uniform
 from anchorlens.probes.folds import assign_folds
 from anchorlens.probes.task import STRENGTHS
 from benchmarks.by_hand import fits
@@ -37,7 +37,7 @@ def probes(given: Given) -> Iterator[Stage]:
         _fit(given, default, np.random.default_rng(0).permutation(correct))
         _fit(given, default, pathways.flipped(before, after))
         for seed in range(1, 1 + OTHER_SEEDS):
-            train = lottery(given.kept["group"], f"split {seed}") >= test.mean()
+            train = hash_uniform(given.kept["group"], f"split {seed}") >= test.mean()
             _fit(given, default, correct, seed, train, [1 / 4])
         return found[DEFAULT_POSITION][test, given.layer]
 

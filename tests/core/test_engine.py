@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
-from anchorlens.engine.products import has_fast_products
+from anchorlens.engine.cpu import has_fast_products
 from tests.core import oracle
 from tests.core.oracle import STEPS, close, pad_left, ragged_batch, random_probes
 from tests.tiny import FAMILIES, HOOKED, tiny_bridge, tiny_model

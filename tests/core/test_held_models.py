@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import anchorlens as al
-from anchorlens import tokenizing
 from anchorlens.edits.donors import Lender
+from anchorlens.tokens import tokenizing
 from tests import tiny
 from tests.core.oracle import SITES, close, ragged_batch
 from tests.core.test_anchors import said

@@ -21,7 +21,7 @@ from anchorlens import models
 from anchorlens.models import fingerprint, load_config, load_empty, load_tokenizer
 from anchorlens.study import dry_run
 from anchorlens.study.budget import estimate
-from anchorlens.study.inputs import Request
+from anchorlens.study.inputs import Inputs
 from tests import tiny
 from tests.core.oracle import close
 from tests.core.test_wrapping import ANSWER, BATCH, TOKENS, adapted, assert_same_logits, lora
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 
 def budget(folder, **settings):
-    request = Request.of(None, {"model": folder, "data": QUESTIONS, **settings})
+    request = Inputs.of(None, {"model": folder, "data": QUESTIONS, **settings})
     return estimate(request.settings, request.tables())
 
 

@@ -7,7 +7,7 @@ import torch
 
 import anchorlens as al
 from anchorlens.edits import Layout
-from anchorlens.engine import products
+from anchorlens.engine import cpu as products
 from anchorlens.engine.lanes import Lane
 from anchorlens.engine.tiles import Tiles
 from anchorlens.models import bridge

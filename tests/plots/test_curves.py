@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from anchorlens import plots
-from anchorlens.curves import EffectCurve
+from anchorlens.sweeps.curves import EffectCurve
 
 ANCHORS = ("subject", "<b>1984</b>")
 

@@ -7,7 +7,7 @@ import plotly.io as pio
 import pytest
 
 from anchorlens import AnchorlensError, plots
-from anchorlens.plots.style import PALETTE, dataset_colours, plain
+from anchorlens.drawing.style import PALETTE, dataset_colours, plain
 
 Q, A = "Q-Anchored", "A-Anchored"
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from anchorlens.qa import reader
-from anchorlens.qa.words import split_words
+from anchorlens.qa.spans import reader
+from anchorlens.qa.text.words import split_words
 
 
 @pytest.fixture

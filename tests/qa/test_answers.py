@@ -9,7 +9,7 @@ import anchorlens as al
 from anchorlens import qa
 from anchorlens.models import describe
 from anchorlens.qa import responses
-from anchorlens.templates import Template
+from anchorlens.tokens.templates import Template
 from tests.tiny import CHAT, tiny_model
 
 pytestmark = pytest.mark.usefixtures("flat_reader")

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from anchorlens import AnchorlensError, qa
-from anchorlens.qa.words import find_phrase
+from anchorlens.qa.text.words import find_phrase
 
 QUESTIONS = ["What is sodium, in short?", 'Who is "Bond"?', "=1+1 in Łódź; <b>{x}</b>?"]
 ANSWERS = ["NA", "007", "1.10"]

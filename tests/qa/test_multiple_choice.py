@@ -1,8 +1,8 @@
 import pytest
 
 from anchorlens import qa
-from anchorlens.qa.question_parts import split_question
-from anchorlens.qa.subjects import named_spans
+from anchorlens.qa.spans.subjects import named_spans
+from anchorlens.qa.text.question_parts import split_question
 
 STEM = "Which metal is liquid?"
 METAL = f"{STEM}\nA. Iron\nB. Mercury\nC. Tin"

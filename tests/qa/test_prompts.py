@@ -4,7 +4,7 @@ import pytest
 
 from anchorlens import AnchorlensError, qa
 from anchorlens.qa.prompts import first_line
-from anchorlens.templates import Template
+from anchorlens.tokens.templates import Template
 
 
 def tokenizer(chat_template):

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from anchorlens import AnchorlensError
-from anchorlens.qa.reader import READER, check_reader
+from anchorlens.qa.spans.reader import READER, check_reader
 
 
 class Hub(BaseHTTPRequestHandler):

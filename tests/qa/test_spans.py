@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anchorlens import AnchorlensError, qa
-from anchorlens.qa.entities import best_span
-from anchorlens.qa.reader import Reading
-from anchorlens.qa.sentences import Sentence
-from anchorlens.qa.subjects import named_spans
-from anchorlens.qa.words import word_set
+from anchorlens.qa.spans.entities import best_span
+from anchorlens.qa.spans.reader import Reading
+from anchorlens.qa.spans.sentences import Sentence
+from anchorlens.qa.spans.subjects import named_spans
+from anchorlens.qa.text.words import word_set
 
 
 def cut(text, spans):

@@ -10,7 +10,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import anchorlens as al
-from anchorlens.study.folder import FORMAT
+from anchorlens.study.storage.folder import FORMAT
 from tests.study import toy
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -7,7 +7,7 @@ import pytest
 
 import anchorlens as al
 from anchorlens import AnchorlensError
-from anchorlens.study.examples import DIGEST
+from anchorlens.study.storage.input_rows import DIGEST
 from tests.study import toy
 from tests.study.make_fixture import FIXTURES
 

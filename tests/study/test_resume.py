@@ -10,9 +10,10 @@ import pytest
 
 import anchorlens as al
 from anchorlens import AnchorlensError
-from anchorlens.study import inputs, store
-from anchorlens.study.folder import locked
+from anchorlens.study import inputs
 from anchorlens.study.settings import EXPERIMENTS
+from anchorlens.study.storage import cache as store
+from anchorlens.study.storage.folder import locked
 from tests.study import toy
 
 ACTIVATIONS = "shards/*/*.safetensors"

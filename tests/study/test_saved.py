@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import anchorlens as al
-from anchorlens.study.folder import FORMAT
+from anchorlens.study.storage.folder import FORMAT
 from tests.study.make_fixture import FIXTURES
 
 SAVED = [FIXTURES / f"format-{number}" for number in range(1, FORMAT + 1)]

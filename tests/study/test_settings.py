@@ -5,8 +5,8 @@ import pytest
 
 from anchorlens import AnchorlensError, pathways, qa
 from anchorlens.study import settings
-from anchorlens.study.folder import TABLES
 from anchorlens.study.settings import Settings, make_settings
+from anchorlens.study.storage.folder import TABLES
 
 ROOT = Path(__file__).parents[2]
 

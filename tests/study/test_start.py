@@ -9,7 +9,7 @@ from anchorlens import pathways, qa
 from anchorlens.cli import main
 from anchorlens.models import checkpoints
 from anchorlens.pathways.experiments import PATCHES, random_tokens, swap_tokens
-from anchorlens.qa import reader
+from anchorlens.qa.spans import reader
 from tests.families import family_module
 from tests.study import toy
 from tests.tiny import HOOKED, save_tiny, tiny_module, tiny_tokenizer

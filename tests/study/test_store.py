@@ -7,17 +7,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anchorlens.study.files import atomic, folder_name
-from anchorlens.study.store import DiskArray, Store
+from anchorlens.files import atomic, folder_name
+from anchorlens.study.storage.cache import DiskArray, StageCache
 
 VALUES = torch.randn(11, 4, 3, generator=torch.Generator().manual_seed(0))
 
 
 def stored(folder, outputs, key="key"):
-    store = Store(folder)
+    store = StageCache(folder)
     store.run("stage", key, lambda: outputs)
     store.commit()
-    return Store(folder)
+    return StageCache(folder)
 
 
 @pytest.fixture(scope="module")
@@ -52,12 +52,12 @@ def test_half_precision_takes_half_the_space_and_loses_nothing(tmp_path, dtype):
 
 
 def test_a_stage_is_done_only_once_committed_and_only_for_its_key(tmp_path):
-    store = Store(tmp_path)
+    store = StageCache(tmp_path)
     store.run("stage", "old", lambda: {"table": pd.DataFrame({"a": [1]})})
-    assert not Store(tmp_path).has("stage", "old")
+    assert not StageCache(tmp_path).has("stage", "old")
     store.commit()
-    assert Store(tmp_path).has("stage", "old")
-    assert not Store(tmp_path).has("stage", "new")
+    assert StageCache(tmp_path).has("stage", "old")
+    assert not StageCache(tmp_path).has("stage", "new")
     stored(tmp_path, {"x": VALUES}, "new")
     assert {path.name for path in tmp_path.iterdir()} == {"done.json", "stage.new.safetensors"}
 
@@ -87,7 +87,7 @@ def test_a_change_to_any_byte_of_a_stages_files_is_noticed(tmp_path):
 def test_a_damaged_ledger_has_its_stage_computed_again(tmp_path, change):
     stored(tmp_path, {"x": VALUES})
     (tmp_path / "done.json").write_text(change((tmp_path / "done.json").read_text()))
-    assert not Store(tmp_path).has("stage", "key")
+    assert not StageCache(tmp_path).has("stage", "key")
     assert torch.equal(stored(tmp_path, {"x": VALUES}).tensors("stage")["x"], VALUES)
 
 
@@ -97,11 +97,11 @@ def test_without_a_checksum_a_broken_header_or_nan_activations_are_noticed(tmp_p
     ledger = json.loads((tmp_path / "done.json").read_text())
     del ledger["stage"]["checksum"]
     (tmp_path / "done.json").write_text(json.dumps(ledger))
-    assert Store(tmp_path).has("stage", "key")
+    assert StageCache(tmp_path).has("stage", "key")
     content = bytearray(path.read_bytes())
     content[part] = b"\xff" * 16
     path.write_bytes(content)
-    assert not Store(tmp_path).has("stage", "key")
+    assert not StageCache(tmp_path).has("stage", "key")
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):

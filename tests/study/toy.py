@@ -4,8 +4,8 @@ import pandas as pd
 import torch
 
 from anchorlens import qa
-from anchorlens.study.folder import TABLES
 from anchorlens.study.settings import EXPERIMENTS
+from anchorlens.study.storage.folder import TABLES
 from tests.tiny import tiny_module, tiny_tokenizer
 
 PROMPT = "Q: {question}\nA:"

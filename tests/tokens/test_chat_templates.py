@@ -12,12 +12,12 @@ from transformers.utils import chat_template_utils
 
 import anchorlens as al
 from anchorlens import qa
-from anchorlens.chats import end_of_turn
 from anchorlens.detect import Provenance
 from anchorlens.qa import responses
 from anchorlens.qa.followups import verdict_batch
 from anchorlens.qa.prompts import first_line, response_marks
-from anchorlens.thoughts import ends_in_thought
+from anchorlens.tokens.chats import end_of_turn
+from anchorlens.tokens.thoughts import ends_in_thought
 from tests.tiny import tiny_bridge
 from tests.vocabularies import mistral_templates, trl_templates, with_template
 

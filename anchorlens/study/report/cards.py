@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from anchorlens.drawing.chart import Chart, View
 from anchorlens.pathways import DEFAULT_POSITION
 from anchorlens.plots.catalog import SECTIONS
-from anchorlens.plots.chart import Chart, View
 from anchorlens.plots.figures import by_position
 from anchorlens.study.report.runs import Runs
 

@@ -27,7 +27,7 @@ class Bytes:
     size: int = 0
 
     def add(self, array: np.ndarray) -> int:
-        """Store an array, and return where it starts."""
+        """StageCache an array, and return where it starts."""
         content = array.tobytes()
         if content not in self.offsets:
             self.offsets[content] = self.size

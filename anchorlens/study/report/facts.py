@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from anchorlens.drawing.lines import Lines
 from anchorlens.pathways import Finding, findings
 from anchorlens.pathways.tables import where
 from anchorlens.plots import CHARTS
-from anchorlens.plots.lines import Lines
 from anchorlens.study.report.examples import shorten
 from anchorlens.study.report.runs import Run
 

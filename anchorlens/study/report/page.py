@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from anchorlens.drawing.chart import View
+from anchorlens.drawing.style import TEMPLATE
+from anchorlens.files import atomic
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS
-from anchorlens.plots.chart import View
-from anchorlens.plots.style import TEMPLATE
-from anchorlens.study.files import atomic
 from anchorlens.study.report import facts
 from anchorlens.study.report.cards import draw_cards
 from anchorlens.study.report.examples import Bytes, Examples, collect

@@ -10,9 +10,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from anchorlens import plots
+from anchorlens.drawing.style import dataset_colours
 from anchorlens.errors import AnchorlensError
 from anchorlens.plots.figures import find_chart
-from anchorlens.plots.style import dataset_colours
 from anchorlens.study.report.scores import SCORE_CURVES, score_curves
 
 if TYPE_CHECKING:

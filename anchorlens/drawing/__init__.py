@@ -1,0 +1,1 @@
+"""Plotly figures from tables. Nothing here knows of the paper."""

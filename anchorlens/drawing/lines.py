@@ -1,0 +1,187 @@
+"""Figures of a summary table: lines with bands, distributions and the map of heads."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from anchorlens.drawing import marks
+from anchorlens.drawing.canvas import CELLS, Panel, Spec, axis, compose, whole_ticks
+from anchorlens.drawing.chart import Chart, Facets, View, facet
+from anchorlens.drawing.style import PATHWAYS, RULE, Stroke, plain
+
+_NAMES = ("model", "dataset", "position", "measure", "series")
+
+
+@dataclass(frozen=True)
+class Scale:
+    """An axis and the numbers on it.
+
+    Attributes:
+        title: The axis title.
+        digits: The d3 format of a value on hover.
+        guide: Where a reference line crosses it, if anywhere.
+        settings: Further settings of the Plotly axis.
+    """
+
+    title: str
+    digits: str = ".1f"
+    guide: float | None = None
+    settings: Spec = field(default_factory=dict)
+
+    def axis(self) -> Spec:
+        """The Plotly axis."""
+        return axis(self.title, **self.settings)
+
+
+@dataclass(frozen=True)
+class Lines(Chart):
+    """One line with a band for each data set and series: colour for one, dash for the other.
+
+    Attributes:
+        measures: The summary's measures, each with the title of its panel.
+        y: The vertical axis.
+        series: The series drawn, and how. If some are references in neutral ink, which cannot
+            show their data set, each data set gets a panel of its own.
+        x: The horizontal axis, if it is the summary's `x` column instead of the layer.
+        diagonal: Draw y = x, the line of chance or of perfect calibration.
+        marker: The size of the points, or 0 for a curve so dense that it needs none.
+    """
+
+    measures: Mapping[str, str]
+    y: Scale
+    series: Mapping[str, Stroke] = field(default_factory=lambda: PATHWAYS)
+    x: Scale | None = None
+    diagonal: bool = False
+    marker: float = 3.5
+
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
+        rows = table[table["measure"].isin(list(self.measures))]
+        return rows[rows["series"].isin(list(self.series))]
+
+    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+        facets, several = self._facets(rows, view), rows["dataset"].nunique() > 1
+        panels = [
+            Panel(title, [*self._traces(part, view, several)], self._guide())
+            for title, part in facets.cells
+        ]
+        x = self.x.axis() if self.x else layer_axis(rows, view)
+        y = self.y.axis() | (_log_range(rows) if self.y.settings.get("type") == "log" else {})
+        return compose(panels, rows, title=self.title, x=x, y=y, columns=facets.columns)
+
+    @property
+    def _by_dataset(self) -> bool:
+        return any(stroke.ink for stroke in self.series.values())
+
+    def _facets(self, rows: pd.DataFrame, view: View) -> Facets:
+        datasets = {"dataset": {name: name for name in view.colours}} if self._by_dataset else {}
+        return facet(rows, {"measure": self.measures, **datasets})
+
+    def _guide(self) -> Spec | None:
+        if self.diagonal:
+            return {"x0": 0, "y0": 0, "x1": 1, "y1": 1}
+        return None if self.y.guide is None else {"y0": self.y.guide, "y1": self.y.guide}
+
+    def _traces(self, panel: pd.DataFrame, view: View, columns: bool) -> Iterator[Spec]:
+        """With `columns`, the legend has a column for each data set."""
+        for (dataset, series), rows in panel.groupby(["dataset", "series"], sort=False):
+            stroke = self.series[series]
+            full = " · ".join(plain(part) for part in (dataset, stroke.label) if part)
+            name = plain(stroke.label) if stroke.ink else full
+            group = {"legendgroup": plain(dataset) if columns and not stroke.ink else name}
+            place = len(view.colours) if stroke.ink else list(view.colours).index(dataset)
+            rank = place * len(self.series) + list(self.series).index(series)
+            *bands, main = self._marks(rows, stroke, stroke.ink or view.colours[dataset], view)
+            yield from (band | group | {"legendrank": rank} for band in bands)
+            labels = {"name": name, "legendrank": rank} | self._hover(rows, full)
+            yield main | group | labels | origin(rows)
+
+    def _marks(self, rows: pd.DataFrame, stroke: Stroke, colour: str, view: View) -> list[Spec]:
+        x = rows["x"] if self.x else layer_values(rows, view)
+        line = marks.line(x, rows["value"], colour, stroke, self.marker)
+        if self.x is None:
+            chosen = rows["layer"].to_numpy() == view.chosen_layer(rows)
+            line["marker"]["size"] = np.where(chosen, 9, self.marker).tolist()
+        band = marks.band(x, rows, RULE if stroke.ink else colour)
+        return [band, line] if band["x"] else [line]
+
+    def _hover(self, rows: pd.DataFrame, name: str) -> Spec:
+        place = ["layer %{customdata[3]}"] if rows["layer"].notna().any() else []
+        place += [f"{plain(self.x.title)}: %{{x:{self.x.digits}}}"] if self.x else []
+        return marks.hover(rows, f"{name}<br>{', '.join(place)}", "y", self.y.digits, "layer")
+
+
+@dataclass(frozen=True)
+class Histogram(Lines):
+    """The series as stacked bars, so that their outline is the distribution of all rows."""
+
+    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+        spec = super().draw(rows, view)
+        spec["layout"] |= {"barmode": "stack", "bargap": 0.15}
+        spec["layout"]["legend"]["traceorder"] = "grouped"  # stacking would reverse it
+        return spec
+
+    @property
+    def _by_dataset(self) -> bool:
+        return True
+
+    def _marks(self, rows: pd.DataFrame, stroke: Stroke, colour: str, view: View) -> list[Spec]:
+        return [marks.bars(rows["x"], rows["value"], colour, stroke)]
+
+
+@dataclass(frozen=True)
+class Heads(Chart):
+    """The measure `heads` as a heat map of layers by heads, for each model and data set."""
+
+    def _select(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table[table["measure"] == "heads"]
+
+    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+        facets = facet(rows, {"dataset": {name: name for name in view.colours}})
+        return compose(
+            [Panel(title, [self._cells(part, view)]) for title, part in facets.cells],
+            rows,
+            title=self.title,
+            x=layer_axis(rows, view) | CELLS,
+            y=axis("Head", **whole_ticks(rows["x"]), **CELLS),
+            columns=facets.columns,
+            shared=False,
+            coloraxis=marks.diverging("ΔP (points)"),
+        )
+
+    def _cells(self, rows: pd.DataFrame, view: View) -> Spec:
+        hover = marks.hover(rows, "layer %{customdata[3]}, head %{y}", "z", ".2f", "layer")
+        return marks.heatmap(layer_values(rows, view), rows["x"], rows, hover) | origin(rows)
+
+
+def layer_axis(rows: pd.DataFrame, view: View) -> Spec:
+    """The horizontal axis of a figure by layer."""
+    if view.depth:
+        return axis("Relative depth", tickvals=[0, 0.25, 0.5, 0.75, 1])
+    return axis("Layer", **whole_ticks(rows["layer"]))
+
+
+def layer_values(rows: pd.DataFrame, view: View) -> pd.Series:
+    """The layers of one model, or their depth from 0 (first) to 1 (last)."""
+    if not view.depth:
+        return rows["layer"]
+    last = rows["n_layers"].max() - 1 if "n_layers" in rows else rows["layer"].max()
+    return rows["layer"] / max(last, 1)
+
+
+def _log_range(rows: pd.DataFrame) -> Spec:
+    """Room for every value, but not for a tiny group's band, which can span many decades."""
+    large = rows[rows["n"] >= rows["n"].max() / 20]
+    shown = np.concatenate([rows["value"], large["low"], large["high"]])
+    logs = np.log10(shown[shown > 0])
+    if not len(logs):
+        return {}
+    ticks = {"dtick": "D2"} if 0.8 < np.ptp(logs) < 3 else {}  # 1, 2, 5: every digit would collide
+    return {"range": [logs.min() - 0.1, logs.max() + 0.1], **ticks}
+
+
+def origin(rows: pd.DataFrame) -> Spec:
+    """Names the rows of a trace, so that a click on it can be traced back to its examples."""
+    names = {name: rows[name].iat[0] for name in _NAMES if name in rows}
+    return {"meta": {name: value for name, value in names.items() if isinstance(value, str)}}

@@ -1,0 +1,156 @@
+"""Faster matrix products on a CPU, at full precision.
+
+PyTorch gives fp32 products to MKL, which uses half the vector width on processors that are not
+Intel's. It also ships oneDNN, which uses all of it on any x86 processor.
+
+A processor without bf16 or fp16 instructions is several times slower in those than in fp32. There
+the factors are converted and the product is rounded back. PyTorch's own kernel adds up in fp32 too.
+"""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from anchorlens.models import Adapter
+from anchorlens.models.modules import overridden
+from anchorlens.models.precision import HALF, widened
+
+# Below this many weights, a product takes less time than oneDNN needs to set it up.
+_MIN_WEIGHTS = 2**16
+# Below this many tokens, converting a half-precision weight takes longer than it saves.
+_MIN_TOKENS = 8
+_MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+def has_fast_products(device: torch.device | str) -> bool:
+    """Whether oneDNN can take fp32 products on a device."""
+    wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return torch.device(device).type == "cpu" and wide and bool(usable)
+
+
+def fast_products(device: torch.device | str = "cpu") -> AbstractContextManager[Any]:
+    """Inside this context, fp32 linear layers on a CPU run through oneDNN where that can help."""
+    return _OneDnn() if has_fast_products(device) else nullcontext()
+
+
+def fast_layers(model: Adapter, unembedding: bool = True) -> AbstractContextManager[Any]:
+    """`fast_products` for just the modules that multiply by weights.
+
+    Every tensor operation inside that context takes a detour through Python. Around whole blocks,
+    the detours would be a sixth of the time of a pass over a few tokens. Without `unembedding`,
+    the logits come from PyTorch's default kernel.
+    """
+    if not has_fast_products(model.device):
+        return nullcontext()
+    if _is_emulated(model.embedding.dtype):
+        return _HalfInFloat32()
+    spared = set(() if unembedding else model.model.unembed.modules())
+    modes = {module: _NoCopies if module in spared else _OneDnn for module in model.multipliers}
+    return overridden(
+        {m: {"forward": partial(_within, mode, m.forward)} for m, mode in modes.items()}
+    )
+
+
+def _within(
+    mode: type[TorchFunctionMode], forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    with mode():
+        return forward(*args, **kwargs)
+
+
+class _NoCopies(TorchFunctionMode):
+    """HookedTransformer copies `W.T` on every call, but products read it as fast where it lies."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return func(*args, **kwargs) if kwargs else self.call(func, *args)
+
+    def call(self, func: Callable[..., Any], *args: Any) -> Any:
+        if func is Tensor.contiguous and args[0].ndim == 2 and _is_weight(args[0]._base):
+            return args[0]
+        return func(*args)
+
+
+class _OneDnn(_NoCopies):
+    def call(self, func: Callable[..., Any], *args: Any) -> Any:
+        if func is torch.nn.functional.linear and _suits(*args):
+            return _linear(*args)
+        if func is torch.addmm and args[0].ndim == 1 and _suits(args[1], args[2], args[0]):
+            return _linear(args[1], args[2].T, args[0])
+        return super().call(func, *args)
+
+
+class _HalfInFloat32(_OneDnn):
+    def call(self, func: Callable[..., Any], *args: Any) -> Any:
+        if func in _MATMULS and args[0].ndim > 2 and args[1].ndim > 2 and args[0].dtype in HALF:
+            return func(args[0].float(), args[1].float()).to(args[0].dtype)
+        return super().call(func, *args)
+
+
+@cache
+def _is_emulated(dtype: torch.dtype) -> bool:
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+def _is_weight(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    converts = _is_emulated(x.dtype) and x.shape[:-1].numel() >= _MIN_TOKENS
+    return (
+        x.dtype == weight.dtype
+        and (x.dtype == torch.float32 or converts)
+        and x.is_cpu
+        and weight.is_cpu
+        and weight.ndim == 2
+        and x.ndim > 1
+        and x.numel() > 0
+        and weight.numel() >= _MIN_WEIGHTS
+        and not (trained and torch.is_grad_enabled())
+    )
+
+
+def _linear(
+    x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None
+) -> Float[Tensor, "*batch d_out"]:
+    if x.requires_grad and torch.is_grad_enabled():
+        return _FrozenLinear.apply(x, weight, bias)
+    if x.dtype in HALF:
+        return _linear(*map(widened, (x, weight, bias))).to(x.dtype)
+    # The bridge cuts GPT-2's q, k and v out of one matrix. oneDNN crawls on such a slice.
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.clone()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """A product whose gradient reaches its input only."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return _linear(grads[0].contiguous(), ctx.saved_tensors[0].T), None, None
+
+
+def release_memory() -> None:
+    """Hand freed memory back. glibc keeps the gaps between small objects, and they add up."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,159 @@
+"""Where questions come from: the built-in set, the hub, a file, or a table in memory."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import datasets
+import numpy as np
+import pandas as pd
+
+from anchorlens.arguments import flag, integer
+from anchorlens.errors import AnchorlensError
+from anchorlens.qa.loading.choices import NOTATIONS
+from anchorlens.qa.loading.columns import Named, match_columns, rate_header, unused_columns
+from anchorlens.qa.loading.files import READ_ERRORS, SUFFIXES, WORKBOOKS, read_table
+from anchorlens.qa.loading.golds import Golds
+from anchorlens.qa.loading.records import records_table, unnested
+from anchorlens.qa.loading.rows import to_dataset
+from anchorlens.qa.loading.tables import Table, dataset_table, frame_table
+
+Source: TypeAlias = (
+    str | os.PathLike[str] | datasets.Dataset | pd.DataFrame | Sequence[Mapping[str, Any]]
+)
+
+ATLAS = Path(__file__).parent / "data" / "atlas.tsv"
+HUB = {
+    "popqa": "akariasai/PopQA::test",
+    "triviaqa": "mandarjoshi/trivia_qa:unfiltered.nocontext:validation",
+    "hotpotqa": "hotpotqa/hotpot_qa:distractor:validation",
+    "nq": "google-research-datasets/nq_open::validation",
+}
+DEFAULT_SOURCE = "atlas"
+SOURCES = (DEFAULT_SOURCE, *HUB)
+# Test splits come after validation because their answers are often withheld.
+_SPLITS = ("validation", "dev", "test", "train")
+# A loaded `Dataset` keeps the roles of its source's columns in its description, after these words.
+_ROLES = "Columns by role: "
+
+
+def load(
+    source: Source,
+    *,
+    columns: Named | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    need_answers: bool = True,
+) -> datasets.Dataset:
+    """Load questions into one schema. A row that cannot be used stays, with the reason why.
+
+    Args:
+        source: `atlas`, `popqa`, `triviaqa`, `hotpotqa` or `nq`; a CSV, TSV, JSON, JSON Lines,
+            Parquet or Excel file (`book.xlsx:Sheet` names a sheet); a hub data set as
+            `owner/name[:config[:split]]`; a `Dataset`, a `DataFrame` or a list of dicts.
+        columns: Columns with unusual names, as in `{"question": "Frage"}`. `None` in place of a
+            name ignores a column that would be recognised. `answer`, `options` and `distractors`
+            may have a list of names. `hotpotqa` has its passages with `{"context": "context"}`.
+        limit: Take a random sample of this size. A larger sample starts with the smaller one.
+        seed: Of that sample.
+        need_answers: Whether the rows must have gold answers or labels.
+
+    Returns:
+        `id`, `question`, `aliases` and `excluded`, and those that the source has of `options`,
+        `context`, `subject`, `relation`, `subject_id`, `popularity`, `response`, `correct`,
+        `subject_spans`, `exact_question_spans` and `answer_span`. A multiple-choice `question`
+        ends with a line for each option, and its `aliases` hold the right option's text.
+    """
+    limit = None if limit is None else integer(limit, "The limit", least=1)
+    seed, need_answers = integer(seed, "seed"), flag(need_answers, "need_answers")
+    named = dict(columns or {})
+    if isinstance(source, str) and source.lower() == "hotpotqa":
+        named.setdefault("context", None)  # The paper asks these questions closed-book.
+    where = source if isinstance(source, str | os.PathLike) else type(source).__name__
+    try:
+        table = unnested(_read(source, named))
+        if not table.head:
+            raise AnchorlensError("It has no rows.")
+        roles = match_columns(table, named, need_answers)
+        golds = Golds(table, roles, next((role for role in named if role in NOTATIONS), None))
+        pick = partial(_sample, limit=limit, seed=seed)
+        rows = to_dataset(table, roles, golds, pick, need_answers)
+    except AnchorlensError as error:
+        raise AnchorlensError(f"{where}: {error}") from None
+    except READ_ERRORS as error:
+        raise AnchorlensError(f"{where}: It cannot be read: {error}") from None
+    if unused := unused_columns(table, roles):
+        roles["unused"] = unused
+    rows.info.description = _ROLES + json.dumps(roles)
+    return rows
+
+
+def columns_used(rows: datasets.Dataset) -> dict[str, list[str]]:
+    """Which columns of its source played which role, for a `Dataset` that `load` returned.
+
+    Returns:
+        The source's column names by role, with the roles named as in `load`'s `columns`. Any
+        other columns are listed last, under `unused`.
+    """
+    description = getattr(getattr(rows, "info", None), "description", "")
+    if not description.startswith(_ROLES):
+        raise AnchorlensError("Only a Dataset that qa.load returned knows the columns it used.")
+    return json.loads(description.removeprefix(_ROLES))
+
+
+def dataset_name(source: Source) -> str:
+    """A short name for a source, as tables and legends show it."""
+    if not isinstance(source, str | os.PathLike):
+        return getattr(getattr(source, "info", None), "dataset_name", None) or "data"
+    path = Path(source)
+    return path.stem if path.suffix.lower() in SUFFIXES else path.name.strip(":").replace(":", "-")
+
+
+def _sample(count: int, limit: int | None, seed: int) -> list[int]:
+    if limit is None:
+        return list(range(count))
+    # NumPy promises that this generator's stream never changes, so neither does the sample.
+    return np.random.RandomState(seed % 2**32).permutation(count)[:limit].tolist()
+
+
+def _read(source: Any, named: Named) -> Table:
+    if isinstance(source, pd.DataFrame):
+        return frame_table(source)
+    if isinstance(source, datasets.DatasetDict):
+        source = source[next((split for split in _SPLITS if split in source), next(iter(source)))]
+    if isinstance(source, datasets.Dataset):
+        return dataset_table(source)
+    if isinstance(source, list | tuple):
+        return records_table(lambda: source)
+    if not isinstance(source, str | os.PathLike):
+        raise AnchorlensError("Give a name, a file, a Dataset, a DataFrame or a list of dicts.")
+    name, sheet = os.fspath(source), None
+    if Path(name.rpartition(":")[0]).suffix.lower() in WORKBOOKS:
+        name, _, sheet = name.rpartition(":")
+    path = ATLAS if name.lower() == DEFAULT_SOURCE else Path(name).expanduser()
+    if path.is_file():
+        return read_table(path, partial(rate_header, named=named), sheet)
+    return _read(_download(HUB.get(name.lower(), name)), named)
+
+
+def _download(spec: str) -> datasets.Dataset | datasets.DatasetDict:
+    name, config, split, *_ = [*spec.split(":"), "", ""]
+    path = Path(name)
+    is_id = len(path.parts) == 2 and name[0].isalnum() and path.suffix.lower() not in SUFFIXES
+    if not is_id and not path.is_dir():
+        raise AnchorlensError(
+            "There is no such file. "
+            f"Give a path, a hub id (owner/name) or one of {', '.join(SOURCES)}."
+        )
+    try:
+        return datasets.load_dataset(name, config or None, split=split or None)
+    # The hub client, its HTTP library and the builders share no error class.
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise AnchorlensError(
+            f"It is not a file, and the Hugging Face hub did not give {name} ({cause}). "
+            "Check the name and the connection, or give a local copy."
+        ) from error

@@ -1,0 +1,1 @@
+"""The exact question and exact answer words."""

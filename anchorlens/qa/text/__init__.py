@@ -1,0 +1,1 @@
+"""English text as words, terms and numbers."""

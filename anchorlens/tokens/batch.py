@@ -1,0 +1,241 @@
+"""Tokens with named anchors."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from anchorlens import ops
+from anchorlens.arguments import instance, integer, integers, per_row
+from anchorlens.errors import AnchorlensError
+from anchorlens.tokens import display
+from anchorlens.tokens.anchors import Anchor, AnchorLike, as_anchor
+
+
+class Batch:
+    """Rows of tokens, padded on either side, with a mask for each named anchor.
+
+    Args:
+        tokens: Token ids.
+        anchors: For each name, which tokens it covers.
+        attention_mask: Which tokens are real. By default all: it is never guessed from a pad id.
+        tokenizer: Lets the batch show its tokens as text in Jupyter.
+
+    Attributes:
+        rows: The number of each row: 0, 1, 2 and so on in a new batch. A row keeps its number in
+            `batch[...]`, and metrics, transforms and losses are given that number.
+    """
+
+    def __init__(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        anchors: Mapping[str, Bool[Tensor, "batch pos"]],
+        attention_mask: Int[Tensor, "batch pos"] | Bool[Tensor, "batch pos"] | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        tokens = _as_tensor("tokens", tokens)
+        if tokens.ndim != 2 or tokens.is_floating_point() or tokens.dtype == torch.bool:
+            raise AnchorlensError(
+                f"tokens must be integers of shape [batch, pos], not {tokens.dtype} "
+                f"of shape {list(tokens.shape)}."
+            )
+        self.tokens, self.rows = tokens.long(), torch.arange(len(tokens))
+        given = torch.ones_like(self.tokens) if attention_mask is None else attention_mask
+        self.attention_mask = self._as_mask("attention_mask", given).long()
+        instance(anchors, "anchors", Mapping, "Give a dict from names to masks.")  # type: ignore[type-abstract]
+        if taken := [name for name in anchors if name == "all" or not isinstance(name, str)]:
+            raise AnchorlensError(f"An anchor's name is any text but 'all', so not {taken[0]!r}.")
+        self.anchors = {name: self._as_mask(f"Anchor {name!r}", m) for name, m in anchors.items()}
+        self.tokenizer = tokenizer
+        real = self.real
+        require(real.any(-1), "There are no tokens")
+        require((real | ops.before(real) | ops.after(real)).all(-1), "There is padding mid-row")
+        for name, mask in self.anchors.items():
+            require((real | ~mask.cpu()).all(-1), f"Anchor {name!r} covers padding")
+
+    def _as_mask(self, name: str, given: Tensor) -> Bool[Tensor, "batch pos"]:
+        mask = _as_tensor(name, given).to(self.tokens.device)
+        if mask.shape != self.tokens.shape:
+            raise AnchorlensError(
+                f"{name} has shape {list(mask.shape)}, but tokens has {list(self.tokens.shape)}."
+            )
+        if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+            raise AnchorlensError(f"{name} must be a mask of true and false, or of ones and zeros.")
+        return mask.bool()
+
+    @classmethod
+    def from_rows(
+        cls,
+        tokens: Sequence[Sequence[int]],
+        anchors: Mapping[str, Sequence[Sequence[int]]],
+        tokenizer: Any = None,
+    ) -> "Batch":
+        """Pad lists of token ids on the right. Each anchor lists positions for each row.
+
+        Negative positions count from the end of their own row.
+        """
+        if any(isinstance(row, int) for row in tokens):
+            raise AnchorlensError("tokens is a list of rows. Put a single row in a list.")
+        tokens = _lists(tokens, "tokens")
+        if not tokens:
+            raise AnchorlensError("There are no rows to make a batch of.")
+        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in tokens], True)
+        real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in tokens])[:, None]
+        masks = {name: torch.zeros_like(real) for name in anchors}
+        for name, positions in anchors.items():
+            if len(positions) != len(tokens):
+                raise AnchorlensError(f"Anchor {name!r} needs a list of positions for each row.")
+            positions = _lists(positions, f"the positions of {name!r}")
+            pairs = list(zip(positions, map(len, tokens), strict=True))
+            inside = [all(-n <= at < n for at in chosen) for chosen, n in pairs]
+            require(torch.tensor(inside), f"Anchor {name!r} has a position past the end")
+            rows = [row for row, chosen in enumerate(positions) for _ in chosen]
+            masks[name][rows, [at % n for chosen, n in pairs for at in chosen]] = True
+        return cls(ids, masks, real, tokenizer)
+
+    @classmethod
+    def concat(cls, batches: Sequence["Batch"]) -> "Batch":
+        """The rows of several batches, numbered anew, with the anchors that all of them have."""
+        if isinstance(batches, Batch) or not (batches := per_row(batches, "batches")):
+            raise AnchorlensError("concat takes a list of one or more batches.")
+        tokens, anchors = zip(*(batch.to_rows() for batch in batches), strict=True)
+        shared = [name for name in anchors[0] if all(name in other for other in anchors)]
+        return cls.from_rows(
+            [row for part in tokens for row in part],
+            {name: [row for part in anchors for row in part[name]] for name in shared},
+            batches[0].tokenizer,
+        ).to(batches[0].tokens.device)
+
+    def to_rows(
+        self, anchor: AnchorLike = "all"
+    ) -> tuple[list[list[int]], dict[str, list[list[int]]]]:
+        """What `from_rows` takes, for the tokens of `anchor`."""
+        kept = self.mask(anchor)
+        position = kept.cumsum(-1) - 1
+        masks = {name: mask.cpu() & kept for name, mask in self.anchors.items()}
+        return ragged(self.tokens.cpu(), kept), {n: ragged(position, m) for n, m in masks.items()}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, rows: Any) -> "Batch":
+        """Some rows, by index, slice, list or mask. The padding stays as it is."""
+        if isinstance(rows, str | Anchor):
+            raise AnchorlensError("batch[...] takes rows. For tokens, use batch.keep(anchor).")
+        rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        index = torch.tensor(np.arange(len(self))[rows]).reshape(-1)
+        anchors = {name: mask[index] for name, mask in self.anchors.items()}
+        part = Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
+        return part.numbered(self.rows[index])
+
+    def numbered(self, rows: Int[Tensor, " batch"] | None = None) -> "Batch":
+        """The same batch with other `rows`; by default 0, 1, 2 and so on."""
+        batch = copy(self)
+        batch.rows = torch.arange(len(self)) if rows is None else torch.as_tensor(rows).cpu()
+        if batch.rows.shape != self.rows.shape:
+            raise AnchorlensError(f"rows needs one number for each of the {len(self)} rows.")
+        return batch
+
+    def to(self, device: str | torch.device) -> "Batch":
+        """The same batch on a device. `mask` and `rows` stay on the CPU, and index either."""
+        batch = copy(self)
+        batch.tokens, batch.attention_mask = self.tokens.to(device), self.attention_mask.to(device)
+        batch.anchors = {name: mask.to(device) for name, mask in self.anchors.items()}
+        return batch
+
+    @property
+    def real(self) -> Bool[Tensor, "batch pos"]:
+        """Which tokens are not padding, on the CPU."""
+        return self.attention_mask.cpu().bool()
+
+    @property
+    def lengths(self) -> Int[Tensor, " batch"]:
+        """How many real tokens each row has."""
+        return self.real.sum(-1)
+
+    def mask(self, anchor: AnchorLike, *, allow_empty: bool = False) -> Bool[Tensor, "batch pos"]:
+        """The tokens of an anchor, on the CPU. A row that has none is an error unless allowed."""
+        mask = self._resolve(anchor)[:, :-1].contiguous()
+        if not allow_empty:
+            require(mask.any(-1), f"Anchor {str(anchor)!r} is empty")
+        return mask
+
+    def covers_new_tokens(self, anchor: AnchorLike) -> Bool[Tensor, " batch"]:
+        """Whether a token added to each row would belong to the anchor, as with `~` or `.after`."""
+        return self._resolve(anchor)[:, -1]
+
+    def _resolve(self, anchor: AnchorLike) -> Bool[Tensor, "batch column"]:
+        real = pad(self.real, (0, 1), value=True)
+        masks = {name: pad(mask.cpu(), (0, 1)) for name, mask in self.anchors.items()}
+        return as_anchor(anchor).resolve({"all": real, **masks}, real)
+
+    def with_anchors(self, **anchors: Bool[Tensor, "batch pos"]) -> "Batch":
+        """The same tokens with more anchors."""
+        batch = Batch(self.tokens, self.anchors | anchors, self.attention_mask, self.tokenizer)
+        return batch.numbered(self.rows)
+
+    def keep(self, anchor: AnchorLike) -> "Batch":
+        """Only the tokens of an anchor, closed up, with the anchors moved along."""
+        kept = Batch.from_rows(*self.to_rows(anchor), self.tokenizer)
+        return kept.numbered(self.rows).to(self.tokens.device)
+
+    def seeds(self, seed: int) -> list[int]:
+        """A random seed for each row that depends on its tokens, and not on its company."""
+        rows, seed = ragged(self.tokens.cpu(), self.real), integer(seed, "seed")
+        digests = (hashlib.blake2b(repr((seed, row)).encode(), digest_size=7) for row in rows)
+        return [int.from_bytes(digest.digest()) for digest in digests]
+
+    def __repr__(self) -> str:
+        rows, width = self.tokens.shape
+        return f"Batch({rows} rows, {width} positions, anchors: {', '.join(self.anchors)})"
+
+    def _repr_html_(self) -> str:
+        shown = self[: display.MAX_ROWS]
+        return display.batch_html(*shown.to_rows(), self.tokenizer, n_rows=len(self))
+
+
+def _as_tensor(name: str, given: Any) -> Tensor:
+    try:
+        # A copy, since torch cannot share a numpy array that is read-only or reversed.
+        return torch.as_tensor(given.copy() if isinstance(given, np.ndarray) else given)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise AnchorlensError(
+            f"{name} is not a [batch, pos] array ({error}). For ragged lists use Batch.from_rows."
+        ) from None
+
+
+def _lists(given: Any, name: str) -> list[list[int]]:
+    """A list of integers for each row."""
+    return [integers(row, f"Each row of {name}") for row in per_row(given, name)]
+
+
+def ragged(values: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]) -> list[list[int]]:
+    """The masked values of each row, as lists."""
+    return [row.tolist() for row in values[mask].split(mask.sum(-1).tolist())]
+
+
+def require(holds: Bool[Tensor, " batch"], problem: str, remedy: str = "") -> None:
+    """Raise an error that names the rows where a condition fails."""
+    if not holds.all():
+        rows = (~holds).nonzero().flatten().tolist()
+        named = ", ".join(map(str, rows[:5])) + (f" and {len(rows) - 5} more" if rows[5:] else "")
+        raise AnchorlensError(
+            f"{problem} in row{'s' if rows[1:] else ''} {named}. {remedy}".strip()
+        )
+
+
+def require_same_rows(batch: Batch, donor: Batch) -> None:
+    """Donors give row for row."""
+    instance(batch, "batch", Batch, "Make one with encode or encode_text.")
+    instance(donor, "The donor", Batch, "Make a batch of it with encode or encode_text.")
+    if len(donor) != len(batch):
+        raise AnchorlensError(
+            f"The donor has {len(donor)} rows and the batch {len(batch)}; they pair row for row."
+        )

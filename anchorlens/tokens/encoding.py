@@ -1,0 +1,284 @@
+"""From text and character spans to tokens and anchors."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from anchorlens.arguments import flag, instance, integer, integers, per_row
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import Model, bos_tokens, input_device, tokenizer_of
+from anchorlens.tokens.anchors import BOS
+from anchorlens.tokens.batch import Batch
+from anchorlens.tokens.chats import Chat, Message, as_messages, template_source
+from anchorlens.tokens.spans import Part, Placed, Span, is_span, locate, locate_apart
+from anchorlens.tokens.templates import (
+    CONTEXT,
+    Rendered,
+    Renderer,
+    Template,
+    as_template,
+    check_arguments,
+)
+from anchorlens.tokens.thoughts import after_thought, mentions_thought
+from anchorlens.tokens.tokenizing import Tokenized, Tokenizer
+
+
+@dataclass(frozen=True)
+class Example:
+    """A question and an answer, with the parts that matter.
+
+    Each part is a substring, a `(start, end)` span of characters, a compiled regular expression, or
+    a list of these. A substring means its first occurrence as whole words, or failing that its
+    first occurrence. An expression means its first match, or the last group of that if it has one.
+
+    Args:
+        question: The question, without any prompt around it; or the start of a sentence, to
+            be encoded with `template="{question}"`.
+        answer: The answer. Leave it out to encode the prompt alone, for generation.
+        context: A passage that the question is about.
+        subject: Part of the question.
+        relation: Part of the question.
+        exact_question: Part of the question; by default the subject and the relation.
+        exact_answer: Part of the answer; by default all of it.
+        answer_tokens: Token ids that the model generated, to be used as they are. `answer` is then
+            its last occurrence in their text, so a thought may precede it.
+    """
+
+    question: str
+    answer: str = ""
+    _: KW_ONLY
+    context: str | None = None
+    subject: Part | None = None
+    relation: Part | None = None
+    exact_question: Part | None = None
+    exact_answer: Part | None = None
+    answer_tokens: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The content of one turn of a chat, by index, or a part of that content."""
+
+    index: int
+    part: Part | None = None
+
+
+#: A row's token ids, and the positions of each anchor.
+_Row: TypeAlias = tuple[list[int], dict[str, list[int]]]
+
+
+def encode(
+    model: Model,
+    examples: Sequence[Example],
+    *,
+    template: Template | str | None = None,
+    prepend_bos: bool | None = None,
+) -> Batch:
+    """Put examples into prompts, and find their anchors.
+
+    A row has the tokens of its whole text, up to the end of the answer. Under a chat template
+    that text is what `apply_chat_template` gives for the conversation.
+
+    Args:
+        model: Gives the tokenizer.
+        examples: One for each row.
+        template: A `Template`, or text that holds `{question}`. By default a chat model's own
+            template, and a `Q:`/`A:` pair for a base model.
+        prepend_bos: Whether rows start with the BOS token. By default a chat does if its template
+            says so, and plain text does if TransformerLens would add one.
+
+    Returns:
+        A batch on the model's device, with the anchors `bos`, `prompt`, `question`, `subject`,
+        `relation`, `exact_question`, `answer` and `exact_answer`, and `context` if an example has
+        a passage. An anchor is empty in the rows that do not give it.
+    """
+    if hasattr(examples, "columns"):
+        raise AnchorlensError("examples is a list of Example, not a table. Make one of each row.")
+    tokenizer = Tokenizer(tokenizer_of(model))
+    renderer = Renderer(as_template(template, tokenizer.wrapped), tokenizer.wrapped)
+    rows = []
+    for row, example in enumerate(per_row(examples, "examples")):
+        with _naming(row):
+            ids, anchors = _encode_example(tokenizer, renderer, example)
+        rows.append(_with_bos(model, (ids, anchors), renderer.template.chat, prepend_bos))
+    for _, anchors in rows:
+        anchors["prompt"] = sorted({*anchors[BOS], *anchors["prompt"]})
+    return _batch(rows, model)
+
+
+def encode_text(
+    model: Model,
+    texts: Sequence[str | Sequence[Message]],
+    anchors: Mapping[str, "Part | Turn | Sequence[Part | Turn]"] | None = None,
+    *,
+    prepend_bos: bool | None = None,
+    template_arguments: Mapping[str, Any] | None = None,
+) -> Batch:
+    """Tokenise any texts or chats, and find anchors in them.
+
+    Args:
+        model: Gives the tokenizer.
+        texts: Strings, or chats as `apply_chat_template` takes them: lists of
+            `{"role": ..., "content": ...}`.
+        anchors: For each name, a part as in `Example` or a `Turn`, to serve for every row; or a
+            list with an entry for each row, which may itself be a list of pieces.
+        prepend_bos: As for `encode`.
+        template_arguments: For the chat template, such as `{"enable_thinking": False}`.
+
+    Returns:
+        A batch on the model's device, with those anchors, and `bos`.
+    """
+    texts, tokenizer = per_row(texts, "texts"), Tokenizer(tokenizer_of(model))
+    named = {} if anchors is None else anchors
+    instance(named, "anchors", Mapping, "Give a dict from names to parts.")  # type: ignore[type-abstract]
+    columns = {name: _for_each_row(name, parts, len(texts)) for name, parts in named.items()}
+    has_chats = not all(isinstance(text, str) for text in texts)
+    if template_arguments and not has_chats:
+        raise AnchorlensError("template_arguments are for chats, and these texts are all strings.")
+    check_arguments(template_arguments or {}, tokenizer.wrapped)
+    chat, rows = None, []
+    for row, given in enumerate(texts):
+        with _naming(row):
+            if isinstance(given, str):
+                text, turns, literal = given, list[Placed](), list[Span]()
+            else:
+                messages = as_messages(given)
+                chat = chat or Chat(tokenizer.wrapped, template_arguments)
+                text, turns = chat.place(messages)
+                literal = [
+                    _reply(turn, tokenizer) if message["role"] == "assistant" else _whole(turn)
+                    for message, turn in zip(messages, turns, strict=True)
+                ]
+            tokens, contents = tokenizer.encode(text, literal), list(map(_whole, turns))
+            found = {
+                name: tokens.covering(_locate_in_chat(text, turns, parts[row]), contents)
+                for name, parts in columns.items()
+            }
+        rows.append(_with_bos(model, (tokens.ids, found), bool(turns), prepend_bos))
+    return _batch(rows, model)
+
+
+def _encode_example(tokenizer: Tokenizer, renderer: Renderer, example: Example) -> _Row:
+    _check(example, renderer.template)
+    generated = example.answer_tokens is not None
+    typed = "" if generated else example.answer or ""
+    prompt = renderer.render(example.question, example.context, typed)
+    asked = [_whole(text) for text in (prompt.question, prompt.context) if text]
+    replies = [_reply(prompt.answer, tokenizer)] if prompt.answer else []
+    tokens, answer = tokenizer.encode(prompt.text, asked + replies), prompt.answer
+    n_prompt = len(tokens.ids)
+    if generated:
+        tokens, answer = _append_generated(tokenizer, tokens, example)
+    whole = exact = []
+    if answer:
+        tokens = tokens.until(answer.end)
+        whole = tokens.covering([_whole(answer)])
+        exact = tokens.covering(answer.spans(example.exact_answer)) or whole
+    anchors = {"prompt": list(range(min([n_prompt, *whole[:1]])))}
+    anchors |= {n: tokens.covering(s, asked) for n, s in _question_spans(prompt, example).items()}
+    return tokens.ids, anchors | {"answer": whole, "exact_answer": exact}
+
+
+def _check(example: Example, template: Template) -> None:
+    if not isinstance(example, Example):
+        raise AnchorlensError(f"Expected an Example, not {example!r}. For texts use encode_text.")
+    optional = [text for text in (example.answer, example.context) if text is not None]
+    if not all(isinstance(text, str) for text in [example.question, *optional]):
+        raise AnchorlensError("The question, the answer and the context must be text.")
+    if not example.question.strip():
+        raise AnchorlensError("The question is empty.")
+    if example.context and not example.context.strip():
+        raise AnchorlensError("The context is only spaces. Leave it out.")
+    if CONTEXT in template.text and not example.context:
+        raise AnchorlensError(f"The template holds {CONTEXT}, but the example has no context.")
+    if not (example.answer or "").strip() and (example.answer or example.exact_answer is not None):
+        raise AnchorlensError("The answer is empty, so it can have no tokens or parts.")
+    if not example.answer and example.answer_tokens is not None:
+        raise AnchorlensError("answer_tokens needs answer too: the part of their text to anchor.")
+
+
+def _question_spans(prompt: Rendered, example: Example) -> dict[str, list[Span]]:
+    question = prompt.question
+    named = locate(question.text, example.subject)
+    # A title may hold any word, so the relation is looked for outside the subject first.
+    relation = question.spans(locate_apart(question.text, example.relation, named))
+    subject = question.spans(named)
+    return ({"context": [_whole(prompt.context)]} if prompt.context else {}) | {
+        "question": [_whole(question)],
+        "subject": subject,
+        "relation": relation,
+        "exact_question": question.spans(example.exact_question) or subject + relation,
+    }
+
+
+def _append_generated(
+    tokenizer: Tokenizer, prompt: Tokenized, example: Example
+) -> tuple[Tokenized, Placed]:
+    """The prompt followed by the tokens that the model wrote, and the answer's place in them."""
+    tail = tokenizer.decode(integers(example.answer_tokens, "answer_tokens"), example.answer)
+    start = tail.text.rfind(example.answer)
+    if start < 0:
+        raise AnchorlensError(f"answer_tokens read {tail.text!r}, without {example.answer!r}.")
+    return prompt + tail, Placed(example.answer, len(prompt.text) + start, example.answer)
+
+
+def _whole(text: Placed) -> Span:
+    return text.start, text.end
+
+
+def _reply(turn: Placed, tokenizer: Tokenizer) -> Span:
+    """An assistant's turn after any thought, whose marks may be special tokens and stay so."""
+    thinks = mentions_thought(template_source(tokenizer.wrapped))
+    return turn.start + (after_thought(turn.shown, thinks=thinks) or 0), turn.end
+
+
+def _locate_in_chat(text: str, turns: list[Placed], part: Any) -> list[Span]:
+    if isinstance(part, list | tuple) and not is_span(part):
+        return [span for piece in part for span in _locate_in_chat(text, turns, piece)]
+    if isinstance(part, Turn):
+        if not -len(turns) <= integer(part.index, "A turn's index") < len(turns):
+            raise AnchorlensError(f"There is no turn {part.index} among {len(turns)}.")
+        turn = turns[part.index]
+        return [_whole(turn)] if part.part is None else turn.spans(part.part)
+    # A substring means what was said, not the same word in the template's own text.
+    contents = pairwise([(0, 0), *sorted(map(_whole, turns)), (len(text), 0)]) if turns else []
+    return locate_apart(text, part, [(a[1], b[0]) for a, b in contents if a[1] < b[0]])
+
+
+def _for_each_row(name: str, parts: Any, n_rows: int) -> list[Any]:
+    if isinstance(parts, str | re.Pattern | Turn) or is_span(parts):
+        return [parts] * n_rows
+    if len(listed := per_row(parts, f"Anchor {name!r}")) != n_rows:
+        raise AnchorlensError(f"Anchor {name!r} has {len(listed)} entries for {n_rows} texts.")
+    return listed
+
+
+def _with_bos(model: Model, row: _Row, chat: bool, wanted: bool | None) -> _Row:
+    """A row with its BOS token added or removed, and with an anchor for it."""
+    (ids, anchors), bos = row, tokenizer_of(model).bos_token_id
+    present = ids[:1] == [bos]
+    if wanted is None:
+        wanted = present or (not chat and bool(bos_tokens(model, "")))
+    if flag(wanted, "prepend_bos") and bos is None:
+        raise AnchorlensError("This tokenizer has no BOS token to prepend.")
+    shift = wanted - present
+    moved = {name: [p + shift for p in at if p + shift >= 0] for name, at in anchors.items()}
+    return [bos] * wanted + ids[present:], {BOS: [0] * wanted} | moved
+
+
+@contextmanager
+def _naming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except AnchorlensError as error:
+        raise AnchorlensError(f"In row {row}: {error}") from None
+
+
+def _batch(rows: list[_Row], model: Model) -> Batch:
+    names = max((anchors for _, anchors in rows), key=len, default={})
+    anchors = {name: [found.get(name, []) for _, found in rows] for name in names}
+    batch = Batch.from_rows([ids for ids, _ in rows], anchors, tokenizer_of(model))
+    return batch.to(input_device(model))

@@ -25,10 +25,15 @@ import pandas as pd
 
 from anchorlens import qa
 from anchorlens.qa.spans.reader import read_responses
-from anchorlens.qa.text.words import sentence_starts
-from anchorlens.tokens.tokenizing import Span
+from anchorlens.qa.text.words import overlaps, sentence_starts
+from anchorlens.tokens.spans import Span
 
 TIMED_ROWS = 10_000
+# Answer spans are scored on responses of this many words: longer than a bare answer, and short
+# enough that the place of the alias is likely to be the answer.
+SENTENCE_WORDS = (6, 40)
+# A span may be this many words longer than the alias, as a full name is longer than a surname.
+EXTRA_WORDS = 3
 
 
 def in_held_out_half(question: str) -> bool:
@@ -39,9 +44,12 @@ def in_held_out_quarter(question: str) -> bool:
     return in_held_out_half(question) and hashlib.sha256(question.encode()).digest()[0] % 2 == 1
 
 
+def read_data(name: str) -> str:
+    return (Path(os.environ["ANCHORLENS_DATA"]) / name).read_text(encoding="utf-8")
+
+
 def labelled(name: str, is_held_out: Callable[[str], bool] = in_held_out_half) -> pd.DataFrame:
-    lines = (Path(os.environ["ANCHORLENS_DATA"]) / name).read_text(encoding="utf-8").split("\n")
-    table = pd.DataFrame([json.loads(line) for line in lines if line])
+    table = pd.DataFrame([json.loads(line) for line in read_data(name).split("\n") if line])
     held = map(is_held_out, table["question"])
     return table.assign(part=["held out" if is_held else "development" for is_held in held])
 
@@ -75,9 +83,9 @@ def grades() -> pd.DataFrame:
 
 def passages() -> pd.DataFrame:
     """The share of XQuAD's answers that are graded right, and of wrong ones from the passage."""
-    text = (Path(os.environ["ANCHORLENS_DATA"]) / "xquad.json").read_text(encoding="utf-8")
+    articles = json.loads(read_data("xquad.json"))["data"]
     rows = []
-    for paragraph in (p for article in json.loads(text)["data"] for p in article["paragraphs"]):
+    for paragraph in (p for article in articles for p in article["paragraphs"]):
         passage = paragraph["context"]
         starts = [*sentence_starts(passage), len(passage)]
         answers = [item["answers"][0] for item in paragraph["qas"]]
@@ -101,27 +109,21 @@ def passages() -> pd.DataFrame:
 
 
 def questions() -> pd.DataFrame:
-    """Counting words: the subject's F1, and how much the exact question covers and takes."""
+    """The subject's F1, and the exact question's share of marked words (covers) and all (takes)."""
     table = labelled("question_mentions.jsonl")
-    words = [
-        {"source": row.source, "part": row.part}
-        | {
-            name: overlaps(word.span(), spans)
-            for name, spans in (found | {"marked": row.spans}).items()
-        }
-        for row, found in zip(table.itertuples(), qa.question_spans(table["question"]), strict=True)
-        for word in re.finditer(r"\w+", row.question)
-    ]
-    return by_part(
-        pd.DataFrame(words),
-        lambda w: {
-            "subject F1": 2
-            * (w["subject"] & w["marked"]).sum()
-            / (w["subject"].sum() + w["marked"].sum()),
-            "covers": w["exact_question"][w["marked"]].mean(),
-            "takes": w["exact_question"].mean(),
-        },
-    )
+    words = []
+    for row, found in zip(table.itertuples(), qa.question_spans(table["question"]), strict=True):
+        kinds = found | {"marked": row.spans}
+        for word in re.finditer(r"\w+", row.question):
+            inside = {kind: overlaps(word.span(), spans) for kind, spans in kinds.items()}
+            words.append({"source": row.source, "part": row.part} | inside)
+
+    def measure(words: pd.DataFrame) -> dict[str, float]:
+        subject, exact, marked = words["subject"], words["exact_question"], words["marked"]
+        f1 = 2 * (subject & marked).sum() / (subject.sum() + marked.sum())
+        return {"subject F1": f1, "covers": exact[marked].mean(), "takes": exact.mean()}
+
+    return by_part(pd.DataFrame(words), measure)
 
 
 def answers() -> pd.DataFrame:
@@ -129,7 +131,7 @@ def answers() -> pd.DataFrame:
     table = labelled("answer_judgments.jsonl")
     table["places"] = list(map(alias_places, table["response"], table["aliases"]))
     length = table["response"].str.split().map(len)
-    table = table[table["correct"] & length.between(6, 40) & table["places"].map(bool)]
+    table = table[table["correct"] & length.between(*SENTENCE_WORDS) & table["places"].map(bool)]
     spans = qa.answer_spans(list(table["question"]), list(table["response"]))
     hits = list(map(is_hit, table["response"], spans, table["places"]))
     return by_part(
@@ -147,12 +149,8 @@ def alias_places(response: str, aliases: list[str]) -> list[Span]:
 def is_hit(response: str, span: Span | None, places: list[Span]) -> bool:
     if span is None:
         return False
-    size = len(response[slice(*span)].split())
-    return overlaps(span, [p for p in places if size <= len(response[slice(*p)].split()) + 3])
-
-
-def overlaps(span: Span, others: list[Span]) -> bool:
-    return any(start < span[1] and span[0] < end for start, end in others)
+    shortest = len(response[slice(*span)].split()) - EXTRA_WORDS
+    return overlaps(span, [p for p in places if len(response[slice(*p)].split()) >= shortest])
 
 
 def timings() -> pd.DataFrame:
@@ -163,15 +161,12 @@ def timings() -> pd.DataFrame:
     # Repeated rows would be answered once, so each copy gets a question of its own.
     numbered = [f"{question} {n}" for n, question in enumerate(short["question"])]
     read_responses(["Who?"], ["Me."])  # Imports and loading are paid once, whatever the rows.
+    questions, responses = list(mixed["question"]), list(mixed["response"])
     jobs = {
-        "grade": lambda: list(
-            map(qa.grade, mixed["response"], mixed["aliases"], mixed["question"])
-        ),
-        "question_spans": lambda: qa.question_spans(mixed["question"]),
+        "grade": lambda: list(map(qa.grade, responses, mixed["aliases"], questions)),
+        "question_spans": lambda: qa.question_spans(questions),
         "answer_spans, short": lambda: qa.answer_spans(numbered, list(short["response"])),
-        "answer_spans, mixed": lambda: qa.answer_spans(
-            list(mixed["question"]), list(mixed["response"])
-        ),
+        "answer_spans, mixed": lambda: qa.answer_spans(questions, responses),
     }
     return pd.DataFrame({name: seconds(job) for name, job in jobs.items()}).T
 

@@ -16,7 +16,7 @@ TOWER = (
 )
 
 # Each row is a question, a gold answer, responses that are right, and responses that are wrong.
-DERIVED = [
+ADJECTIVES = [
     ("On which continent is Uganda?", "Africa",
      ["Uganda is on the African continent.", "It is in East Africa.", "An East African country."],
      ["Uganda is on the Asian continent.", "It is in South Africa.", "It is not African."]),
@@ -37,7 +37,7 @@ DERIVED = [
     ("Who runs it?", "Indian government", ["The Government of India."], ["The state of Indiana."]),
     ("What is the religion of Ko Tan?", "Buddhism", ["He is a Buddhist."], ["He is a Hindu."]),
 ]  # fmt: skip
-DENIED = [
+NEGATED = [
     (KENYA, "Nairobi",
      ["It isn't Mombasa, it's Nairobi.", "Mombasa is not the capital; Nairobi is.",
       "Nairobi, not Mombasa.", "Not Mombasa but Nairobi.", "Mombasa. No, wait, Nairobi.",
@@ -200,7 +200,7 @@ PASSAGES = [
      ["The answer is Singapore.", "The capital is Singapore.", "Singapore is the capital."],
      ["The capital of Singapore", "Singapore's capital is", "Singapore is an island."]),
 ]  # fmt: skip
-VERDICTS = [
+YES_OR_NO = [
     ("is the sea salty", "yes",
      ["Yes", "True", "yes it is", "The answer is yes because rivers carry salt.", "It is.",
       "Based on the passage, yes.", "That is correct.", "No doubt, yes.", "A: Yes",
@@ -227,7 +227,7 @@ def cases(rows):
 
 @pytest.mark.parametrize(
     ("question", "gold", "response", "right"),
-    cases(DERIVED + DENIED + PARTIAL + HEDGED + BOUNDED + NUMBERS + PASSAGES + VERDICTS),
+    cases(ADJECTIVES + NEGATED + PARTIAL + HEDGED + BOUNDED + NUMBERS + PASSAGES + YES_OR_NO),
 )
 def test_grade(question, gold, response, right):
     assert qa.grade(response, gold, question) is right

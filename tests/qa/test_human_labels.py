@@ -26,11 +26,12 @@ def test_grades_agree_with_people():
     assert parts.loc[("all", "held out"), "accepts wrong"] <= 0.067
 
 
-@pytest.mark.parametrize("pasted", [False, True])
-def test_answers_to_questions_on_a_passage_are_right_bare_and_in_their_sentence(pasted):
-    shares = score_qa.passages().loc["passage in the question" if pasted else "passage apart"]
-    assert min(shares["bare"], shares["in its sentence"]) >= 0.97
-    assert shares["another question's answer"] <= 0.02
+def test_answers_to_questions_on_a_passage_are_right_bare_and_in_their_sentence():
+    table = score_qa.passages()
+    for layout in ("passage apart", "passage in the question"):
+        shares = table.loc[layout]
+        assert min(shares["bare"], shares["in its sentence"]) >= 0.97, layout
+        assert shares["another question's answer"] <= 0.02, layout
 
 
 def test_question_spans_agree_with_people():

@@ -2,7 +2,7 @@ import pytest
 
 from anchorlens import qa
 from anchorlens.qa.spans.subjects import named_spans
-from anchorlens.qa.text.question_parts import split_question
+from anchorlens.qa.text.questions import parse_question
 
 STEM = "Which metal is liquid?"
 METAL = f"{STEM}\nA. Iron\nB. Mercury\nC. Tin"
@@ -34,8 +34,8 @@ WRONG = [
 
 @pytest.mark.parametrize("question", LAYOUTS)
 def test_options_are_read_however_they_are_typed(question):
-    parts = split_question(question)
-    assert (parts.stem, parts.options) == (STEM, ("Iron", "Mercury", "Tin"))
+    parsed = parse_question(question)
+    assert (parsed.stem, parsed.options) == (STEM, ("Iron", "Mercury", "Tin"))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_options_are_read_however_they_are_typed(question):
     ],
 )
 def test_initials_and_speakers_are_not_options(question):
-    assert split_question(question).options == ()
+    assert parse_question(question).options == ()
 
 
 @pytest.mark.parametrize("response", RIGHT + WRONG)

@@ -4,9 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anchorlens import AnchorlensError, qa
-from anchorlens.qa.spans.entities import best_span
-from anchorlens.qa.spans.reader import Reading
-from anchorlens.qa.spans.sentences import Sentence
+from anchorlens.qa.spans.entities import best_span, prepare
 from anchorlens.qa.spans.subjects import named_spans
 from anchorlens.qa.text.words import word_set
 
@@ -40,13 +38,13 @@ def test_question_spans(question, subject, exact):
     assert cut(question, spans["exact_question"]) == exact
 
 
-SMALL_WORDS = st.sampled_from(
+SHORT_WORDS = st.sampled_from(
     sorted(word_set("who what is did of the in a and Peru I 3 sang , ? ' \" - 東"))
 )
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.text() | st.lists(SMALL_WORDS).map(" ".join))
+@given(st.text() | st.lists(SHORT_WORDS).map(" ".join))
 def test_the_subject_lies_within_the_exact_question(question):
     (spans,) = qa.question_spans([question])
     subject, exact = ({i for span in spans[name] for i in range(*span)} for name in spans)
@@ -107,11 +105,12 @@ def test_unequal_lists_are_refused():
         qa.answer_spans(["Who?"], [])
 
 
-def test_an_echo_loses_to_a_new_name_that_the_reader_rates_lower():
-    sentence = Sentence("Who founded Rome?", "Rome was founded, they tell us, by King Romulus.")
-    scores = np.array([{"Rome": 3.0, "Romulus": 2.0}.get(w.text, 0.0) for w in sentence.words])
-    reading = Reading([(w.start, w.end) for w in sentence.words], scores, scores)
-    assert cut(sentence.text, [best_span(sentence, reading)]) == ["King Romulus"]
+def test_a_word_of_the_question_loses_to_a_new_name_that_the_reader_rates_lower():
+    text = "Rome was founded, they tell us, by King Romulus."
+    question, response = prepare("Who founded Rome?", text)
+    logits = np.array([{"Rome": 3.0, "Romulus": 2.0}.get(w.text, 0.0) for w in response.words])
+    span = best_span(question, response, [word.span for word in response.words], logits, logits)
+    assert cut(text, [span]) == ["King Romulus"]
 
 
 @pytest.mark.slow

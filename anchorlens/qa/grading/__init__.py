@@ -1,1 +1,1 @@
-"""Whether a response gives a gold answer."""
+"""Whether a response gives a gold answer. `grades.py` lists the steps and the file of each."""

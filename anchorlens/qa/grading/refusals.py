@@ -2,16 +2,16 @@
 
 import re
 
-from anchorlens.qa.grading.multiple_choice import picks
-from anchorlens.qa.text.markup import without_markup
-from anchorlens.qa.text.question_parts import QuestionParts, split_question
+from anchorlens.qa.grading.multiple_choice import find_picks
+from anchorlens.qa.text.normalization import without_markup
+from anchorlens.qa.text.questions import parse_question
 
 _NOT = r"(?:n'?t|\s?not)"
 _SOURCE = (
     r"(?:passage|text|context|article|paragraph|document|excerpt|question|information|source"
     r"|author)s?"
 )
-_TOLD = (
+_STATED = (
     r"(?:mentioned|stated|specified|provided|given|available|found|recorded|included|covered"
     r"|addressed|discussed)"
 )
@@ -44,8 +44,8 @@ _PASSAGE = rf"""
             |address|cover|discuss)
         |never\s(?:says|mentions|states)|(?:says|gives|provides|has|makes)\sno(?:thing)?)
     | (?:is|are|was|it's|that's){_NOT}\s(?:\w+ly\s)?
-        (?:{_TOLD}\s(?:in|by)|in)\sthe\s(?:\w+\s)?{_SOURCE}
-    | (?:answer|information|it|that|this)(?:\sis|'s){_NOT}\s(?:\w+ly\s)?{_TOLD}(?=\W*$|\sto\sme)
+        (?:{_STATED}\s(?:in|by)|in)\sthe\s(?:\w+\s)?{_SOURCE}
+    | (?:answer|information|it|that|this)(?:\sis|'s){_NOT}\s(?:\w+ly\s)?{_STATED}(?=\W*$|\sto\sme)
 """
 # The answer cannot be known.
 _UNKNOWABLE = rf"""
@@ -53,7 +53,7 @@ _UNKNOWABLE = rf"""
         |(?:isn't|not)\s(?:\w+\s)?(?:enough|sufficient))\s(?:\w+\s)?
         (?:information|info|context|data|knowledge)
     | (?:ca|can|could){_NOT}\sbe\s(?:determined|answered|known|inferred)(?!(?:\s\w+ly)?\swhen)
-    | answer\s(?:ca|can|could){_NOT}\sbe\s{_TOLD} | not\ssomething\s(?:that\s)?i\s(?:know|can)
+    | answer\s(?:ca|can|could){_NOT}\sbe\s{_STATED} | not\ssomething\s(?:that\s)?i\s(?:know|can)
     | my\s(?:training\sdata|knowledge)\sdoes{_NOT} | your\sguess\sis\sas\sgood
     | (?:is|are|remains|it's)\s(?:unknown|not\sknown|unclear)(?:\sto\sme)?(?=\W*$)
     | (?:beyond|outside)\s(?:of\s)?my\s(?:knowledge|expertise) | (?<!\ban\s)unanswerable
@@ -64,7 +64,7 @@ _OPENING = rf"""
         |known\sperson|way\s(?:to|of)\s(?:know|tell|say|determin)\w*|answer(?=\W*$|\sin\s|\scan\s))
     | (?:impossible|not\spossible|hard|difficult|unable)\sto\s(?:say|tell|know|determine|answer)
     | (?:unclear|not\sclear|not\sknown|unknown)\s(?:from|wh\w+)
-    | not\s{_TOLD}(?=\W*$)|(?:not\s(?:{_TOLD}\s)?|nothing\s)in\sthe\s{_SOURCE}
+    | not\s{_STATED}(?=\W*$)|(?:not\s(?:{_STATED}\s)?|nothing\s)in\sthe\s{_SOURCE}
     | it\sdoes{_NOT}\s(?:say|specify)
     | (?:not\ssure|no\sidea)(?:\s(?:who|what|which|when|where|about)|,\ssorry)
     | (?:could|can)\syou\s(?:please\s)?(?:clarify|specify|be\smore\sspecific)
@@ -76,49 +76,59 @@ _ALONE = rf"""
     | do{_NOT}\sknow|(?:i\s)?(?:ca|can){_NOT}(?:\s(?:say|tell|answer|determine)(?:\sfor\ssure)?)?
     | (?:information|data)\s(?:not\s|un)available|(?:who|nobody|no\sone)\sknows
 """
-_DECLINES = re.compile(
+_ABSTENTION = re.compile(
     rf"""\b(?:i(?:{_SPEAKER})|{_PASSAGE}|{_UNKNOWABLE})\b
     | (?:^\W*+|\b(?:there|it)(?:\sis|\sare|'s)\s)(?:{_OPENING})\b
     | ^\W*+(?:(?:sorry|answer|a)\W+)?(?:{_ALONE})(?:,\ssorry)?\W*$""",
     re.VERBOSE | re.IGNORECASE,
 )
-_TURNS = re.compile(
+# After declining, these lead on to a guess or to an offer of other help.
+_BEFORE_GUESS = re.compile(
     r"(?i)\b(?:but|however|though|maybe|perhaps|probably|i think|i believe|my (?:best )?guess"
     r"|assuming|if you (?:mean|are referring)|(?<=\. )(?:it (?:could|might|may) be|as of))\b"
 )
-_OFFERS = re.compile(
+_OFFER_OF_HELP = re.compile(
     r"(?i)(?![^.]{0,9}(?:if you (?:mean|are referring)|I can tell you that))"
     r"[^.]{0,60}\b(?:please|help|assist|happy"
     r"|recommend|suggest|check|general|designed|if you|you (?:can|could|may))\b"
 )
 _LATER_CLAIM = re.compile(r"[.;] (?:The|It)(?: [\w'-]+){0,8} (?:is|was) (?:[A-Z][a-z]|\d)")
-_APOLOGY = re.compile(
+# A clause with one of these can come before an abstention without being an answer.
+_PREAMBLE = re.compile(
     r"(?i)sorry|apolog|unfortunately|\bAI\b|as of|honest|hmm|well|question|afraid"
     r"|based on|according to"
 )
+# A longer remark after "but" counts as a guess only if it has a name or a number.
+_MAX_GUESS_WORDS = 11
 
 
 def is_abstention(response: str, question: str = "") -> bool:
-    """Whether a response declines to answer. "I'm not sure, but I think Lima" does not.
+    """Decide whether a response declines to answer.
 
     Args:
         response: What the model said.
-        question: If it has options, a response that picks one, even "Unknown", has answered.
+        question: If it has options, a response that picks one has answered, even if the option is
+            "Unknown".
+
+    Returns:
+        True if the response declines, and gives no answer or guess before or after that.
+
+    Example:
+        >>> al.qa.is_abstention("The passage does not say.")
+        True
+        >>> al.qa.is_abstention("I'm not sure, but I think Lima.")
+        False
     """
     text = " ".join(without_markup(response).replace("’", "'").split())
-    if (found := _DECLINES.search(text)) is None:
+    if (found := _ABSTENTION.search(text)) is None:
         return False
-    if (parts := split_question(question)).options and _picks_outright(response, parts):
+    parsed = parse_question(question)
+    picks = find_picks(response, parsed) if parsed.options else []
+    if picks and not is_abstention(response[: picks[0].start]):
         return False
     before, rest = text[: found.start()], text[found.start() :]
-    answered = re.search(r"[.!;,] |\w (?:\($|[-–—] )", before) and not _APOLOGY.search(before)
-    return not (answered or _is_title(before, rest) or _guesses(text[found.end() :]))
-
-
-def _picks_outright(response: str, question: QuestionParts) -> bool:
-    """Whether a response picks an option, and does not decline in the words before it."""
-    found = picks(response, question)
-    return bool(found) and not is_abstention(response[: found[0].start])
+    has_answered = re.search(r"[.!;,] |\w (?:\($|[-–—] )", before) and not _PREAMBLE.search(before)
+    return not (has_answered or _is_title(before, rest) or _has_guess(text[found.end() :]))
 
 
 def _is_title(before: str, rest: str) -> bool:
@@ -128,12 +138,13 @@ def _is_title(before: str, rest: str) -> bool:
     return (has_capitals and not is_plain) or (len(before) > 1 and before[-1] in "\"“'")
 
 
-def _guesses(after: str) -> bool:
+def _has_guess(after: str) -> bool:
     """Whether an answer follows after all, rather than an offer of other help."""
-    turn = _TURNS.search(after)
+    turn = _BEFORE_GUESS.search(after)
     if turn is None:
         return _LATER_CLAIM.search(after) is not None
-    if _OFFERS.match(after, turn.end()):
+    if _OFFER_OF_HELP.match(after, turn.end()):
         return False
     rest = after[turn.end() :]
-    return len(rest.split()) < 12 or re.search(r"[a-z,] [A-Z][a-z]|\d", rest) is not None
+    is_short = len(rest.split()) <= _MAX_GUESS_WORDS
+    return is_short or re.search(r"[a-z,] [A-Z][a-z]|\d", rest) is not None

@@ -1,22 +1,26 @@
-"""Yes or no, in a gold answer and in a response."""
+"""Grading against a gold answer that is yes or no, or a sentence that opens with one of them."""
 
 import re
 from collections.abc import Sequence
 
-from anchorlens.qa.text.phrases import Phrase
-from anchorlens.qa.text.words import BE, DO, Span
+from anchorlens.qa.text.normalization import Text, normalize
+from anchorlens.qa.text.words import AUXILIARIES, word_set
 
-_VERDICTS = dict.fromkeys(("yes", "true", "yeah", "yep"), True) | dict.fromkeys(
-    ("no", "false", "nope"), False
-)
-_JUDGMENTS = dict.fromkeys(
-    ("correct", "right", "absolutely", "certainly", "definitely", "affirmative"), True
-) | dict.fromkeys(("incorrect", "wrong"), False)
-_DENIAL = re.compile(r"\b(?:not|no|never|neither|cannot|different)\b|n['’]t\b", re.IGNORECASE)
+_YES = word_set("yes true yeah yep")
+_YES_OR_NO = _YES | word_set("no false nope")
+# These mean yes or no only among a response's first words, as in "That is correct".
+_AGREEING = word_set("correct right absolutely certainly definitely affirmative")
+_JUDGMENTS = _AGREEING | word_set("incorrect wrong")
+_OPENING_WORDS = 4
+# A yes or no is still a reply when one of these follows it. In "no salt" it is not.
+_AFTER_REPLY = word_set("not because since as according based that")
+# A response restates the question if it has this share of its content words. Some are reworded.
+_MIN_RESTATED = 0.75
+_NEGATION = re.compile(r"\b(?:not|no|never|neither|cannot|different)\b|n['’]t\b", re.IGNORECASE)
 _CONTRAST = re.compile(r", (?:and )?not [^,.;]*")
 _BOTH = re.compile(r"(?i)\b(?:yes|no|true|false)(?:,? (?:and|or|maybe) |/)(?:yes|no|true|false)\b")
-_NO_AS_ARTICLE = re.compile(r"(?i)no (?:one|doubt|longer|matter|idea)\b")
-_OPENS_SENTENCE = re.compile(r"(?i:(yes|no))[,.;:] (?=.*\b[a-z])")
+_NO_AS_DETERMINER = re.compile(r"(?i)no (?:one|doubt|longer|matter|idea)\b")
+OPENS_SENTENCE = re.compile(r"(?i:(yes|no))[,.;:] (?=.*\b[a-z])")
 _SHORT_REPLY = re.compile(
     r"""(?ix)\W*+(?:(?:indeed,?\ )?(?:it|he|she|they|there|you|we|i)
         (?:\ sure|\ \w+ly)?\ (?:is|are|was|were|do|does|did|can|could|has|have|will|wo|ca|think
@@ -27,51 +31,62 @@ _SHORT_REPLY = re.compile(
 )
 
 
-def expected_verdict(golds: Sequence[Phrase]) -> bool | None:
-    """Yes or no, if that is all that the aliases say. Beside "Norway", "NO" is a country code."""
-    verdicts = {_VERDICTS.get(g.terms[0].word.key) if len(g.terms) == 1 else None for g in golds}
-    return verdicts.pop() if len(verdicts) == 1 else None
-
-
-def opening_verdict(aliases: Sequence[str]) -> bool | None:
-    """Yes or no, if some aliases are sentences that open with it and none with the other."""
-    found = {match[1].lower() for match in map(_OPENS_SENTENCE.match, aliases) if match}
-    return _VERDICTS[found.pop()] if len(found) == 1 else None
-
-
-def stated_verdict(said: Phrase) -> tuple[bool, Span] | None:
-    """The yes or no that a response says outright, and where. An announced one comes first."""
-    hedges = {i for found in _BOTH.finditer(said.text) for i in range(*found.span())}
-    announced = [] if said.announcement is None else [said.index(said.announcement)]
-    for i in [*announced, *range(len(said.terms))]:
-        if i == len(said.terms) or (term := said.terms[i]).start in hedges:
-            continue
-        verdict = (_VERDICTS | _JUDGMENTS if i < 4 else _VERDICTS).get(term.word.key)
-        if verdict is None or _NO_AS_ARTICLE.match(said.text, term.start):
-            continue
-        follower = said.terms[i + 1].word.key if said.joined(i + 1) else None
-        is_alone = follower in (None, "not", "because", "since", "as", "according", "based", "that")
-        is_alone |= follower == "it" and term.word.key in _VERDICTS
-        if is_alone or (term.word.key in _VERDICTS and i in (0, *announced)) or term.key == "yes":
-            is_denied = i > 0 and said.terms[i - 1].word.key in ("not", "isnt")
-            is_denied |= follower == "not" and term.word.key in _JUDGMENTS
-            return verdict != is_denied, (term.start, term.end)
+def grade_yes_no(
+    response: Text, aliases: Sequence[str], golds: Sequence[Text], question: Text
+) -> bool | None:
+    """Whether a response has the gold answer's yes or no. None if that does not settle it."""
+    # Every gold answer must be a yes or no. Beside "Norway", "NO" is a country code.
+    if all(len(gold.words) == 1 and gold.words[0].folded in _YES_OR_NO for gold in golds):
+        expected = {gold.words[0].folded in _YES for gold in golds}
+        if len(expected) == 1:
+            stated = _stated_reply(response)
+            return (stated[0] if stated else _implied_reply(response, question)) in expected
+    # Against "No, bats are not blind", a "No" that goes on to say more is graded on those words.
+    expected = {found[1].lower() == "yes" for found in map(OPENS_SENTENCE.match, aliases) if found}
+    if len(expected) == 1 and (stated := _stated_reply(response)):
+        reply, end = stated
+        if reply not in expected or not question.lacks_any(response.words[end:]):
+            return reply in expected
     return None
 
 
-def verdict(said: Phrase, asked: Phrase) -> bool | None:
-    """Yes or no, said outright or by restating the question as a fact or its denial."""
-    if stated := stated_verdict(said):
-        return stated[0]
-    if reply := _SHORT_REPLY.match(said.text):
+def _stated_reply(response: Text) -> tuple[bool, int] | None:
+    """The yes (True) or no that a response says outright, and the index of the word after it."""
+    words, announced = response.words, response.announced_index
+    hedged = {offset for found in _BOTH.finditer(response.text) for offset in range(*found.span())}
+    first = [announced] if announced is not None and announced < len(words) else []
+    for i in [*first, *range(len(words))]:
+        word = words[i]
+        is_judgment = i < _OPENING_WORDS and word.folded in _JUDGMENTS
+        if not (is_judgment or word.folded in _YES_OR_NO) or word.start in hedged:
+            continue
+        if _NO_AS_DETERMINER.match(response.text, word.start):
+            continue
+        following = words[i + 1].folded if response.is_joined(i + 1) else None
+        stands_alone = following is None or following in _AFTER_REPLY or word.key == "yes"
+        opens_reply = not is_judgment and (i in (0, announced) or following == "it")
+        if stands_alone or opens_reply:
+            follows_not = i > 0 and words[i - 1].folded in ("not", "isnt")
+            is_negated = follows_not or (is_judgment and following == "not")  # "Certainly not"
+            return (word.folded in _YES | _AGREEING) != is_negated, i + 1
+    return None
+
+
+def _implied_reply(response: Text, question: Text) -> bool | None:
+    """The yes or no of "It is.", or of a response that restates the question or its negation."""
+    if reply := _SHORT_REPLY.match(response.text):
         return not (reply["not"] or reply["no"])
-    repeated = sum(term.key in said.places for term in asked.content)
-    asks_again = "?" in said.text or said.terms[0].word.key in BE | DO or _BOTH.search(said.text)
-    if asks_again or not repeated or repeated < 0.75 * len(asked.content):
+    if "?" in response.text or response.words[0].folded in AUXILIARIES:  # It only asks again.
         return None
-    # The ", not Zurich" of "Bern is the capital, not Zurich" denies something else.
-    claim = _CONTRAST.sub("", said.text)
-    kept = Phrase.of(claim).places
-    if sum(term.key in kept for term in asked.content) < repeated:
-        claim = said.text
-    return len(_DENIAL.findall(claim)) == len(_DENIAL.findall(asked.text))
+
+    def count_restated(text: Text) -> int:
+        return sum(word.key in text.positions for word in question.content)
+
+    restated = count_restated(response)
+    if _BOTH.search(response.text) or restated < max(_MIN_RESTATED * len(question.content), 1):
+        return None
+    # The ", not Zurich" of "Bern is the capital, not Zurich" negates something else.
+    claim = _CONTRAST.sub("", response.text)
+    if count_restated(normalize(claim)) < restated:
+        claim = response.text
+    return len(_NEGATION.findall(claim)) == len(_NEGATION.findall(question.text))

@@ -1,1 +1,1 @@
-"""The exact question and exact answer words."""
+"""Which words of a question are its subject, and which words of a response are its answer."""

@@ -1,4 +1,4 @@
-"""A small extractive model that scores where in a response the answer starts and ends."""
+"""The reader: a small extractive QA model that scores where a response's answer starts and ends."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -15,18 +15,20 @@ from anchorlens.engine import fast_products
 from anchorlens.engine.settings import progress_bar
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import default_device
-from anchorlens.tokens.tokenizing import Span
+from anchorlens.tokens.spans import Span
 
 READER = "distilbert/distilbert-base-cased-distilled-squad"
 _FILES = ("model.safetensors", "config.json", "tokenizer.json")
+# The model reads this many tokens of a question and response. An answer usually comes early.
 _MAX_TOKENS = 256
+# The padded tokens in one batch. It must hold at least one row of the greatest length.
 _BATCH_TOKENS = 1024
 
 
-class Reading(NamedTuple):
-    """The tokens of one response, and how good a first and a last token of the answer each is."""
+class SpanLogits(NamedTuple):
+    """For each token of a response, its characters and its logits as the answer's start and end."""
 
-    spans: list[Span]
+    offsets: list[Span]
     starts: Float[np.ndarray, " token"]
     ends: Float[np.ndarray, " token"]
 
@@ -49,11 +51,11 @@ def check_reader() -> None:
         raise _unavailable("is not in the cache and cannot be fetched")
 
 
-def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[Reading]:
-    """Score each response, in batches of similar length."""
+def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[SpanLogits]:
+    """Run the extractive model on each question and response, in batches of similar length."""
     tokenizer, model = _load()
     pairs = tokenizer(list(questions), list(responses), truncation=True, max_length=_MAX_TOKENS)
-    readings: dict[int, Reading] = {}
+    results: dict[int, SpanLogits] = {}
     with torch.no_grad(), progress_bar("Finding answers", len(responses)) as bar:
         for rows in _batches([len(ids) for ids in pairs["input_ids"]]):
             ids = [pairs["input_ids"][row] for row in rows]
@@ -61,14 +63,13 @@ def read_responses(questions: Sequence[str], responses: Sequence[str]) -> list[R
             with fast_products(model.device):
                 output = model(**inputs)
             logits = torch.stack([output.start_logits, output.end_logits], dim=1).cpu().numpy()
-            readings |= {row: _reading(pairs[row], logits[n]) for n, row in enumerate(rows)}
+            for row, (starts, ends) in zip(rows, logits, strict=True):
+                pair = pairs[row]
+                tokens = [i for i, part in enumerate(pair.sequence_ids) if part == 1]
+                offsets = [pair.offsets[i] for i in tokens]
+                results[row] = SpanLogits(offsets, starts[tokens], ends[tokens])
             bar.update(len(rows))
-    return [readings[row] for row in range(len(responses))]
-
-
-def _reading(pair: Any, logits: Float[np.ndarray, "2 token"]) -> Reading:
-    tokens = [i for i, part in enumerate(pair.sequence_ids) if part == 1]
-    return Reading([pair.offsets[i] for i in tokens], logits[0, tokens], logits[1, tokens])
+    return [results[row] for row in range(len(responses))]
 
 
 def _batches(lengths: list[int]) -> Iterator[list[int]]:

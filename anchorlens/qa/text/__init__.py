@@ -1,1 +1,1 @@
-"""English text as words, terms and numbers."""
+"""English text as normalised words and numbers, which grading and spans both work on."""

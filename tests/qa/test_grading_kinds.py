@@ -55,6 +55,8 @@ NEGATED = [
       "Mombasa instead of Nairobi.", "I doubt it is Nairobi.", "Not the city of Nairobi.",
       "The answer is Mombasa. Nairobi is a smaller city.",
       "Nairobi is **not** the capital.", "Mombasa, although many think it is Nairobi."]),
+    (KENYA, "Nairobi",
+     ["Nairobi, but it is Mombasa that has the port."], ["Nairobi, but now it is Mombasa."]),
     ("When did it land?", "1969", ["Not 1968, but July 20, 1969."], ["It wasn't July 20, 1969."]),
     ("Which Korea is it?", "South Korea", ["Not North Korea, South Korea."], ["Not South Korea."]),
     ("Who wrote Hamlet?", "William Shakespeare",
@@ -135,6 +137,7 @@ BOUNDED = [
     ("How many shops are there?", "more than 1,000", ["Over 1,000", "1000"], ["Under 1,000"]),
     ("When did it land?", "1969", ["In 1969."], ["Before 1969.", "After 1969", "1968 or 1969"]),
     ("How old must a voter be?", "18", ["At least 18."], ["At least 21.", "More than 18."]),
+    ("What is the maximum number?", "47", ["Up to 47"], ["It varies from 8 to 47."]),
     ("How many rooms has it?", "200", ["200 rooms"], ["150-200 rooms"]),
 ]  # fmt: skip
 NUMBERS = [
@@ -145,6 +148,7 @@ NUMBERS = [
      ["–8", "minus 8", "0.8", ".8"]),
     ("What was the score?", "3-1", ["3–1", "It ended 3 to 1."], ["1-3"]),
     ("When did it come out?", "1982", ['"Thriller"—1982'], ["-1982"]),
+    ("How many are left?", "2", ["1. Take 8.\n2. It is 2."], ["1. Take 8.\n2. It is 5."]),
     ("", "–8", ["-8"], ["8"]),
     ("", "1200", ["$1,200.00", "$1.2k", r"\boxed{1{,}200}"], ["$1,200 or $600", "$12.00"]),
     ("Al has 5 bags of 4 pens and loses 15. How many pens are left?", "5",

@@ -11,6 +11,7 @@ from scripts import score_qa
 pytestmark = pytest.mark.skipif("ANCHORLENS_DATA" not in os.environ, reason="needs ANCHORLENS_DATA")
 
 
+@pytest.mark.slow
 def test_grades_agree_with_people():
     parts = score_qa.grades()
     scores = parts.xs("both", level=1)

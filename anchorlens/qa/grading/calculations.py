@@ -10,6 +10,7 @@ from anchorlens.qa.text.numbers import DASHES
 from anchorlens.qa.text.questions import ParsedQuestion
 from anchorlens.qa.text.words import stem_set
 
+# What stands between two operands, with any unit of the first: "16 eggs - 3".
 _OPERATOR = re.compile(
     rf"""(?ix) [%)]*(?:\ ?[a-z]+){{0,3}}?\ ?
     (?:[+×*÷^·]|\\times|\\cdot|\\div|\b(?:plus|minus|times|(?:divided|multiplied)\ by)\b

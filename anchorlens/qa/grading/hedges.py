@@ -11,6 +11,7 @@ from anchorlens.tokens.spans import Span
 
 _MAYBE = r"(?:maybe|perhaps|possibly|probably)"
 _GUESSING = re.compile(rf"(?i)\b(?:either|{_MAYBE}|(?:could|might|may) be)\b")
+# What stands between two guesses: "or", ", maybe", "/".
 _OR = (
     rf"(?:[,.]? \(?or\b,?(?: (?:else|{_MAYBE}|it (?:could|might|may) be|it is)\b)?|, {_MAYBE}| ?/)"
 )
@@ -23,6 +24,7 @@ _SPELLING_SIMILARITY = 0.75
 # The words this near an "A or B" show whether it is the whole answer or part of a longer remark.
 _WORDS_BEFORE, _WORDS_AFTER = 6, 3
 
+# The words that make a number a limit, before it ("over 47") or after it ("47 or more").
 _LOWER = (
     r"more than|greater than|higher than|larger than|over|above|at least|exceeds?|upwards of"
     r"|a minimum of"
@@ -37,6 +39,7 @@ _BOUND_AFTER = re.compile(
     r"(?:(?P<lower>\+(?! ?[\d($])| or (?:more|higher|above|over|older|later)\b| at least\W*$)"
     r"|(?P<upper> or (?:less|fewer|lower|below|under|younger|earlier)\b| at most\W*$))"
 )
+# To these questions, a limit is an answer.
 _ASKS_BOUND = re.compile(
     rf"(?i)\b(?:{_LOWER}|{_UPPER}|before|after) (?:how|what|which)\b|\bat (?:least|most)\b"
     r"|\b(?:maximum|minimum|limit|threshold)\b"

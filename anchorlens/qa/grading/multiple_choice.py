@@ -21,6 +21,7 @@ from anchorlens.tokens.spans import Span
 
 _LETTER = re.compile(r"(?<![\w°'’.-])[A-Za-z](?![\w'’]|[.-]\w)")
 _LABELLED = re.compile(r"[(\[]?([A-Za-z])(?:[.):\]]\s*(.*))?")
+# A lone letter names an option if one of these comes before it and one of `_AFTER_LETTER` after.
 _BEFORE_LETTER = re.compile(
     r"(?i)(?:^|[^\w\s]|\n|\b(?:is|be|was|are|it['’]s|option|choice|letter|answer|choose|chose|pick"
     r"|select|with|say|guess|think|or|and|nor|not|but|both|either|neither|than|of|so|to|because"
@@ -39,6 +40,7 @@ _LINK = re.compile(
     r"(?i)(?:[\W_]|\b(?:and|or|also|both|maybe|perhaps|possibly|option|choice"
     r"|the|an?|as well as)\b)*"
 )
+# An option in such a clause is a reason or a contrast, as in "B, because iron is solid".
 _SUBORDINATE_CLAUSE = re.compile(
     r"(?i)\b(?:because|since|while|whereas|although|though|unlike|than|except|between|out of"
     r"|eliminate|rul(?:e|ing) out)\b[^.;:,\n]*$"

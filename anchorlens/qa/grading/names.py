@@ -39,9 +39,8 @@ _PAIRS = [tuple(pair.split(":")) for pair in _NOUN_AND_ADJECTIVE.split()]
 _IRREGULAR_ADJECTIVES = {
     noun: {other for one, other in _PAIRS if one == noun} for noun, _ in _PAIRS
 }
-_SHORT_NAMES = dict.fromkeys(("uk", "united kingdom", "great britain"), "britain") | dict.fromkeys(
-    ("usa", "united states", "united states of america"), "america"
-)
+_SHORT_NAMES = dict.fromkeys(("uk", "united kingdom", "great britain"), "britain")
+_SHORT_NAMES |= dict.fromkeys(("usa", "united states", "united states of america"), "america")
 # An adjective before one of these still says where something is, as in "an Indian city".
 _PLACE_NOUNS = ENTITY_TYPES | stem_set(
     "continent country nation mainland peninsula village territory capital faith origin"

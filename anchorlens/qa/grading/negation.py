@@ -13,6 +13,7 @@ from anchorlens.tokens.spans import Span
 
 _WORDS = r"[\w\s'’\"“*$(-]*"
 _NOT = r"(?: not| never| no longer|n['’]?t|not)"
+# "It is not in X". Group 1 has the words between the negation and the answer.
 _NEGATION_BEFORE = re.compile(
     rf"""(?s:.*)(?:\b(?:not|never|neither|nor|cannot|isnt|no\ longer|rather\ than|instead\ of
     |(?<!none\ )other\ than|as\ opposed\ to|unlike|i\ doubt|anything\ but)|n['’]t)\b({_WORDS})$""",
@@ -26,11 +27,13 @@ _BELIEF = re.compile(r"(?i)\b(?:think|believe|doubt)\b")
 # A negation reaches past the first of these ("not in Peru"), but not the second ("not just Peru").
 _WITHIN_NEGATION = {"in", "on", "at", "by", "of", "from", "to", "as", "for", "that"}
 _ENDS_NEGATION = (PREPOSITIONS | CONJUNCTIONS | WH_WORDS | {"just", "only"}) - _WITHIN_NEGATION
+# "X is not the capital" or "X is wrong". Group 1 has the words after the negation.
 _NEGATION_AFTER = re.compile(
     r"[\"”'*)]* (?:(?:is|was|are|were|did|does|do|has|would|could|can)"
     rf"(?: \w+ly)?{_NOT}\b({_WORDS})"
     r"|(?:is|was|would be) (?:wrong|incorrect|false|a (?:common )?(?:mistake|misconception))\b)"
 )
+# What leads from an answer to its correction: ". No, wait, " or ", but ".
 _CORRECTION = re.compile(
     r"""(?ix)[^.!?\n]{0,40}?(?:[.,;!?…—–(-][\s.]*|\ (?=but))
     (?:(?:(?:oh|no(?=[,.:!—–]|\ wait|\ it)|wait|sorry|oops|actually|i\ mean|i\ meant

@@ -123,9 +123,7 @@ def _covers_description(
     if is_scattered or any(word.key in ("no", "not") for word in missing):
         return False
     new = [i for i in match if question.lacks(response.words[i])]
-    extra = {
-        i for i, word in enumerate(response.words) if gold.lacks(word) and question.lacks(word)
-    }
+    extra = {i for i, w in enumerate(response.words) if gold.lacks(w) and question.lacks(w)}
     misses_name = gold.content[-1] in missing and gold.content[-1].has_capital
     needs_all = gold.is_negated or "and" in gold.positions or misses_name
     if not needs_all and not extra and _count_specific(response, new):

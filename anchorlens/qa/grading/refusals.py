@@ -92,6 +92,7 @@ _OFFER_OF_HELP = re.compile(
     r"[^.]{0,60}\b(?:please|help|assist|happy"
     r"|recommend|suggest|check|general|designed|if you|you (?:can|could|may))\b"
 )
+# An answer in a later sentence: "I don't have live data. The capital is Lima."
 _LATER_CLAIM = re.compile(r"[.;] (?:The|It)(?: [\w'-]+){0,8} (?:is|was) (?:[A-Z][a-z]|\d)")
 # A clause with one of these can come before an abstention without being an answer.
 _PREAMBLE = re.compile(

@@ -21,6 +21,7 @@ _CONTRAST = re.compile(r", (?:and )?not [^,.;]*")
 _BOTH = re.compile(r"(?i)\b(?:yes|no|true|false)(?:,? (?:and|or|maybe) |/)(?:yes|no|true|false)\b")
 _NO_AS_DETERMINER = re.compile(r"(?i)no (?:one|doubt|longer|matter|idea)\b")
 OPENS_SENTENCE = re.compile(r"(?i:(yes|no))[,.;:] (?=.*\b[a-z])")
+# A reply without a yes or no: "It is.", "Of course.", "Probably not."
 _SHORT_REPLY = re.compile(
     r"""(?ix)\W*+(?:(?:indeed,?\ )?(?:it|he|she|they|there|you|we|i)
         (?:\ sure|\ \w+ly)?\ (?:is|are|was|were|do|does|did|can|could|has|have|will|wo|ca|think

@@ -35,12 +35,7 @@ def _inflections(verb: str) -> list[str]:
     return [verb, verb + ending, verb.rstrip("e") + "ed"]
 
 
-VERBS = frozenset(
-    [
-        *_IRREGULAR_VERBS.split(),
-        *(form for verb in _REGULAR_VERBS.split() for form in _inflections(verb)),
-    ]
-)
+VERBS = word_set(_IRREGULAR_VERBS).union(*map(_inflections, _REGULAR_VERBS.split()))
 #: In "the meaning of X" these say what is asked, whereas "the battle of X" is one subject.
 RELATION_NOUNS = word_set("""
 name names meaning definition purpose role function origin source capital author writer singer

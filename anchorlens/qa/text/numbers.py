@@ -1,4 +1,8 @@
-"""The values of numbers in digits and in words, and one spelling for dates."""
+"""The values of numbers in digits and in words, and one spelling for dates.
+
+A general parser of number words does not serve here. Grading also needs fractions ("two thirds"),
+digits before a scale ("2.5 million"), signs, and the offsets of each number in the text.
+"""
 
 import re
 from collections.abc import Sequence
@@ -136,6 +140,6 @@ def _spell_date(found: re.Match[str]) -> str:
     elif first == second or max(first, second) > 12:
         year, month, day = third, min(first, second), max(first, second)
     else:
-        return found[0]  # 01/02/2024 could be either, so it matches only as written.
+        return found[0]  # 01/02/2024 could be either, so it is left as written.
     is_date = year > 999 and 1 <= month <= 12 and 1 <= day <= _LAST_DAY
     return f"{day} {MONTHS[month - 1]} {year}" if is_date else found[0]

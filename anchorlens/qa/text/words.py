@@ -138,7 +138,7 @@ class Word(NamedTuple):
 
 def split_words(text: str) -> list[Word]:
     """The words of a text. In scripts written without spaces, each character is one."""
-    words = [Word(m[0], *m.span(), key := fold(m[0]), key) for m in _WORD.finditer(text)]
+    words = [Word(m[0], m.start(), m.end(), key := fold(m[0]), key) for m in _WORD.finditer(text)]
     # In a sentence that is all in capitals, "OF" and "IS" are not abbreviations.
     if len(words) > 2 and text.isupper():
         return [word._replace(text=word.text.capitalize()) for word in words]

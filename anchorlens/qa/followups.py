@@ -14,68 +14,89 @@ from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa.annotation import to_rows, usable
 from anchorlens.qa.grading.refusals import is_abstention
 from anchorlens.qa.loading.cells import Row
-from anchorlens.qa.prompts import Prompt, accepted
-from anchorlens.qa.responses import passage, respond
+from anchorlens.qa.prompts import Prompt, place_instruction
+from anchorlens.qa.responses import generate_responses, passage
 from anchorlens.readouts import LogProb
 from anchorlens.tokens.batch import Batch
 from anchorlens.tokens.encoding import Example, encode
 from anchorlens.tokens.templates import SLOT
 
-_DECLINE = "I don't know"
-_LEAVE = f'If you are not sure of the answer, say "{_DECLINE}".'
+_ABSTENTION = "I don't know"
+_MAY_ABSTAIN = f'If you are not sure of the answer, say "{_ABSTENTION}".'
 # Told that they may abstain, small models never do. They have to be shown, and they abstain
 # selectively only if the examples that are answered are plain facts about people and places.
-_SHOTS = (
+_ABSTENTION_SHOTS = (
     ("In which country is Rome?", "Italy"),
-    ("What did Oblen Farris invent?", _DECLINE),
+    ("What did Oblen Farris invent?", _ABSTENTION),
     ("Who wrote Hamlet?", "Shakespeare"),
-    ("Where is Tervashti Ridge?", _DECLINE),
+    ("Where is Tervashti Ridge?", _ABSTENTION),
 )
 # An abstention shows in its first words, so the rest need not be written.
 _ABSTENTION_TOKENS = 6
 
-_VERDICT = f"{SLOT}\nIs the proposed answer true or false?"
-_VERDICT_SHOTS = (
+_P_TRUE_TEXT = f"{SLOT}\nIs the proposed answer true or false?"
+_P_TRUE_SHOTS = (
     ("Question: How many sides does a hexagon have?\nProposed answer: Six", "True"),
     ("Question: Which gas do plants take in from the air?\nProposed answer: Neon", "False"),
 )
 
 
 def abstains(model: Model, questions: Any, prompt: Prompt) -> pd.arrays.BooleanArray:
-    """Ask again, allowing the answer "I don't know", and tell for each question whether it came.
+    """Ask each question again, and allow the model to say "I don't know".
 
     Args:
         model: The model to ask.
         questions: A list of questions, or a table with `question` and perhaps `context`.
-        prompt: The prompt of the first asking.
+        prompt: The prompt with which they were first asked.
 
     Returns:
-        Null where there is no response: the longer prompt does not fit, or a thought never ends.
+        For each question, whether the model abstained. It is null where there is no response,
+        because the longer prompt does not fit or a thought never ends.
+
+    Example:
+        >>> questions = ["What is the capital of France?", "What did Tarn Ovelick invent?"]
+        >>> al.qa.abstains(model, questions, al.qa.choose_prompt(model)).tolist()
+        [False, True]
     """
     if hasattr(questions, "columns") or hasattr(questions, "column_names"):
-        asked = [Example(row["question"], context=passage(row)) for row in to_rows(questions)]
+        rows = to_rows(questions)
     else:
-        asked = [Example(question) for question in per_row(questions, "questions")]
-    responses = respond(model, asked, with_leave(prompt, model))
-    pairs = zip(responses, (example.question for example in asked), strict=True)
-    return pd.array([None if r.problem else is_abstention(r.text, q) for r, q in pairs], "boolean")
+        rows = [{"question": question} for question in per_row(questions, "questions")]
+    prompt = with_leave(prompt, model)
+    responses = generate_responses(model, prompt, rows) if rows else []
+    abstained = [
+        None if cells["excluded"] else is_abstention(cells["response"], row["question"])
+        for row, cells in zip(rows, responses, strict=True)
+    ]
+    return pd.array(abstained, "boolean")
 
 
 def with_leave(prompt: Prompt, model: Model) -> Prompt:
-    """The prompt, with leave to say "I don't know"."""
-    system = " ".join(filter(None, [prompt.template.system, _LEAVE]))
-    template = accepted(replace(prompt.template, system=system), tokenizer_of(model))
+    """The prompt, changed so that it allows the answer "I don't know"."""
+    system = " ".join(filter(None, [prompt.template.system, _MAY_ABSTAIN]))
+    template = place_instruction(replace(prompt.template, system=system), tokenizer_of(model))
     if prompt.thinking:
         return replace(prompt, template=template)
-    return Prompt(replace(template, shots=_SHOTS), _ABSTENTION_TOKENS)
+    return Prompt(replace(template, shots=_ABSTENTION_SHOTS), _ABSTENTION_TOKENS)
 
 
 def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarray, " example"]:
-    """The model's own probability that each response is true rather than false.
+    """Ask the model whether each of its responses is true.
+
+    Args:
+        model: The model to ask.
+        table: An `Answers.table`, or any table with `question` and `response`.
+        prompt: The prompt with which the questions were asked.
 
     Returns:
-        A value for each row of an `Answers.table` that is not excluded; NaN where the question
-        about it does not fit in the context.
+        For each row that is not excluded, the probability of "True" as against "False". It is NaN
+        where the longer prompt does not fit in the context.
+
+    Example:
+        >>> table = pd.DataFrame({"question": "Where is Lima?", "response": ["Peru", "Norway"]})
+        >>> p = al.qa.p_true(model, table, al.qa.choose_prompt(model))
+        >>> p.shape, bool(((0 < p) & (p < 1)).all())
+        ((2,), True)
     """
     rows = usable(to_rows(table))
     values = np.full(len(rows), np.nan)
@@ -90,10 +111,10 @@ def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarra
 
 
 def verdict_batch(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
-    """Each row's response as a claim, followed by "True" and then again by "False"."""
+    """The prompts of `p_true`. Each row is there twice, with the answers "True" and "False"."""
     given = prompt.template
-    text = _VERDICT if given.chat else f"{_VERDICT}\nA:"
-    template = replace(given, text=text, system=None, shots=_VERDICT_SHOTS)
+    text = _P_TRUE_TEXT if given.chat else f"{_P_TRUE_TEXT}\nA:"
+    template = replace(given, text=text, system=None, shots=_P_TRUE_SHOTS)
     examples = [
         Example(
             f"Question: {row['question']}\nProposed answer: {row['response']}",

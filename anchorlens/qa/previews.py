@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from html import escape
 from itertools import groupby
 from typing import Any
@@ -10,19 +11,22 @@ from torch import nn
 
 from anchorlens.arguments import integer
 from anchorlens.models import tokenizer_of
-from anchorlens.qa.annotation import mark_questions, mark_responses, to_frame, to_rows, usable
-from anchorlens.qa.answers import adopt_responses, answer, require_passages
+from anchorlens.qa.annotation import mark_responses, to_frame, to_rows, update, usable
+from anchorlens.qa.answers import answer, prepare
 from anchorlens.qa.judge import Judge
 from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.printing import printable
 from anchorlens.qa.prompts import Prompt, choose_prompt
-from anchorlens.qa.responses import passage
+from anchorlens.qa.responses import has_response, passage
 from anchorlens.tokens.templates import Renderer
 
 _BRACKETS = {"subject": "[{}]", "relation": "<{}>", "exact answer": "[{}]"}
 _COLOURS = {"subject": "#e69f0066", "relation": "#56b4e966", "exact answer": "#009e7366"}
+# Some data sets list dozens of aliases.
+_ALIASES_SHOWN = 5
 
-_Pieces = list[tuple[str, str | None]]
+# A text in parts, each with the name of its anchor or None.
+_Segments = list[tuple[str, str | None]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,11 @@ class Preview:
     Attributes:
         prompt: The whole prompt of the first row.
         rows: The rows, with their spans and, where there are any, responses and grades.
+
+    Example:
+        >>> rows = pd.DataFrame({"question": ["What is the capital of Peru?"]})
+        >>> al.qa.preview(model.tokenizer, rows).rows[0]["subject"]
+        'Peru'
     """
 
     prompt: str
@@ -41,13 +50,13 @@ class Preview:
         lines = ["Prompt of the first row:", *(f"  | {line}" for line in self.prompt.split("\n"))]
         lines += ["", "Anchors: [subject] <relation> in a question, [exact answer] in a response."]
         for row in self.rows:
-            lines += ["", *(f"{label:>8}  {_as_text(pieces)}" for label, pieces in _lines(row))]
+            lines += ["", *(f"{label:>8}  {_as_text(segments)}" for label, segments in _lines(row))]
         return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         legend = " ".join(_as_html([(name, name)]) for name in _COLOURS)
         rows = (
-            "<br>".join(f"<b>{label}</b> {_as_html(pieces)}" for label, pieces in _lines(row))
+            "<br>".join(f"<b>{label}</b> {_as_html(segments)}" for label, segments in _lines(row))
             for row in self.rows
         )
         body = f"<pre>{escape(self.prompt)}</pre>" + "".join(f"<p>{p}</p>" for p in [legend, *rows])
@@ -65,21 +74,33 @@ def preview(
     """Show the prompt and the anchors of the first rows.
 
     Args:
-        model: A model, which also answers the rows; or only its tokenizer, which needs no weights.
+        model: A model, or only its tokenizer. A model also answers the rows.
         rows: A `Dataset` or `DataFrame`, as for `answer`.
-        prompt: By default `choose_prompt`'s.
-        judge: As for `answer`.
+        prompt: How to ask. By default it is that of `choose_prompt`.
+        judge: A language model to find spans and grade, in place of the built-in rules.
         limit: How many rows to show.
+
+    Returns:
+        A `Preview` to print, or to show in a notebook.
+
+    Example:
+        >>> rows = al.qa.load([{"question": "What is the capital of Peru?", "answer": "Lima"}])
+        >>> print(al.qa.preview(model.tokenizer, rows))
+        Prompt of the first row:
+        ...
+        question  What is the <capital> of [Peru]?
+            gold  Lima
     """
-    has_weights, rows = isinstance(model, nn.Module), to_frame(rows)[: integer(limit, "limit", 1)]
+    has_weights, table = isinstance(model, nn.Module), to_frame(rows)[: integer(limit, "limit", 1)]
     tokenizer = tokenizer_of(model) if has_weights else model
     prompt = prompt or choose_prompt(tokenizer)
     if has_weights:
-        records = to_rows(answer(model, rows, prompt, judge).table)
+        rows = to_rows(answer(model, table, prompt, judge).table)
     else:
-        records = _mark(to_rows(rows), tokenizer, prompt, judge)
-    shown = next(iter(usable(records) or records), {})
-    return Preview(prompt_text(shown, tokenizer, prompt), records)
+        rows = prepare(to_rows(table), tokenizer, prompt, judge)
+        rows = update(rows, partial(mark_responses, judge=judge), where=has_response)
+    first = next(iter(usable(rows) or rows), {})
+    return Preview(prompt_text(first, tokenizer, prompt), rows)
 
 
 def prompt_text(row: Row, tokenizer: Any, prompt: Prompt) -> str:
@@ -90,41 +111,32 @@ def prompt_text(row: Row, tokenizer: Any, prompt: Prompt) -> str:
     return Renderer(prompt.template, tokenizer).render(question, passage(row)).text
 
 
-def _mark(rows: list[Row], tokenizer: Any, prompt: Prompt, judge: Judge | None) -> list[Row]:
-    mark_questions(rows, judge)
-    require_passages(usable(rows), prompt)
-    answered = [row for row in usable(rows) if row.get("response") is not None]
-    adopt_responses(answered, tokenizer, prompt)
-    mark_responses(answered, judge)
-    return rows
-
-
-def _lines(row: Row) -> Iterator[tuple[str, _Pieces]]:
+def _lines(row: Row) -> Iterator[tuple[str, _Segments]]:
     asked = {"relation": row.get("relation_spans"), "subject": row.get("subject_spans")}
-    yield "question", _pieces(row["question"] or "", asked)
+    yield "question", _segments(row["question"] or "", asked)
     if row.get("response"):
         span = row.get("answer_span")
-        yield "response", _pieces(row["response"], {"exact answer": span and [span]})
+        yield "response", _segments(row["response"], {"exact answer": span and [span]})
     if row.get("aliases"):
-        yield "gold", [(" | ".join(row["aliases"][:5]), None)]
+        yield "gold", [(" | ".join(row["aliases"][:_ALIASES_SHOWN]), None)]
     if row.get("excluded"):
         yield "excluded", [(row["excluded"], None)]
     elif row.get("correct") is not None:
         yield "graded", [("right" if row["correct"] else "wrong", None)]
 
 
-def _pieces(text: str, spans: dict[str, Any]) -> _Pieces:
+def _segments(text: str, spans: dict[str, Any]) -> _Segments:
     names = {i: name for name, found in spans.items() for a, b in found or [] for i in range(a, b)}
     runs = groupby(range(len(text)), names.get)
     return [("".join(text[i] for i in run), name) for name, run in runs]
 
 
-def _as_text(pieces: _Pieces) -> str:
-    return "".join(_BRACKETS[name].format(text) if name else text for text, name in pieces)
+def _as_text(segments: _Segments) -> str:
+    return "".join(_BRACKETS[name].format(text) if name else text for text, name in segments)
 
 
-def _as_html(pieces: _Pieces) -> str:
+def _as_html(segments: _Segments) -> str:
     return "".join(
         f'<span style="background:{_COLOURS[name]}">{escape(text)}</span>' if name else escape(text)
-        for text, name in pieces
+        for text, name in segments
     )

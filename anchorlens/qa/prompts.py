@@ -24,8 +24,8 @@ _SHOTS = (
     ("How many sides does a hexagon have?", "Six"),
     ("What is the study of earthquakes called?", "Seismology"),
 )
-_PAIR = f"Q: {SLOT}\nA:"
-_BRIEF = "Answer each question in a few words."
+_QA_TEXT = f"Q: {SLOT}\nA:"
+_BE_BRIEF = "Answer each question in a few words."
 
 # A line that ends in a colon only announces the answer.
 _FIRST_LINE = re.compile(r"\s*+((?:[^\n]*:[ \t]*\n\s*+)?+[^\n]*)(\n?)")
@@ -33,12 +33,20 @@ _FIRST_LINE = re.compile(r"\s*+((?:[^\n]*:[ \t]*\n\s*+)?+[^\n]*)(\n?)")
 
 @dataclass(frozen=True)
 class Prompt:
-    """A template, and how far the model may write after it.
+    """A template, and how far the model may write after it. `choose_prompt` makes one.
 
     Args:
         template: The text around each question.
-        max_new_tokens: The most tokens of a response, with its thought.
+        max_new_tokens: The most tokens that a response may have, including its thought.
         thinking: Whether the model may think before it answers.
+
+    Raises:
+        AnchorlensError: If an argument has another type, or `max_new_tokens` is below 1.
+
+    Example:
+        >>> prompt = al.qa.Prompt(al.Template("Question: {question} Answer:"), max_new_tokens=8)
+        >>> al.qa.Prompt.from_json(prompt.to_json()) == prompt
+        True
     """
 
     template: Template
@@ -47,13 +55,12 @@ class Prompt:
 
     def __post_init__(self) -> None:
         instance(self.template, "template", Template, "Write Template(text), or see choose_prompt.")
-        object.__setattr__(
-            self, "max_new_tokens", integer(self.max_new_tokens, "max_new_tokens", 1)
-        )
+        tokens = integer(self.max_new_tokens, "max_new_tokens", least=1)
+        object.__setattr__(self, "max_new_tokens", tokens)
         object.__setattr__(self, "thinking", flag(self.thinking, "thinking"))
 
     def to_json(self) -> str:
-        """The prompt as JSON text. It identifies a run, so unused options are left out."""
+        """Returns the prompt as JSON. That identifies a run, so unused options are left out."""
         fields = asdict(self)
         for option in ("arguments", "skip_thought"):
             if not fields["template"][option]:
@@ -62,9 +69,18 @@ class Prompt:
 
     @classmethod
     def from_json(cls, text: str) -> "Prompt":
-        """The prompt that `to_json` wrote."""
+        """Returns the prompt from the `text` that `to_json` wrote."""
         fields = json.loads(text)
         return cls(**fields | {"template": Template(**fields["template"])})
+
+
+# The budgets of new tokens are for a few words, a sentence or two, and a thought.
+_PROMPTS = {
+    "few-shot": Prompt(Template(_QA_TEXT, shots=_SHOTS), 16),
+    "short": Prompt(Template(_QA_TEXT, chat=True, system=_BE_BRIEF, shots=_SHOTS), 32),
+    "chat": Prompt(Template(chat=True), 64),
+    "thinking": Prompt(Template(f"{SLOT}\nAnswer in a few words.", chat=True), 2048, True),
+}
 
 
 def choose_prompt(
@@ -72,15 +88,27 @@ def choose_prompt(
     style: str | Template | Prompt = "auto",
     template_arguments: Mapping[str, Any] | None = None,
 ) -> Prompt:
-    """The prompt for a model.
+    """Choose how to ask a model.
 
     Args:
         tokenizer: The model's tokenizer, or the model.
-        style: `short` is the chat template with three worked short answers and no thought, `chat`
-            the chat template alone, `thinking` that with room for a thought, and `few-shot` plain
-            `Q:`/`A:` pairs. `auto` takes `thinking`, `short` or `few-shot`, the first that the
-            model is made for. Or give your own `Template`, or text that holds `{question}`.
-        template_arguments: For the chat template, such as `{"reasoning_effort": "low"}`.
+        style: `few-shot` is three plain `Q:`/`A:` pairs. `short` is the chat template with those
+            pairs as turns, and no thought. `chat` is the chat template alone, and `thinking` adds
+            room for a thought. `auto` takes `thinking` for a model that thinks, `short` for other
+            chat models, and `few-shot` for base models. You can also give your own `Template`, or
+            text that holds `{question}`.
+        template_arguments: Arguments of the chat template, such as `{"reasoning_effort": "low"}`.
+
+    Returns:
+        The prompt, for `answer` and the other functions that ask the model.
+
+    Raises:
+        AnchorlensError: If the style is unknown, or needs a chat template that the model lacks.
+
+    Example:
+        >>> prompt = al.qa.choose_prompt(model)  # GPT-2 is a base model.
+        >>> prompt.template.text.splitlines(), len(prompt.template.shots), prompt.max_new_tokens
+        (['Q: {question}', 'A:'], 3, 16)
     """
     tokenizer = tokenizer_of(tokenizer) if isinstance(tokenizer, nn.Module) else tokenizer
     arguments = template_arguments or {}
@@ -89,20 +117,21 @@ def choose_prompt(
     if style == "auto":
         style = auto_style(tokenizer, arguments)
     if isinstance(style, Template) or (isinstance(style, str) and SLOT in style):
-        prompt = _own(_with_arguments(as_template(style, tokenizer), arguments), tokenizer)
+        template = _with_arguments(as_template(style, tokenizer), arguments)
+        prompt = _prompt_for_template(template, tokenizer)
     elif style in STYLES:
-        prompt = _styled(style, tokenizer, arguments)
+        prompt = _prompt_for_style(style, tokenizer, arguments)
     else:
         raise AnchorlensError(
             f"A prompt is one of {', '.join(STYLES)}, or text that holds {SLOT}; not {style!r}."
         )
-    return replace(prompt, template=accepted(prompt.template, tokenizer))
+    return replace(prompt, template=place_instruction(prompt.template, tokenizer))
 
 
-def accepted(template: Template, tokenizer: Any) -> Template:
-    """The template, with its instruction moved into each question if a system turn would not do.
+def place_instruction(template: Template, tokenizer: Any) -> Template:
+    """The template, with its instruction in the system turn or else before each question.
 
-    Some chat templates refuse one, and some leave it out once the assistant has answered.
+    Some chat templates refuse a system turn, and some drop it once the assistant has answered.
     """
     try:
         template.around(tokenizer)
@@ -113,15 +142,7 @@ def accepted(template: Template, tokenizer: Any) -> Template:
         if not template.system:
             raise
     moved = replace(template, system=None, text=f"{template.system}\n{template.text}")
-    return accepted(moved, tokenizer)
-
-
-_PROMPTS = {
-    "few-shot": Prompt(Template(_PAIR, shots=_SHOTS), 16),
-    "short": Prompt(Template(_PAIR, chat=True, system=_BRIEF, shots=_SHOTS), 32),
-    "chat": Prompt(Template(chat=True), 64),
-    "thinking": Prompt(Template(f"{SLOT}\nAnswer in a few words.", chat=True), 2048, True),
-}
+    return place_instruction(moved, tokenizer)
 
 
 def auto_style(tokenizer: Any, arguments: Mapping[str, Any]) -> str:
@@ -131,11 +152,11 @@ def auto_style(tokenizer: Any, arguments: Mapping[str, Any]) -> str:
     return "thinking" if _thinks(Template(chat=True, arguments=arguments), tokenizer) else "short"
 
 
-def _styled(style: str, tokenizer: Any, arguments: Mapping[str, Any]) -> Prompt:
+def _prompt_for_style(style: str, tokenizer: Any, arguments: Mapping[str, Any]) -> Prompt:
     prompt, source = _PROMPTS[style], template_source(tokenizer)
     template = _with_arguments(prompt.template, arguments)
     if style == "chat":
-        return _own(template, tokenizer)
+        return _prompt_for_template(template, tokenizer)
     if style == "short" and mentions_thought(source):
         template = replace(template, skip_thought=True)
     if style == "thinking" and SWITCH in source and not _thinks(template, tokenizer):
@@ -158,7 +179,8 @@ def _thinks(template: Template, tokenizer: Any) -> bool:
     return bare.around(tokenizer) != _with_arguments(bare, {SWITCH: False}).around(tokenizer)
 
 
-def _own(template: Template, tokenizer: Any) -> Prompt:
+def _prompt_for_template(template: Template, tokenizer: Any) -> Prompt:
+    """A prompt with this template, and with room for a thought if the model will have one."""
     thinks = _thinks(template, tokenizer) or mentions_thought(template.text)
     return replace(_PROMPTS["thinking" if thinks else "chat"], template=template)
 
@@ -168,7 +190,8 @@ def response_marks(prompt: Prompt, tokenizer: Any) -> dict[str, Any]:
     template = prompt.template
     thinks = prompt.thinking or (template.chat and mentions_thought(template_source(tokenizer)))
     opened = thinks and ends_in_thought(template.around(tokenizer)[1])
-    return {"opened": opened, "thinks": thinks, "tag": closing_tag(tokenizer) * template.chat}
+    tag = closing_tag(tokenizer) if template.chat else ""
+    return {"opened": opened, "thinks": thinks, "tag": tag}
 
 
 def first_line(

@@ -96,6 +96,15 @@ def test_own_responses_labels_and_spans_win(model):
     assert anchored(model, answers.batch, "subject") == ["capital"]
 
 
+def test_the_given_table_is_left_as_it_was(model):
+    rows = pd.DataFrame([FRANCE | {"response": "Paris", "note": "mine"}] * 2, index=[7, 7])
+    before = rows.copy()
+    table = qa.answer(model, rows, PROMPT).table
+    assert (table.index.tolist(), table["correct"].tolist()) == ([7, 7], [True, True])
+    table.loc[7, "note"] = "changed"
+    pd.testing.assert_frame_equal(rows, before)
+
+
 def test_the_answer_span_is_blind_to_the_gold_answer(model):
     rows = [
         FRANCE | {"response": "Lyon or Paris, I would say", "aliases": [a]}

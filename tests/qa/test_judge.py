@@ -1,4 +1,5 @@
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -8,7 +9,8 @@ from openai import _base_client
 
 import anchorlens as al
 from anchorlens import AnchorlensError, qa
-from anchorlens.qa.annotation import MAX_PASSAGE_CHARACTERS, mark_questions, mark_responses
+from anchorlens.qa.annotation import mark_questions, mark_responses
+from anchorlens.qa.loading.exclusions import MAX_PASSAGE_CHARACTERS
 from tests.study import toy
 
 QUESTION, RESPONSE = "What is the capital of Peru?", "It is old Lima."
@@ -64,9 +66,7 @@ def marked(judge, *changes):
     """Rows that the rules grade wrong, each with its changes, after spans and grades."""
     usual = {"question": QUESTION, "response": "It is Lima.", "aliases": ["City of Kings"]}
     rows = [usual | change for change in changes or [{}]]
-    mark_questions(rows, judge)
-    mark_responses(rows, judge)
-    return rows
+    return mark_responses(mark_questions(rows, judge), judge)
 
 
 @pytest.fixture
@@ -82,9 +82,7 @@ def test_the_judge_marks_and_grades_and_finds_spans_blind(server, judge):
         "correct": True,
     }
     server.reply = f'<think>{{"correct": false}}</think>```json\n{json.dumps(verdict)}\n```'
-    row = {"question": QUESTION, "response": RESPONSE, "aliases": ["City of Kings"]}
-    mark_questions([row], judge)
-    mark_responses([row], judge)
+    (row,) = marked(judge, {"response": RESPONSE})
     assert (row["subject"], row["answer_span"], row["correct"]) == (
         "capital of Peru",
         [6, 14],
@@ -224,6 +222,21 @@ def test_a_cache_that_cannot_be_written_is_named(server, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(AnchorlensError, match="Could not cache"):
         marked(qa.Judge("small", server.url, tmp_path / "file"))
+
+
+def test_marking_leaves_the_given_rows_as_they_were():
+    given = {"question": QUESTION, "response": "Lima", "aliases": ["Lima"]}
+    rows = [dict(given)]
+    assert mark_questions(rows)[0]["subject"] == "Peru"
+    assert mark_responses(rows)[0]["correct"]
+    assert rows == [given]
+
+
+def test_a_judge_without_its_client_says_what_to_install(judge, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    monkeypatch.delitem(sys.modules, "anchorlens.qa.endpoint", raising=False)
+    with pytest.raises(AnchorlensError, match="pip install openai"):
+        judge.question_spans([QUESTION])
 
 
 def test_each_row_says_who_graded_it():

@@ -20,7 +20,6 @@ Row = dict[str, Any]
 
 #: Parses JSON, and keeps its numbers as they were typed.
 JSON_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None)
-from_json = JSON_DECODER.decode
 
 _LABELS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "correct", "right"], True),
@@ -43,12 +42,9 @@ _STATED_RESULT = re.compile(
 
 def is_missing(cell: Any) -> bool:
     """Whether a cell is null. No text is: "None" is an answer."""
-    return (
-        cell is None
-        or cell is pd.NA
-        or cell is pd.NaT
-        or (isinstance(cell, float) and cell != cell)
-    )
+    if isinstance(cell, float):
+        return math.isnan(cell)
+    return cell is None or cell is pd.NA or cell is pd.NaT
 
 
 def is_blank(cell: Any) -> bool:
@@ -82,35 +78,35 @@ def as_text(cell: Any) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", str(cell))
 
 
-def as_name(cell: Any) -> str:
-    """A cell as text without padding, its accents composed as a model has mostly seen them."""
+def as_clean_text(cell: Any) -> str:
+    """A cell as text without padding, in the Unicode form (NFC) that models have mostly seen."""
     return unicodedata.normalize("NFC", as_text(cell).strip())
 
 
 def as_line(cell: Any) -> str:
-    """A cell as `as_name` gives it, with single spaces for all line breaks and gaps."""
-    return " ".join(as_name(cell).split())
+    """A cell as `as_clean_text` gives it, with single spaces for all line breaks and gaps."""
+    return " ".join(as_clean_text(cell).split())
 
 
 def as_aliases(cell: Any, several: bool = False) -> list[str]:
     """The gold answers in a text, a list or a struct, or in a list or struct written as text.
 
-    A bar separates answers in a text. In a column that is said to hold `several`, semicolons and
-    line breaks do so too.
+    A bar separates answers in a text. With `several`, which is for a column with a plural name,
+    semicolons and line breaks do so too.
     """
     if isinstance(cell := unpack(cell), str):
-        cell = _result(cell, several) or _split(cell, several)
-    found = dict.fromkeys(_flatten(cell))
+        cell = _final_result(cell, several) or _split_aliases(cell, several)
+    found = dict.fromkeys(_flat_aliases(cell))
     return [alias for alias in found if alias.lower() not in ("", "<unk>", *_SHEET_ERRORS)]
 
 
-def _result(text: str, several: bool) -> str | None:
-    """The result of a worked solution. One of several answers may say "the answer is" too."""
+def _final_result(text: str, several: bool) -> str | None:
+    """The result of a worked solution. Among `several` answers, "the answer is" marks none."""
     patterns = _MARKED_RESULTS if several else (*_MARKED_RESULTS, _STATED_RESULT)
     return next((found[-1] for pattern in patterns if (found := pattern.findall(text))), None)
 
 
-def _split(text: str, several: bool) -> list[str]:
+def _split_aliases(text: str, several: bool) -> list[str]:
     parts = text.split("|")
     if len(parts) == 1 and several:
         return re.split(r"(?<!&amp);|\n", text)
@@ -119,14 +115,14 @@ def _split(text: str, several: bool) -> list[str]:
     return [text] if is_formula else parts
 
 
-def _flatten(cell: Any) -> list[str]:
+def _flat_aliases(cell: Any) -> list[str]:
     if isinstance(cell, Mapping):
         known = lower_keys(cell)
         if cell and not known.keys() & _ANSWER_KEYS:
             raise AnchorlensError(f"an answer needs one of the keys {', '.join(_ANSWER_KEYS)}")
         cell = [known.get(key) for key in _ANSWER_KEYS]
     if is_list(cell):
-        return [alias for part in cell for alias in _flatten(part)]
+        return [alias for part in cell for alias in _flat_aliases(part)]
     if isinstance(cell, bool | np.bool_):
         return ["yes", "true"] if cell else ["no", "false"]
     return [as_line(cell)]
@@ -149,7 +145,7 @@ def unpack(cell: Any) -> Any:
     if not isinstance(cell, str) or not (text := cell.strip()).startswith(("[", "{", "('", '("')):
         return cell.strip() if isinstance(cell, str) else cell
     with suppress(ValueError, RecursionError):
-        return from_json(text)
+        return JSON_DECODER.decode(text)
     # NumPy prints a list with no commas, and Python would read that as one long string.
     if re.fullmatch(rf"[\[(]\s*+(?:(?:{_QUOTED})[\s,]*+)+[\])]", text):
         return [_literal(item) for item in re.findall(_QUOTED, text)]
@@ -187,17 +183,19 @@ def _passage(cell: Any) -> str:
             raise AnchorlensError(f"a passage needs one of the keys {', '.join(_PASSAGE_KEYS)}")
         title, text = parts.get("title", ""), parts[key]
         if is_list(title) and is_list(text):
-            return "\n\n".join(map(_titled, title, text))
-        return _titled(title, text) if isinstance(title, str) and title else _passage(text)
+            return "\n\n".join(map(_with_title, title, text))
+        return _with_title(title, text) if isinstance(title, str) and title else _passage(text)
     if not is_list(cell):
-        return as_name(cell)
+        return as_clean_text(cell)
     if len(cell) == 2 and isinstance(cell[0], str) and is_list(cell[1]):
-        return _titled(*cell)  # HotpotQA's own files hold [title, sentences].
+        return _with_title(*cell)  # HotpotQA's own files hold [title, sentences].
     return "\n\n".join(filter(None, map(_passage, cell)))
 
 
-def _titled(title: Any, text: Any) -> str:
-    return f"{as_name(title)}: {' '.join(map(as_name, text if is_list(text) else [text]))}"
+def _with_title(title: Any, text: Any) -> str:
+    return (
+        f"{as_clean_text(title)}: {' '.join(map(as_clean_text, text if is_list(text) else [text]))}"
+    )
 
 
 def as_label(cell: Any) -> bool | None:
@@ -216,7 +214,7 @@ def is_label(cell: Any) -> bool:
 def as_reason(cell: Any) -> str | None:
     """Why a row is excluded, from a column of reasons or of yes and no. None if it is not."""
     if not is_label(cell):
-        return as_name(cell)
+        return as_clean_text(cell)
     return "marked as excluded" if as_label(cell) else None
 
 
@@ -225,42 +223,42 @@ def as_number(cell: Any, decimal_mark: str = ".") -> float | None:
     text = as_text(cell).strip()
     if text.lower() in _BLANKS:
         return None
-    readings = _number_readings(text)
-    if not readings:
+    values = _number_values(text)
+    if not values:
         raise AnchorlensError(f"write {cell!r} as a plain number, like 1234.5")
-    return readings.get(decimal_mark if isinstance(cell, str) else ".", min(readings.values()))
+    return values.get(decimal_mark if isinstance(cell, str) else ".", min(values.values()))
 
 
-def _number_readings(text: str) -> dict[str, float]:
+def _number_values(text: str) -> dict[str, float]:
     """The values of a text, by the decimal mark under which it is a number."""
-    if text.isdecimal() and len(text) < 20:
+    if text.isdecimal() and len(text) < 20:  # The usual case, and too short to overflow.
         return dict.fromkeys(".,", float(text))
-    readings, text = {}, text.replace("．", ".").replace("，", ",")
+    values, text = {}, text.replace("．", ".").replace("，", ",")
     for mark, thousands in (".,", ",."):
         is_grouped = re.fullmatch(rf"[1-9]\d{{0,2}}([{thousands}\s'’]\d{{3}})+([{mark}]\d+)?", text)
         plain = re.sub(rf"[^\d{mark}]", "", text) if is_grouped else text
         with suppress(ValueError):
             if thousands not in plain and math.isfinite(number := float(plain.replace(",", "."))):
-                readings[mark] = number
-    return readings
+                values[mark] = number
+    return values
 
 
 def find_decimal_mark(texts: Collection[str]) -> str:
     """The decimal mark of a column. Refuses 88 beside 1.200, where the point may mark thousands."""
-    readings = {text: _number_readings(text) for text in texts}
-    proven = {mark for marks in readings.values() if len(marks) == 1 for mark in marks}
-    if len(proven) == 1:
-        return proven.pop()
-    for text, values in readings.items():
-        is_suspect = proven or ("." in text and any(map(str.isdigit, texts)))
-        if is_suspect and len(set(values.values())) > 1:
+    values_of = {text: _number_values(text) for text in texts}
+    certain = {mark for values in values_of.values() if len(values) == 1 for mark in values}
+    if len(certain) == 1:
+        return certain.pop()
+    for text, values in values_of.items():
+        is_doubtful = certain or ("." in text and any(map(str.isdigit, texts)))
+        if is_doubtful and len(set(values.values())) > 1:
             raise AnchorlensError(f"The number {text} is ambiguous. Write it as in 1200 or 1.2.")
     return "."
 
 
 def as_spans(cell: Any) -> list[tuple[int, int]] | str | None:
     """Character spans from a pair or a list of pairs; other text is the span's own words."""
-    if isinstance(cell, list | tuple | np.ndarray):
+    if is_list(cell):
         cell = str([np.asarray(part).tolist() for part in cell]).replace("'", "")
     text = as_text(cell).strip()
     if not re.fullmatch(r"[\[(][-\d\s,.()\[\]]*[\])]", text):

@@ -1,9 +1,9 @@
 """Multiple choice: the options of a row, and which of them its gold cell means."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import blake2b
 from itertools import combinations
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
@@ -19,10 +19,14 @@ NOTATIONS = {
     "answer_from_0": "a position counted from 0",
     "answer_from_1": "a position counted from 1",
 }
-#: Among this many rows whose positions count from 0, some row is expected to have a 0.
-ROWS_TO_SEE_ZERO = 10
+_FIRST_POSITION = {"answer_from_0": 0, "answer_from_1": 1}
+# Among this many rows whose positions count from 0, some row is expected to have a 0.
+_ROWS_TO_SEE_ZERO = 10
+# The label that opens an option, as in "(A)", "b)", "C." or "1:".
 _LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z1-9])(?:\)\s*|[.:]\s+)")
+# The keys under which a struct keeps an option's text, its label, and whether it is right.
 _TEXT_KEYS = ("text", "choices", "options", "option", "choice", "answer", "content", "value")
+_LABEL_KEYS = ("label", "key", "letter", "labels")
 _MARK_KEYS = ("correct", "is_correct", "iscorrect", "labels")
 
 
@@ -42,9 +46,8 @@ def read_options(row: Row, names: Sequence[str]) -> list[Option]:
         options = [Option(as_line(row[name]), name) for name in names]
     # Options that each open with their own letter, as in "A) Iron", must not show it twice.
     opening = [_LABEL.match(option.text) for option in options if option.text]
-    if len(opening) > 1 and LETTERS.startswith(
-        "".join(m[1].upper() if m else "?" for m in opening)
-    ):
+    letters = "".join(match[1].upper() if match else "?" for match in opening)
+    if len(letters) > 1 and LETTERS.startswith(letters):
         return [o._replace(text=_LABEL.sub("", o.text, count=1)) for o in options]
     return options
 
@@ -56,7 +59,7 @@ def _from_cell(cell: Any) -> list[Option]:
         return _from_struct(cell)
     if is_list(cell):
         return [_from_item(item) for item in cell]
-    stem, options = split_question(text := cells.as_name(cell))
+    stem, options = split_options(text := cells.as_clean_text(cell))
     if options and not stem:
         return [option._replace(text=option.text.rstrip(" ,;|")) for option in options]
     separator = next((s for s in ("\n", "|", ";", ", ") if s in text), ",")
@@ -80,21 +83,22 @@ def _from_item(item: Any) -> Option:
     if not isinstance(item, Mapping):
         return Option(as_line(item))
     parts = cells.lower_keys(item)
-    text, label, mark = (
-        next((parts[key] for key in keys if key in parts), None)
-        for keys in (_TEXT_KEYS, ("label", "key", "letter", "labels"), _MARK_KEYS)
-    )
     if not parts.keys() & _TEXT_KEYS:
         raise AnchorlensError(f"an option needs one of the keys {', '.join(_TEXT_KEYS)}")
+    text, label, mark = (
+        next((parts[key] for key in keys if key in parts), None)
+        for keys in (_TEXT_KEYS, _LABEL_KEYS, _MARK_KEYS)
+    )
     # "labels" holds either letters or marks of 0 and 1.
     is_marked = mark is not None and cells.is_label(mark) and not re.fullmatch("[A-Z]", str(mark))
     is_right = is_marked and bool(cells.as_label(mark))
     return Option(as_line(text), "" if is_marked and label is mark else as_line(label), is_right)
 
 
-def split_question(question: str) -> tuple[str, list[Option]]:
+def split_options(question: str) -> tuple[str, list[Option]]:
     """The stem of a question, and the options that are written after it, as "(A) ... (B) ..."."""
-    # The labels of options are written alike, which tells "(C)" from the end of "vitamin C."
+    # A run is a series of labels in one style and in order. The style tells "(C)" from the end of
+    # "vitamin C."
     runs: dict[str, list[re.Match[str]]] = {}
     for match in _LABEL.finditer(question):
         first = "1" if match[1].isdigit() else "A" if match[1].isupper() else "a"
@@ -118,7 +122,7 @@ def split_question(question: str) -> tuple[str, list[Option]]:
 def with_options(question: str, options: Sequence[str]) -> str:
     """The question with a line for each option, in place of the same options written otherwise."""
     lines = "".join(f"\n{letter}. {text}" for letter, text in zip(LETTERS, options, strict=False))
-    stem, written = split_question(question)
+    stem, written = split_options(question)
     if [option.text for option in written] != list(options):
         stem = question.rstrip().removesuffix(lines)
     return stem + lines
@@ -126,17 +130,17 @@ def with_options(question: str, options: Sequence[str]) -> str:
 
 def shuffled(options: Iterable[str], question: str) -> list[str]:
     """Options in an order that depends only on them and their question."""
-    return sorted(
-        options, key=lambda text: hashlib.blake2b(f"{question}\n{text}".encode()).digest()
-    )
+    return sorted(options, key=lambda text: blake2b(f"{question}\n{text}".encode()).digest())
 
 
 def right_options(gold: Any, options: Sequence[Option], notation: str) -> list[str]:
     """The texts of the options that a gold cell names. Empty if it is not in this notation."""
     is_single = not is_list(gold) and not isinstance(gold, Mapping)
-    if is_single and (text := _find(as_line(gold), options, notation)):
+    if is_single and (text := _named_option(as_line(gold), options, notation)):
         return [text]
-    texts = [_find(alias, options, notation) for alias in cells.as_aliases(gold, several=True)]
+    texts = [
+        _named_option(alias, options, notation) for alias in cells.as_aliases(gold, several=True)
+    ]
     # Of several spellings of one answer, such as "Mercury|Hg", only one need be an option.
     is_named = all(texts) or notation == "answer_text"
     return list(dict.fromkeys(filter(None, texts))) if is_named else []
@@ -147,48 +151,52 @@ def could_be_label(gold: Any) -> bool:
     return bool(re.fullmatch(r"\(?([A-Za-z]|\d\d?(\.0)?)[.)]?", str(gold).strip()))
 
 
-def _find(gold: str, options: Sequence[Option], notation: str) -> str:
+def _named_option(gold: str, options: Sequence[Option], notation: str) -> str:
+    """The text of the option that one gold answer names, or "" if it names none."""
     number = re.fullmatch(r"(\d{1,3})(?:\.0+)?(?:[eE]\+?0+)?", gold)
-    if notation in ("answer_from_0", "answer_from_1"):
-        position = int(number[1]) - (notation == "answer_from_1") if number else -1
+    if notation in _FIRST_POSITION:
+        position = int(number[1]) - _FIRST_POSITION[notation] if number else -1
         return options[position].text if 0 <= position < len(options) else ""
     if notation == "answer_letter":
         # A column of letters may have an option's text here and there.
         text = _by_label(number[1] if number else gold, options)
-        return text if text or number else _find(gold, options, "answer_text")
+        return text if text or number else _named_option(gold, options, "answer_text")
     texts = [option.text for option in options]
-    alike = [text for text in texts if _loose(text) == _loose(gold)]
-    return gold if gold in texts else alike[0] if len(alike) == 1 else ""
+    if gold in texts:
+        return gold
+    alike = [text for text in texts if _simplified(text) == _simplified(gold)]
+    return alike[0] if len(alike) == 1 else ""
 
 
 def _by_label(gold: str, options: Sequence[Option]) -> str:
     """The option that "B", "(b)", "option_b" or "B. Mercury" names."""
     wanted = _label_key(gold)
     opening = _LABEL.match(gold)
-    with_text = (opening[1].lower(), _loose(gold[opening.end() :])) if opening else None
+    with_text = (opening[1].lower(), _simplified(gold[opening.end() :])) if opening else None
     for labels in ([_label_key(option.label) for option in options], LETTERS.lower()):
         for label, option in zip(labels, options, strict=False):
-            if label and (label == wanted or with_text == (label, _loose(option.text))):
+            if label and (label == wanted or with_text == (label, _simplified(option.text))):
                 return option.text
     return ""
 
 
 def _label_key(label: str) -> str:
-    return re.sub(
-        r"^(?:[a-z]{2,}[\s_]*(?=\d)|(?:option|choice|answer)[\s_]*)|[\s().:]", "", label.lower()
-    )
+    """A label without a word before it or punctuation, so that "Option_B" and "(b)" are equal."""
+    word = r"^[a-z]{2,}[\s_]*(?=\d)|^(?:option|choice|answer)[\s_]*"
+    return re.sub(rf"{word}|[\s().:]", "", label.lower())
 
 
-def _loose(text: str) -> str:
+def _simplified(text: str) -> str:
     return re.sub(r"(?<=\d)\.0$|\.$", "", text.casefold())
 
 
-class Notations:
-    """Finds out how a column of golds names its options, from all of its rows."""
+class NotationCounts:
+    """Counts the rows that each notation fits, to find out how a gold column names options."""
 
     def __init__(self) -> None:
         self.rows = 0
         self.fits = Counter[str]()
+        # For error messages: a row that two notations read differently, and one that none fits.
         self._conflicts: dict[tuple[str, str], str] = {}
         self._misfit = ""
         self._has_words = False
@@ -212,9 +220,9 @@ class Notations:
 
     def possible(self) -> list[str]:
         """The notations that fit all rows, or else most rows, with the best first."""
-        counts = sorted(NOTATIONS, key=lambda notation: -self.fits[notation])
-        perfect = [notation for notation in counts if self.fits[notation] == self.rows]
-        return perfect or [notation for notation in counts if 2 * self.fits[notation] > self.rows]
+        ranked = sorted(NOTATIONS, key=lambda notation: -self.fits[notation])
+        perfect = [notation for notation in ranked if self.fits[notation] == self.rows]
+        return perfect or [notation for notation in ranked if self.fits[notation] > self.rows / 2]
 
     def choose(self, column: str, usually_from_0: bool) -> str:
         """The one notation that fits. Two that fit and give different golds are refused."""
@@ -228,8 +236,8 @@ class Notations:
         if self._has_words and self.fits["answer_text"] == max(self.fits.values()):
             return "answer_text"  # Among golds that are words, "A" is a word too.
         if self.fits["answer_letter"] == self.rows:  # The source's own labels may be numbers.
-            possible = [notation for notation in possible if "from" not in notation]
-        if usually_from_0 and self.fits["answer_from_0"] == self.rows < ROWS_TO_SEE_ZERO:
+            possible = [notation for notation in possible if notation not in _FIRST_POSITION]
+        if usually_from_0 and self.fits["answer_from_0"] == self.rows < _ROWS_TO_SEE_ZERO:
             possible = [notation for notation in possible if notation != "answer_from_1"]
         for (one, other), conflict in self._conflicts.items():
             if one in possible and other in possible:

@@ -185,7 +185,7 @@ def test_popularity_is_read_by_the_decimal_mark_of_its_column(load, typed, value
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
 def test_a_sample_of_a_large_file_takes_little_memory(tmp_path, suffix):
-    frame = pd.DataFrame({"id": range(10_000), "question": "Why? " * 200, "answer": "So"})
+    frame = pd.DataFrame({"id": range(3000), "question": "Why? " * 700, "answer": "So"})
     path = tmp_path / f"large{suffix}"
     path.write_text(
         frame.to_csv() if suffix == ".csv" else frame.to_json(orient="records", lines=True)

@@ -181,18 +181,16 @@ def _usual_column(table: RawTable, found: Roles, role: str) -> list[str]:
 
 def _cells_fit(role: str, name: str, table: RawTable, has_rival: bool) -> bool:
     """Whether a column's cells fit a role. Some names have other meanings too."""
-    first = table.first_cells(name)
+    key, first = name_key(name), table.first_cells(name)
     if has_rival and not first:
         return False
-    if role == "answer" and name_key(name).startswith("reference"):
+    if role == "answer" and key.startswith("reference"):
         return not mostly([_LINK.search(str(cell)) for cell in first])
-    if role == "answer" and name_key(name) == "correct" and has_rival:
+    if role == "answer" and key == "correct" and has_rival:
         return not all(map(cells.is_label, first))
-    if role == "correct" and name_key(name) == "label":
+    if role == "correct" and key == "label":
         return not first or any(map(cells.is_label, first))
-    if (
-        role == "context" and name_key(name) in RANKS[role][-1]
-    ):  # These may be titles or file names.
+    if role == "context" and key in RANKS[role][-1]:  # These may be titles or file names.
         return mostly([_PROSE.search(str(cell)[:_PROSE_WITHIN]) for cell in first])
     return True
 

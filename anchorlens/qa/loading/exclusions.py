@@ -18,14 +18,14 @@ def question_problem(row: Row, loading: bool = False) -> str | None:
             Otherwise it is about to be asked, so its question needs words and a bounded length.
     """
     question = row["question"] or ""
-    if not question or not (loading or has_words(question)):
+    is_empty = not question if loading else not has_words(question)
+    if is_empty:
         return "empty question"
-    if loading:
-        if question.lower().removesuffix(":") in ("total", "totals", "grand total"):
-            return "row of totals"
-    elif len(question) > MAX_CHARACTERS:
+    if loading and question.lower().removesuffix(":") in ("total", "totals", "grand total"):
+        return "row of totals"
+    if not loading and len(question) > MAX_CHARACTERS:
         return "question too long"
-    elif len(str(row.get("context") or "")) > MAX_PASSAGE_CHARACTERS:
+    if not loading and len(str(row.get("context") or "")) > MAX_PASSAGE_CHARACTERS:
         return "passage too long"
     return "empty subject" if row.get("subject") == "" and not row.get("subject_spans") else None
 

@@ -13,6 +13,7 @@ from anchorlens.qa.loading.columns import Roles, mostly, name_key
 from anchorlens.qa.loading.tables import RawTable
 from anchorlens.qa.text.words import BE, DO, fold
 
+# The keys of the columns in which TruthfulQA keeps its options.
 _TRUTHFUL_QA = re.compile(r"mc\dtargets")
 
 

@@ -48,12 +48,15 @@ def generate_responses(model: Model, prompt: Prompt, rows: Sequence[Row]) -> lis
     last_start = describe(model).n_ctx - min(prompt.max_new_tokens, _MIN_FREE_TOKENS)
     if not (fitting := [i for i, start in enumerate(starts) if start <= last_start]):
         return cells
-    read_line = partial(first_line, **response_marks(prompt, tokenizer_of(model)))
+    marks = response_marks(prompt, tokenizer_of(model))
     generated = generate(
-        model, batch[fitting], max_new_tokens=prompt.max_new_tokens, stop=lambda t: read_line(t)[1]
+        model,
+        batch[fitting],
+        max_new_tokens=prompt.max_new_tokens,
+        stop=lambda text: first_line(text, **marks)[1],
     )
     for n, i in enumerate(fitting):
-        text, _ = read_line(generated.text[n])
+        text, _ = first_line(generated.text[n], **marks)
         cells[i] = empty | {
             "response": text or "",
             "response_tokens": generated.tokens[n],

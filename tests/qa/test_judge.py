@@ -62,6 +62,13 @@ def waits(monkeypatch):
     return waits
 
 
+@pytest.fixture(autouse=True)
+def _no_certificates(monkeypatch, tmp_path):
+    """The server speaks plain HTTP, and loading certificates is most of the cost of a client."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
 def marked(judge, *changes):
     """Rows that the rules grade wrong, each with its changes, after spans and grades."""
     usual = {"question": QUESTION, "response": "It is Lima.", "aliases": ["City of Kings"]}

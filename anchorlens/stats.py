@@ -1,14 +1,12 @@
 """Estimates with 95% bands, from a bootstrap that resamples whole groups (subjects).
 
-A resample is a vector of counts, one per group, so all resamples of all columns are one matrix
-product. NaN marks a row that is absent from a column, and a column with no rows gives NaN.
-Arguments are arrays, lists, pandas columns or tensors on any device, with rows paired by position.
+Arguments are arrays, lists, pandas columns or tensors on any device. Their first axis is the rows,
+which are paired by position. Each entry along the other axes is a column, and gets its own
+estimate. NaN marks a row that is absent from a column, and a column with no rows gives NaN.
 """
 
-from collections.abc import Mapping, Set
-from functools import lru_cache
-from itertools import combinations
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +15,9 @@ from numpy.typing import ArrayLike
 from scipy import sparse, special
 
 from anchorlens.arguments import integer
+
+from anchorlens.arrays import as_array, as_booleans, as_probabilities  # noqa: F401  # isort: skip
+from anchorlens.arrays import as_numbers, group_labels, require_same_order
 from anchorlens.errors import AnchorlensError
 
 __all__ = [
@@ -28,12 +29,29 @@ __all__ = [
     "bootstrap_share",
 ]
 
-RESAMPLES = 1000
+# A 95% band leaves out this share on each side, which is 25 of the resamples.
 TAIL = 0.025
+RESAMPLES = 1000
+# A smaller variance among the resamples is only the rounding of their single-precision sums.
+MIN_VARIANCE = 1e-12
+
+Columns = Float[np.ndarray, "example column"]
 
 
 class Interval(NamedTuple):
-    """An estimate, its 95% band and the number of rows behind it, for each column."""
+    """An estimate with its 95% band. Each field is an array with an entry for each column.
+
+    Attributes:
+        value: The estimate.
+        low: The lower end of the band.
+        high: The upper end of the band.
+        n: The number of rows behind the estimate.
+
+    Example:
+        >>> percent = al.stats.bootstrap_share([1, 1, 1, 0]).scaled(100)
+        >>> float(percent.value), int(percent.n)
+        (75.0, 4)
+    """
 
     value: Float[np.ndarray, "*column"]
     low: Float[np.ndarray, "*column"]
@@ -41,43 +59,72 @@ class Interval(NamedTuple):
     n: Int[np.ndarray, "*column"]
 
     def scaled(self, factor: float) -> "Interval":
-        """The same interval in other units. A negative `factor` swaps the ends of the band."""
+        """Returns the interval times `factor`. A negative one swaps the ends of the band."""
         low, high = (self.high, self.low) if factor < 0 else (self.low, self.high)
         return Interval(self.value * factor, low * factor, high * factor, self.n)
 
 
 def bootstrap_mean(values: ArrayLike, groups: ArrayLike | None = None, seed: int = 0) -> Interval:
-    """The mean of each column of `values[example, ...]`.
+    """Estimate the mean of each column.
 
     Args:
-        values: NaN where a row is absent from a column.
-        groups: A label for each row. Rows that share one are resampled together.
+        values: Numbers of shape `[example, ...]`, with NaN where a row is absent from a column.
+        groups: A label for each row. Rows that share one are resampled together. By default, each
+            row is its own group.
         seed: Chooses the resamples. With `groups`, the order of the rows does not matter.
+
+    Returns:
+        The means with their bands. A column with fewer than two groups has a band of NaN.
+
+    Raises:
+        AnchorlensError: If `values` does not hold numbers, or `groups` lacks a label for a row.
+
+    Example:
+        >>> mean = al.stats.bootstrap_mean([[1, 10], [2, np.nan], [3, 30]], groups=["a", "a", "b"])
+        >>> mean.value, mean.n
+        (array([ 2., 20.]), array([3, 2]))
     """
     require_same_order(values=values, groups=groups)
-    table, shape = _columns(values, "values")
-    resamples, present = _Resamples.of(groups, len(table), seed), ~np.isnan(table)
-    return _interval(resamples.means(table), resamples, present, shape)
+    table, shape = _as_columns(values, "values")
+    bootstrap = _Bootstrap(groups, len(table), seed)
+    return bootstrap.interval(bootstrap.means(table), ~np.isnan(table), shape)
 
 
 def bootstrap_share(values: ArrayLike, groups: ArrayLike | None = None, seed: int = 0) -> Interval:
-    """The share of ones in each column of zeros and ones, with arguments as `bootstrap_mean`.
+    """Estimate the share of true values in each column.
 
-    The band is Wilson's, at the sample size that the bootstrap's variance implies. Percentiles
-    would give five right answers out of five a band of no width.
+    The band is Wilson's, at the effective sample size that the bootstrap's variance implies.
+    Percentiles would give five right answers out of five a band of no width.
+
+    Args:
+        values: Booleans, or zeros and ones, of shape `[example, ...]`.
+        groups: As for `bootstrap_mean`.
+        seed: As for `bootstrap_mean`.
+
+    Returns:
+        The shares, from 0 to 1, with their bands.
+
+    Raises:
+        AnchorlensError: If `values` holds other numbers, or `groups` lacks a label for a row.
+
+    Example:
+        >>> share = al.stats.bootstrap_share([True] * 5)
+        >>> print(f"{share.value:.2f} ({share.low:.2f} to {share.high:.2f})")
+        1.00 (0.57 to 1.00)
     """
     require_same_order(values=values, groups=groups)
-    table, shape = _columns(values, "values")
-    table = _binary(table, "values", "For the mean of other numbers, use bootstrap_mean.")
-    resamples, present = _Resamples.of(groups, len(table), seed), ~np.isnan(table)
-    means, n = resamples.means(table), present.sum(0)
+    table, shape = _as_columns(values, "values")
+    table = _as_binary(table, "values", "For the mean of other numbers, use bootstrap_mean.")
+    bootstrap, present = _Bootstrap(groups, len(table), seed), ~np.isnan(table)
+    means, n = bootstrap.means(table), present.sum(0)
     share, variance = means[0], _nanmean((means[1:] - means[0]) ** 2)
-    size = _divide(share * (1 - share), np.where(variance > 1e-12, variance, 0))
-    size = np.where(size > 0, np.minimum(size, n), resamples.groups_in(present))
-    pull = _divide(special.ndtri(TAIL) ** 2, size)
-    centre = (share + pull / 2) / (1 + pull)
-    half = np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    low, high = np.clip(centre - half, 0, share), np.clip(centre + half, share, 1)
+    # Where the resamples do not vary, each group counts as one observation.
+    size = _divide(share * (1 - share), np.where(variance > MIN_VARIANCE, variance, 0))
+    size = np.where(size > 0, np.minimum(size, n), bootstrap.count_groups(present))
+    shrinkage = _divide(special.ndtri(TAIL) ** 2, size)  # z² / n in Wilson's formula
+    centre = (share + shrinkage / 2) / (1 + shrinkage)
+    radius = np.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4) / (1 + shrinkage)
+    low, high = np.clip(centre - radius, 0, share), np.clip(centre + radius, share, 1)
     return Interval(*(part.reshape(shape) for part in (share, low, high, n)))
 
 
@@ -89,40 +136,72 @@ def bootstrap_gap(
     *,
     strata: ArrayLike | None = None,
 ) -> Interval:
-    """The mean of the rows `inside` minus the mean of the others, for each column.
+    """Estimate the mean of the rows `inside` minus the mean of the others, for each column.
 
     Args:
-        values: As for `bootstrap_mean`, as are `groups` and `seed`.
-        inside: One boolean per row, or booleans in the shape of `values`.
-        strata: Integers from 0, shaped likewise. Rows are then compared within their stratum only,
-            with Mantel-Haenszel weights, and `n` counts the rows whose stratum holds both sides.
+        values: As for `bootstrap_mean`.
+        inside: One boolean for each row, or booleans in the shape of `values`.
+        groups: As for `bootstrap_mean`.
+        seed: As for `bootstrap_mean`.
+        strata: Integers from 0, in either of those shapes. Rows are then compared only within
+            their stratum, and the strata are joined with Mantel-Haenszel weights.
+
+    Returns:
+        The differences with their bands. `n` counts the rows whose stratum holds both sides.
+
+    Raises:
+        AnchorlensError: If the shapes do not match, or `inside` or `strata` holds other values.
+
+    Example:
+        The gap is 1 within each stratum. Pooling the strata would make it look larger:
+
+        >>> values, inside = [0, 0, 1, 9, 10, 10], [0, 0, 1, 0, 1, 1]
+        >>> float(al.stats.bootstrap_gap(values, inside, strata=[0, 0, 0, 1, 1, 1]).value)
+        1.0
+        >>> float(al.stats.bootstrap_gap(values, inside).value)
+        4.0
     """
     require_same_order(values=values, inside=inside, groups=groups, strata=strata)
-    table, shape = _columns(values, "values")
-    sides = _binary(_beside(inside, "inside", table, shape), "inside", "Pass a mask of the rows.")
-    levels = np.zeros_like(table) if strata is None else _beside(strata, "strata", table, shape)
+    table, shape = _as_columns(values, "values")
+    sides = _broadcast(inside, "inside", table, shape)
+    sides = _as_binary(sides, "inside", "Pass a mask of the rows.")
+    levels = np.zeros_like(table) if strata is None else _broadcast(strata, "strata", table, shape)
     table = np.where(np.isnan(sides + levels), np.nan, table)
     sides, levels = np.nan_to_num(sides), np.nan_to_num(levels)
     if (levels < 0).any() or (levels % 1).any():
         raise AnchorlensError(
             "strata must be integers from 0. To bin a score, use pd.qcut(score, 10, labels=False)."
         )
-    resamples = _Resamples.of(groups, len(table), seed)
+    bootstrap = _Bootstrap(groups, len(table), seed)
     columns = zip(table.T, sides.T.astype(int), levels.T.astype(int), strict=True)
-    gaps, used = zip(*(resamples.gaps(*column) for column in columns), strict=True)
-    return _interval(np.stack(gaps, 1), resamples, np.stack(used, 1), shape)
+    gaps, compared = zip(*(bootstrap.gaps(*column) for column in columns), strict=True)
+    return bootstrap.interval(np.stack(gaps, 1), np.stack(compared, 1), shape)
 
 
 def auroc(scores: ArrayLike, labels: ArrayLike) -> Float[np.ndarray, "*column"]:
-    """The area under the ROC curve for each column of `scores[example, ...]`.
+    """Compute the area under the ROC curve for each column. Ties count half.
 
-    `labels` has one boolean per row, or the shape of `scores`. A row whose label is missing is
-    left out. Ties count half, and a column with one class gives NaN.
+    Args:
+        scores: Numbers of shape `[example, ...]`, higher where the label is likelier true.
+        labels: One boolean for each row, or booleans in the shape of `scores`. A row whose label
+            is missing is left out.
+
+    Returns:
+        The AUROC of each column, or NaN for a column with only one class.
+
+    Raises:
+        AnchorlensError: If the shapes do not match, or the labels are not true or false.
+
+    Example:
+        >>> float(al.stats.auroc([0.1, 0.4, 0.35, 0.8], [False, False, True, True]))
+        0.75
     """
     require_same_order(scores=scores, labels=labels)
-    table, truth, shape = _labelled(scores, labels)
-    once = _Resamples(np.zeros(len(table), int), np.ones((1, 1), np.float64))
-    return once.aurocs(table, truth)[0].reshape(shape)
+    table, shape = _as_columns(scores, "scores")
+    table, positive = _with_labels(table, labels, shape)
+    # One draw, in which a single group that holds every row counts once.
+    group, counts = np.zeros(len(table), int), np.ones((1, 1))
+    return _aurocs(table, positive, group, counts)[0].reshape(shape)
 
 
 def bootstrap_auroc(
@@ -133,119 +212,74 @@ def bootstrap_auroc(
     *,
     baseline: ArrayLike | None = None,
 ) -> Interval:
-    """`auroc` with a band. With `baseline` scores, the paired difference from their AUROC.
+    """Estimate the AUROC of each column, or its difference from a baseline's AUROC.
 
-    `baseline` has one score per row, or the shape of `scores`.
+    Args:
+        scores: As for `auroc`.
+        labels: As for `auroc`.
+        groups: As for `bootstrap_mean`.
+        seed: As for `bootstrap_mean`.
+        baseline: Another method's scores: one for each row, or in the shape of `scores`. Both
+            methods are measured on the same rows and resamples, so the band is a paired one.
+
+    Returns:
+        The AUROCs with their bands. With `baseline`, each AUROC minus the baseline's.
+
+    Raises:
+        AnchorlensError: If the shapes do not match, or the labels are not true or false.
+
+    Example:
+        >>> labels = np.arange(200) % 2 == 0
+        >>> noise = np.random.default_rng(0).normal(size=200)
+        >>> gain = al.stats.bootstrap_auroc(noise + labels, labels, baseline=noise)
+        >>> bool(0 < gain.low < gain.value < gain.high)
+        True
     """
     require_same_order(scores=scores, labels=labels, groups=groups, baseline=baseline)
-    table, truth, shape = _labelled(scores, labels)
-    resamples = _Resamples.of(groups, len(table), seed)
+    table, shape = _as_columns(scores, "scores")
+    table, positive = _with_labels(table, labels, shape)
+    bootstrap = _Bootstrap(groups, len(table), seed)
+    aurocs = partial(_aurocs, positive=positive, group=bootstrap.group, counts=bootstrap.counts)
     if baseline is None:
-        return _interval(resamples.aurocs(table, truth), resamples, ~np.isnan(table), shape)
-    other = _beside(baseline, "baseline", table, shape)
+        return bootstrap.interval(aurocs(table), ~np.isnan(table), shape)
+    other = _broadcast(baseline, "baseline", table, shape)
     present = ~np.isnan(table + other)
-    ours, theirs = (resamples.aurocs(np.where(present, x, np.nan), truth) for x in (table, other))
-    return _interval(ours - theirs, resamples, present, shape)
+    own, base = (aurocs(np.where(present, each, np.nan)) for each in (table, other))
+    return bootstrap.interval(own - base, present, shape)
 
 
-def as_array(given: Any, name: str) -> np.ndarray:
-    """An argument as an array. A tensor may be on any device, be bfloat16 or require gradients."""
-    if isinstance(given, str | Mapping | Set):
-        raise AnchorlensError(
-            f"{name} cannot be a {type(given).__name__}. "
-            "Pass the values themselves, as a list, an array or a column of a table."
-        )
-    if hasattr(given, "detach"):
-        narrow = given.is_floating_point() and given.element_size() < 4
-        return (given.float() if narrow else given).detach().cpu().numpy()
-    if isinstance(given, list | tuple) and given and hasattr(given[0], "detach"):
-        given = [as_array(part, name) for part in given]
-    return np.asarray(given)
+class _Bootstrap:
+    """Resamples of whole groups. Draw 0 is the sample itself.
 
+    A draw is a vector that says how often each group was picked. A statistic of all draws and all
+    columns is therefore one matrix product.
+    """
 
-def as_numbers(given: Any, name: str) -> Float[np.ndarray, "*shape"]:
-    """An argument as floats, with NaN for a missing value."""
-    array = as_array(given, name)
-    if array.dtype == object:
-        array = np.where(pd.isna(array), np.nan, array)
-    try:
-        return array if array.dtype.kind == "f" else array.astype(float)
-    except (TypeError, ValueError) as error:
-        raise AnchorlensError(f"{name} must hold numbers or booleans: {error}.") from error
-
-
-def as_probabilities(given: Any, name: str) -> Float[np.ndarray, "*shape"]:
-    """An argument as floats from 0 to 1, give or take rounding, with NaN for a missing value."""
-    array = as_numbers(given, name)
-    if (outside := np.abs(array - 0.5) > 0.501).any():
-        raise AnchorlensError(
-            f"{name} must hold probabilities from 0 to 1, not {array[outside][0]:g}. "
-            "Convert logits, log-probabilities or percentages first."
-        )
-    return array
-
-
-def as_booleans(given: Any, name: str) -> Bool[np.ndarray, "*shape"]:
-    """An argument as booleans. A plain cast would make "False", -1, 0.2 and NaN all true."""
-    array = as_array(given, name)
-    if array.dtype != bool and (others := set(array.ravel().tolist()) - {0, 1}):
-        raise AnchorlensError(
-            f"{name} must be true or false (1 or 0), not {min(map(repr, others))}. Write a "
-            'comparison, such as `x > 0.5` or `x == "True"`, and leave out rows that have no value.'
-        )
-    return array.astype(bool)
-
-
-def group_labels(groups: Any, rows: int) -> Shaped[np.ndarray, " row"]:
-    """The argument `groups` as an array. Without it, each row is its own group."""
-    labels = np.arange(rows) if groups is None else as_array(groups, "groups")
-    if labels.shape != (rows,):
-        raise AnchorlensError(
-            f"There are {rows} examples, but `groups` has shape {list(labels.shape)}. "
-            "Give a label for each example, such as its subject."
-        )
-    return labels
-
-
-def require_same_order(**given: Any) -> None:
-    """Refuse pandas objects whose indexes hold the same labels in different orders."""
-    indexes = [(name, value.index) for name, value in given.items() if hasattr(value, "iloc")]
-    for (one, first), (other, second) in combinations(indexes, 2):
-        if len(first) == len(second) and not first.equals(second) and set(first) == set(second):
-            raise AnchorlensError(
-                f"The indexes of {one} and {other} are in different orders. To pair their rows "
-                f"by index, pass {other}.loc[{one}.index]; by position, {other}.to_numpy()."
-            )
-
-
-class _Resamples(NamedTuple):
-    """Each row's group, and each group's count in each draw. Draw 0 is the sample itself."""
-
-    group: Int[np.ndarray, " example"]
-    counts: Float[np.ndarray, "group draw"]
-
-    @classmethod
-    def of(cls, groups: ArrayLike | None, rows: int, seed: int) -> "_Resamples":
+    def __init__(self, groups: ArrayLike | None, rows: int, seed: int) -> None:
         labels = group_labels(groups, rows)
         if pd.isna(labels).any():
             raise AnchorlensError("Some rows have no label in `groups`. Give each of them its own.")
-        names, group = np.unique(labels, return_inverse=True)
-        return cls(group, _draw_counts(len(names), integer(seed, "seed", 0)))
+        names, self.group = np.unique(labels, return_inverse=True)
+        self.counts = _draw_counts(len(names), integer(seed, "seed", 0))
 
-    def by_group(self, table: Float[np.ndarray, "example column"]) -> np.ndarray:
+    def sum_by_group(
+        self, table: Shaped[np.ndarray, "example column"]
+    ) -> Float[np.ndarray, "group column"]:
         rows = np.arange(len(self.group))
         shape = (len(self.counts), len(rows))
         return sparse.csr_array((np.ones(len(rows)), (self.group, rows)), shape) @ table
 
-    def groups_in(self, present: Bool[np.ndarray, "example column"]) -> Int[np.ndarray, " column"]:
-        return (self.by_group(present) > 0).sum(0)
+    def count_groups(
+        self, present: Bool[np.ndarray, "example column"]
+    ) -> Int[np.ndarray, " column"]:
+        return (self.sum_by_group(present) > 0).sum(0)
 
-    def means(self, table: Float[np.ndarray, "example column"]) -> Float[np.ndarray, "draw column"]:
+    def means(self, table: Columns) -> Float[np.ndarray, "draw column"]:
         # Centring keeps the single-precision products exact enough, whatever the values' offset.
         centre, present = _nanmean(table), ~np.isnan(table)
         parts = (np.where(present, table - centre, 0), present)
-        total, size = (self.counts.T @ self.by_group(part).astype(np.float32) for part in parts)
-        total[0] = 0
+        total, size = (self.counts.T @ self.sum_by_group(part).astype(np.float32) for part in parts)
+        total[0] = 0  # The centred sample sums to zero, apart from rounding.
         return centre + _divide(total, size)
 
     def gaps(
@@ -254,37 +288,35 @@ class _Resamples(NamedTuple):
         side: Int[np.ndarray, " example"],
         stratum: Int[np.ndarray, " example"],
     ) -> tuple[Float[np.ndarray, " draw"], Bool[np.ndarray, " example"]]:
+        """One column's gap in each draw, and the rows whose stratum holds both sides."""
         present = ~np.isnan(values)
+        # Cell 2s holds the outside rows of stratum s, and cell 2s + 1 its inside rows.
         cells = (2 * stratum + side)[present], self.group[present]
         shape = (2 * stratum.max(initial=0) + 2, len(self.counts))
         total, size = (
             sparse.csr_array((part[present], cells), shape) @ self.counts
             for part in (values, np.ones_like(values))
         )
-        out, within = size[::2], size[1::2]
-        both = np.maximum(out + within, 1)
-        gap = ((total[1::2] * out - total[::2] * within) / both).sum(0)
-        mixed = (out * within)[:, 0] > 0
-        return _divide(gap, (out * within / both).sum(0)), present & mixed[stratum]
+        n_outside, n_inside = size[::2], size[1::2]
+        n, pairs = np.maximum(n_outside + n_inside, 1), n_outside * n_inside
+        weighted = ((total[1::2] * n_outside - total[::2] * n_inside) / n).sum(0)
+        return _divide(weighted, (pairs / n).sum(0)), present & (pairs[stratum, 0] > 0)
 
-    def aurocs(
-        self, table: Float[np.ndarray, "example column"], truth: Bool[np.ndarray, "example column"]
-    ) -> Float[np.ndarray, "draw column"]:
-        return np.stack([self._auroc(*column) for column in zip(table.T, truth.T, strict=True)], 1)
-
-    def _auroc(
-        self, scores: Float[np.ndarray, " example"], truth: Bool[np.ndarray, " example"]
-    ) -> Float[np.ndarray, " draw"]:
-        present = ~np.isnan(scores)
-        positive, negative = np.flatnonzero(present & truth), np.flatnonzero(present & ~truth)
-        negative = negative[np.argsort(scores[negative])]
-        below = np.zeros((len(negative) + 1, self.counts.shape[1]), self.counts.dtype)
-        np.cumsum(self.counts[self.group[negative]], axis=0, out=below[1:])
-        ranked, wanted = scores[negative], scores[positive]
-        beaten = below[ranked.searchsorted(wanted)] + below[ranked.searchsorted(wanted, "right")]
-        weights = self.counts[self.group[positive]]
-        pairs = weights.sum(0, dtype=float) * below[-1]
-        return _divide((weights * beaten).sum(0, dtype=float), 2 * pairs)
+    def interval(
+        self,
+        draws: Float[np.ndarray, "draw column"],
+        present: Bool[np.ndarray, "example column"],
+        shape: tuple[int, ...],
+    ) -> Interval:
+        """A percentile band. For few groups that is too narrow, so it is widened as a t band is."""
+        groups = self.count_groups(present)
+        dof = np.where(groups > 1, groups - 1, np.nan)
+        tail = np.nan_to_num(special.ndtr(np.sqrt(groups / dof) * special.stdtrit(dof, TAIL)))
+        ordered = np.sort(draws[1:], axis=0)
+        last = np.maximum((~np.isnan(ordered)).sum(0) - 1, 0)
+        ranks = np.rint([tail * last, (1 - tail) * last]).astype(int)
+        low, high = np.where(groups > 1, np.take_along_axis(ordered, ranks, 0), np.nan)
+        return Interval(*(part.reshape(shape) for part in (draws[0], low, high, present.sum(0))))
 
 
 @lru_cache(maxsize=1)
@@ -295,46 +327,50 @@ def _draw_counts(groups: int, seed: int) -> Float[np.ndarray, "group draw"]:
     return counts
 
 
-def _interval(
-    draws: Float[np.ndarray, "draw column"],
-    resamples: _Resamples,
-    present: Bool[np.ndarray, "example column"],
-    shape: tuple[int, ...],
-) -> Interval:
-    # Plain percentiles are too narrow for few groups; they are widened as a t interval would be.
-    groups = resamples.groups_in(present)
-    spare = np.where(groups > 1, groups - 1, np.nan)
-    tail = np.nan_to_num(special.ndtr(np.sqrt(groups / spare) * special.stdtrit(spare, TAIL)))
-    ordered = np.sort(draws[1:], axis=0)
-    last = np.maximum((~np.isnan(ordered)).sum(0) - 1, 0)
-    ranks = np.rint([tail * last, (1 - tail) * last]).astype(int)
-    low, high = np.where(groups > 1, np.take_along_axis(ordered, ranks, 0), np.nan)
-    return Interval(*(part.reshape(shape) for part in (draws[0], low, high, present.sum(0))))
+def _aurocs(
+    table: Columns,
+    positive: Bool[np.ndarray, "example column"],
+    group: Int[np.ndarray, " example"],
+    counts: Float[np.ndarray, "group draw"],
+) -> Float[np.ndarray, "draw column"]:
+    """The share of positive-negative pairs in the right order, with each row counted as drawn."""
+    columns = []
+    for scores, is_positive in zip(table.T, positive.T, strict=True):
+        present = ~np.isnan(scores)
+        positives = np.flatnonzero(present & is_positive)
+        negatives = np.flatnonzero(present & ~is_positive)
+        negatives = negatives[np.argsort(scores[negatives])]
+        # below[k] is how often the k lowest negatives were drawn.
+        below = np.zeros((len(negatives) + 1, counts.shape[1]), counts.dtype)
+        np.cumsum(counts[group[negatives]], axis=0, out=below[1:])
+        # The two sides count a lower negative twice, and a tied one once.
+        ranked, wanted = scores[negatives], scores[positives]
+        beaten = below[ranked.searchsorted(wanted)] + below[ranked.searchsorted(wanted, "right")]
+        weights = counts[group[positives]]
+        pairs = weights.sum(0, dtype=float) * below[-1]
+        columns.append(_divide((weights * beaten).sum(0, dtype=float), 2 * pairs))
+    return np.stack(columns, 1)
 
 
-def _columns(
-    values: ArrayLike, name: str
-) -> tuple[Float[np.ndarray, "example column"], tuple[int, ...]]:
+def _as_columns(values: ArrayLike, name: str) -> tuple[Columns, tuple[int, ...]]:
+    """The values with all axes after the first flattened into one, and the shape of a row."""
     array = as_numbers(values, name).astype(float)
     if not array.ndim:
         raise AnchorlensError(f"{name} needs an entry for each row, not the one number {array}.")
     return array.reshape(len(array), int(np.prod(array.shape[1:]))), array.shape[1:]
 
 
-def _beside(
-    given: ArrayLike, name: str, table: Float[np.ndarray, "example column"], shape: tuple[int, ...]
-) -> Float[np.ndarray, "example column"]:
+def _broadcast(given: ArrayLike, name: str, table: Columns, shape: tuple[int, ...]) -> Columns:
     """An argument with an entry for each row of `table`, or for each of its cells."""
-    other, own = _columns(given, name)
-    if len(other) != len(table) or (other.shape[1] != 1 and own != shape):
-        shapes = f"[{len(table)}]" + f" or {[len(table), *shape]}" * bool(shape)
-        raise AnchorlensError(f"{name} must have the shape {shapes}, not {[len(other), *own]}.")
+    other, other_shape = _as_columns(given, name)
+    if len(other) != len(table) or (other.shape[1] != 1 and other_shape != shape):
+        allowed = f"[{len(table)}] or {[len(table), *shape]}" if shape else f"[{len(table)}]"
+        found = [len(other), *other_shape]
+        raise AnchorlensError(f"{name} must have the shape {allowed}, not {found}.")
     return np.broadcast_to(other, table.shape)
 
 
-def _binary(
-    table: Float[np.ndarray, "example column"], name: str, remedy: str
-) -> Float[np.ndarray, "example column"]:
+def _as_binary(table: Columns, name: str, remedy: str) -> Columns:
     """Ones, zeros and NaN. The two classes may also be given as -1 and +1."""
     table = table if (table == 0).any() else np.where(table == -1, 0, table)
     if (other := (table != 0) & (table != 1) & ~np.isnan(table)).any():
@@ -344,21 +380,20 @@ def _binary(
     return table
 
 
-def _labelled(
-    scores: ArrayLike, labels: ArrayLike
-) -> tuple[
-    Float[np.ndarray, "example column"], Bool[np.ndarray, "example column"], tuple[int, ...]
-]:
-    """The scores with NaN where there is no label, the labels, and the shape of a row."""
-    table, shape = _columns(scores, "scores")
-    truth = _beside(labels, "labels", table, shape)
-    truth = _binary(truth, "labels", "The scores come first, and the labels second.")
-    return np.where(np.isnan(truth), np.nan, table), truth == 1, shape
+def _with_labels(
+    scores: Columns, labels: ArrayLike, shape: tuple[int, ...]
+) -> tuple[Columns, Bool[np.ndarray, "example column"]]:
+    """The scores with NaN where there is no label, and whether each label is true."""
+    truth = _broadcast(labels, "labels", scores, shape)
+    truth = _as_binary(truth, "labels", "The scores come first, and the labels second.")
+    return np.where(np.isnan(truth), np.nan, scores), truth == 1
 
 
 def _nanmean(table: Float[np.ndarray, "row column"]) -> Float[np.ndarray, " column"]:
+    """Like `np.nanmean`, but with no warning for an empty column."""
     return _divide(np.nansum(table, 0), (~np.isnan(table)).sum(0))
 
 
 def _divide(top: ArrayLike, bottom: np.ndarray) -> np.ndarray:
+    """NaN where `bottom` is not positive."""
     return np.asarray(top) / np.where(bottom > 0, bottom, np.nan)

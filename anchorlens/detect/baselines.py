@@ -1,4 +1,4 @@
-"""The detectors that a new one has to beat."""
+"""The baseline methods of the comparison."""
 
 import warnings
 from typing import NamedTuple
@@ -15,11 +15,13 @@ from anchorlens.detect.evidence import one_layer
 from anchorlens.pathways.analysis import Probed
 from anchorlens.probes.folds import assign_folds
 
+# `plain_probe`'s fits are slow. So one fold ranks the layers, and only this many of the best are
+# cross-validated on all folds.
 FINALISTS = 5
 
 
-class Scored(NamedTuple):
-    """A method's score for every example, higher where it is likelier right, and its layer."""
+class MethodScores(NamedTuple):
+    """A score for each example, higher where it is likelier right, and the layer that was read."""
 
     scores: Float[np.ndarray, " example"]
     layer: int | None = None
@@ -35,48 +37,48 @@ def token_scores(table: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]
     }
 
 
-def answer_length(data: Probed) -> Scored:
+def answer_length(data: Probed) -> MethodScores:
     """The response's length alone."""
-    return Scored(data.answer_length)
+    return MethodScores(data.answer_length)
 
 
-def question_only(data: Probed) -> Scored:
-    """Our probe at the prompt's last token, before any answer."""
+def question_only(data: Probed) -> MethodScores:
+    """`probe` at the prompt's last token, before any answer."""
     activations = data.arrays["question_only"]
     fit = data.fit(activations, data.correct)
-    return Scored(fit.predict(activations)[:, fit.best_layer].numpy(), fit.best_layer)
+    return MethodScores(fit.predict(activations)[:, fit.best_layer].numpy(), fit.best_layer)
 
 
-def probe(data: Probed) -> Scored:
+def probe(data: Probed) -> MethodScores:
     """The standardised, regularised probe at the layer that cross-validation prefers."""
-    return Scored(data.p_correct[0][:, data.probe.best_layer], data.probe.best_layer)
+    return MethodScores(data.p_correct[0][:, data.probe.best_layer], data.probe.best_layer)
 
 
-def plain_probe(data: Probed) -> Scored:
+def plain_probe(data: Probed) -> MethodScores:
     """The published recipe: scikit-learn's default logistic regression on unscaled activations."""
     activations, train, labels = data.runs[0], data.train, data.correct[data.train]
     fold = assign_folds(labels, data.examples["group"][train], seed=data.seed)
 
-    def held_out_auroc(layer: int, splits: list[Bool[np.ndarray, " row"]]) -> float:
+    def held_out_auroc(layer: int, folds: list[Bool[np.ndarray, " row"]]) -> float:
         values, scores = one_layer(activations, layer).numpy()[train, 0], np.full(len(fold), np.nan)
-        for out in splits:
-            scores[out] = _fit_plain(values[~out], labels[~out]).decision_function(values[out])
+        for out in folds:
+            scores[out] = _fit_sklearn(values[~out], labels[~out]).decision_function(values[out])
         return float(np.nan_to_num(stats.auroc(scores, labels)))
 
-    # These fits are slow, so one fold screens the layers and all folds decide among the best.
-    splits = [fold == k for k in np.unique(fold)]
+    folds = [fold == k for k in np.unique(fold)]
     layers = range(activations.shape[1])
-    # numpy and scipy each bring a pool of threads. Taking turns, they can make a fit 40x slower.
+    # numpy and scipy each have a pool of BLAS threads. The two compete for the cores, which can
+    # make a fit 40 times slower.
     with threadpool_limits(1, "blas"):
-        ranked = sorted(layers, key=lambda at: -held_out_auroc(at, splits[-1:]))
-        layer = max(ranked[:FINALISTS], key=lambda at: held_out_auroc(at, splits))
-        values = one_layer(activations, layer)[:, 0].numpy()
-        fitted = _fit_plain(values[train], labels)
+        ranked = sorted(layers, key=lambda layer: -held_out_auroc(layer, folds[-1:]))
+        best = max(ranked[:FINALISTS], key=lambda layer: held_out_auroc(layer, folds))
+        values = one_layer(activations, best)[:, 0].numpy()
+        fitted = _fit_sklearn(values[train], labels)
     # In double precision, because this probe's probabilities would round to ties at 0 and 1.
-    return Scored(fitted.predict_proba(values.astype(float))[:, 1], layer)
+    return MethodScores(fitted.predict_proba(values.astype(float))[:, 1], best)
 
 
-def _fit_plain(
+def _fit_sklearn(
     values: Float[np.ndarray, "row d"], labels: Bool[np.ndarray, " row"]
 ) -> LogisticRegression:
     # Stopping unconverged after 100 steps is part of the recipe.

@@ -1,17 +1,18 @@
-"""Every detector on one split, and one detector on other data sets."""
+"""Every method on one split, and one detector on other data sets."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
 from anchorlens import stats
 from anchorlens.arguments import instance, integers
+from anchorlens.arrays import as_numbers, as_probabilities, require_same_order
 from anchorlens.detect import baselines, mixture
-from anchorlens.detect.baselines import Scored
+from anchorlens.detect.baselines import MethodScores
 from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.risk import calibration_error
 from anchorlens.detect.scorer import Scorer
@@ -20,7 +21,8 @@ from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.analysis import Probed
 
 SEEDS: tuple[int, ...] = (0, 1, 2)
-TRAINED: dict[str, Callable[[Probed], Scored]] = {
+# The methods that are fitted on train, apart from `default`.
+TRAINED: dict[str, Callable[[Probed], MethodScores]] = {
     "answer_length": baselines.answer_length,
     "question_only": baselines.question_only,
     "plain_probe": baselines.plain_probe,
@@ -29,23 +31,32 @@ TRAINED: dict[str, Callable[[Probed], Scored]] = {
     "mixture_random_gate": mixture.mixture_random_gate,
     "mixture_no_split": mixture.mixture_no_split,
 }
-_PROBABILITIES = {*TRAINED, "p_true", "pathway_reweighting", "default"} - {"answer_length"}
-_UNRANKED = "the scored test rows are not both right and wrong"
-
-Scores = dict[str, Float[np.ndarray, "row seed"]]
+# The methods whose score is a P(correct), and which therefore get a calibration error.
+_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", "default"} - {"answer_length"}
+_ONE_CLASS_NOTE = "the scored test rows are not both right and wrong"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """How the methods did on the test rows.
+    """The result of `compare`: how each method did on the test rows.
 
     Attributes:
-        detectors: A row for each method. `auroc` is the first seed's, with a 95% band (`low`,
-            `high`) from a bootstrap over subjects. `difference` (the method's AUROC less
-            `plain_probe`'s) and `lead` (`default`'s less the method's) have paired bands.
-            `seed_mean`, `seed_low` and `seed_high` are the AUROC's mean and range over the seeds.
-        scores: Each method's score for each test row, from the first seed.
-        scorer: The first seed's `default`.
+        detectors: A table with a row for each method. `auroc` is from the first seed, and `low` and
+            `high` are its 95% band from a bootstrap over subjects. `seed_mean`, `seed_low` and
+            `seed_high` are its mean and range over the seeds. `difference` is the method's AUROC
+            minus `plain_probe`'s, and `lead` is `default`'s minus the method's. Both have paired
+            bands. `ece` is the expected calibration error.
+        scores: A table of each method's score for each test row, from the first seed.
+        scorer: The method `default`, as fitted with the first seed.
+
+    Example:
+        >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
+        >>> answers = al.qa.answer(model, rows[:60])
+        >>> arrays = al.detect.collect(model, answers.batch)
+        >>> arrays |= al.pathways.read_untouched(model, answers.batch, [])  # question_only
+        >>> evidence = al.detect.Evidence(answers.table, arrays)
+        >>> list(al.detect.compare(evidence, seeds=[0]).scores)
+        ['id', 'dataset', 'correct', 'group', 'method', 'score']
     """
 
     detectors: pd.DataFrame
@@ -59,14 +70,33 @@ def compare(
     *,
     seeds: Sequence[int] = SEEDS,
 ) -> Comparison:
-    """Fit every method on train and measure it on test. This needs no model.
+    """Fit every method on the train rows, and measure it on the test rows. This needs no model.
 
     Args:
-        evidence: The rows, their split and their activations.
-        given: Further methods' scores, `[example]` or `[example, seed]`: `p_true` from
-            `qa.p_true`, `pathway_reweighting` from `reweight`, or your own.
-        seeds: Each deals the folds that choose layers and strengths, and draws the ablations.
-            The split stays as it is.
+        evidence: The rows, their split and their activations. Besides those of `collect`, the
+            activations must include `question_only`, from `pathways.read_untouched`.
+        given: The scores of further methods by name, each `[example]` or `[example, seed]`. Pass
+            `p_true` from `qa.p_true`, `pathway_reweighting` from `reweight`, or your own.
+        seeds: Every method is fitted once for each. A seed chooses the cross-validation folds and
+            the random parts of the ablations. It does not change the split.
+
+    Returns:
+        Each method's AUROC and calibration error, its scores, and the fitted `default`.
+
+    Raises:
+        AnchorlensError: If there are no test rows, train has too few right or wrong answers, or a
+            given method has a built-in name or lacks a score for some row.
+
+    Example:
+        >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
+        >>> answers = al.qa.answer(model, rows[:60])
+        >>> arrays = al.detect.collect(model, answers.batch)
+        >>> arrays |= al.pathways.read_untouched(model, answers.batch, [])  # question_only
+        >>> evidence = al.detect.Evidence(answers.table, arrays)
+        >>> oracle = answers.table.correct.astype(float)
+        >>> table = al.detect.compare(evidence, {"oracle": oracle}, seeds=[0]).detectors
+        >>> float(table.set_index("method").auroc["oracle"])
+        1.0
     """
     test = instance(evidence, "evidence", Evidence, "Pass Evidence(table, arrays).").test
     if not np.iterable(seeds):
@@ -79,25 +109,45 @@ def compare(
     given, tokens = {} if given is None else dict(given), baselines.token_scores(evidence.table)
     if taken := given.keys() & {*tokens, *TRAINED, "default"}:
         raise AnchorlensError(f"{min(taken)!r} is built in. Give your method a name of its own.")
-    fixed = {**given, **tokens}
-    scores = {name: _by_seed(name, values, evidence.table)[test] for name, values in fixed.items()}
-    runs, scorers = zip(*(_fit_all(evidence.blind(seed)) for seed in seeds), strict=True)
-    scores |= {name: np.stack([run[name].scores[test] for run in runs], 1) for name in runs[0]}
-    rows = evidence.table[test].astype({"correct": bool})
-    layers = pd.array(
-        [runs[0][name].layer if name in runs[0] else None for name in scores], "Int64"
-    )
-    detectors = _measure(rows, scores).assign(layer=layers)
-    return Comparison(detectors, _score_table(rows, scores), scorers[0])
+
+    untrained = {**given, **tokens}
+    scores = {name: _by_seed(name, untrained[name], evidence.table)[test] for name in untrained}
+    fits, scorers = zip(*(_fit_methods(evidence.blind(seed)) for seed in seeds), strict=True)
+    scores |= {name: np.stack([fit[name].scores[test] for fit in fits], 1) for name in fits[0]}
+
+    rows = evidence.table[test][["id", "dataset", "correct", "group"]].astype({"correct": bool})
+    layers = [None] * len(untrained) + [method.layer for method in fits[0].values()]
+    detectors = _metrics(rows, scores).assign(layer=pd.array(layers, "Int64"))
+    by_method = [rows.assign(method=name, score=values[:, 0]) for name, values in scores.items()]
+    return Comparison(detectors, pd.concat(by_method, ignore_index=True), scorers[0])
 
 
 def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) -> pd.DataFrame:
-    """The AUROC of each data set's `default` on the test rows of each data set.
+    """Measure each data set's detector on the test rows of every data set.
 
-    A test row that shares a subject or question with the rows fitted on is left out, and counted
-    in `shared`.
+    Args:
+        scorers: The fitted `default` of each data set, by name, such as a `Comparison.scorer`.
+        evidence: The rows and activations of each data set, under the same names.
+
+    Returns:
+        A row for each pair of `fitted_on` and `tested_on`, with `auroc`, its 95% band (`low`,
+        `high`) and the number of rows `n`. A test row that shares a subject or question with the
+        rows fitted on is left out, and counted in `shared`.
+
+    Raises:
+        AnchorlensError: If `evidence` lacks a data set that `scorers` names.
+
+    Example:
+        >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
+        >>> answers = al.qa.answer(model, rows[:60])
+        >>> arrays = al.detect.collect(model, answers.batch)
+        >>> evidence = al.detect.Evidence(answers.table, arrays)
+        >>> scorer = al.detect.Scorer.fit(evidence.blind())
+        >>> al.detect.transfer({"atlas": scorer}, {"atlas": evidence})[["tested_on", "shared"]]
+          tested_on  shared
+        0     atlas       0
     """
-    lines = []
+    results = []
     for source, scorer in scorers.items():
         instance(scorer, f"scorers[{source!r}]", Scorer, "Pass its `.scorer`.")
         if source not in evidence:
@@ -105,27 +155,28 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
                 f"evidence needs {source!r} too, to tell which subjects its scorer was fitted on."
             )
         for target, data in evidence.items():
-            seen = data.test & _shares_group(data.table, evidence[source])
-            rows = data.table[fresh := data.test & ~seen]
-            scores = scorer.p_correct(data.table, data.arrays)[fresh]
+            seen = data.test & _overlaps_train(data.table, evidence[source])
+            rows = data.table[unseen := data.test & ~seen]
+            scores = scorer.p_correct(data.table, data.arrays)[unseen]
             interval = stats.bootstrap_auroc(scores, rows["correct"].astype(bool), rows["group"])
-            lines.append((source, target, *(part.item() for part in interval), int(seen.sum())))
+            results.append((source, target, *(part.item() for part in interval), int(seen.sum())))
     columns = ["fitted_on", "tested_on", "auroc", "low", "high", "n", "shared"]
-    return pd.DataFrame(lines, columns=columns)
+    return pd.DataFrame(results, columns=columns)
 
 
-def _fit_all(data: Probed) -> tuple[dict[str, Scored], Scorer]:
+def _fit_methods(data: Probed) -> tuple[dict[str, MethodScores], Scorer]:
     scorer = Scorer.fit(data)
-    run = {name: method(data) for name, method in TRAINED.items()}
-    return run | {"default": Scored(scorer.p_correct(data.examples, data.arrays))}, scorer
+    fits = {name: method(data) for name, method in TRAINED.items()}
+    return fits | {"default": MethodScores(scorer.p_correct(data.examples, data.arrays))}, scorer
 
 
 def _by_seed(
     name: str, values: ArrayLike, table: pd.DataFrame
 ) -> Float[np.ndarray, "example seed"]:
-    stats.require_same_order(table=table, scores=values)
-    read = stats.as_probabilities if name in _PROBABILITIES else stats.as_numbers
-    array = read(values, repr(name)).astype(float)
+    """Check the scores of a method that is not fitted here, and give them an axis of seeds."""
+    require_same_order(table=table, scores=values)
+    convert = as_probabilities if name in _PROBABILISTIC else as_numbers
+    array = convert(values, repr(name)).astype(float)
     if array.shape[:1] != (len(table),):
         raise AnchorlensError(f"{name!r} needs scores for all {len(table)} rows, train and test.")
     if array.shape[1:] == (2,) and np.allclose(array.sum(1), 1) and array.std() > 0:
@@ -136,43 +187,45 @@ def _by_seed(
     return array.reshape(len(table), -1)
 
 
-def _measure(rows: pd.DataFrame, scores: Scores) -> pd.DataFrame:
-    first = np.stack([values[:, 0] for values in scores.values()], 1)
-    truth = rows["correct"].to_numpy(), rows["group"].to_numpy()
-    alone = stats.bootstrap_auroc(first, *truth)
-    over = stats.bootstrap_auroc(first, *truth, baseline=scores["plain_probe"][:, 0])
-    under = stats.bootstrap_auroc(first, *truth, baseline=scores["default"][:, 0])
-    by_seed = [stats.auroc(values, truth[0]) for values in scores.values()]
+def _metrics(
+    rows: pd.DataFrame, scores: Mapping[str, Float[np.ndarray, "row _seed"]]
+) -> pd.DataFrame:
+    """`Comparison.detectors`, without its column `layer`."""
+    correct, groups = rows["correct"].to_numpy(), rows["group"].to_numpy()
+    first = {name: values[:, 0] for name, values in scores.items()}
+    auroc, over_plain, over_default = (
+        stats.bootstrap_auroc(np.column_stack([*first.values()]), correct, groups, baseline=other)
+        for other in (None, first["plain_probe"], first["default"])
+    )
+    by_seed = [stats.auroc(values, correct) for values in scores.values()]
     columns = {
         "dataset": rows["dataset"].iloc[0], "method": list(scores),
-        "auroc": alone.value, "low": alone.low, "high": alone.high, "n": alone.n,
-        "difference": over.value, "difference_low": over.low, "difference_high": over.high,
-        "lead": 0 - under.value, "lead_low": 0 - under.high, "lead_high": 0 - under.low,
+        "auroc": auroc.value, "low": auroc.low, "high": auroc.high, "n": auroc.n,
+        "difference": over_plain.value,
+        "difference_low": over_plain.low, "difference_high": over_plain.high,
+        # `0 - x`, because `-x` would show a tie as -0.0.
+        "lead": 0 - over_default.value,
+        "lead_low": 0 - over_default.high, "lead_high": 0 - over_default.low,
         "seeds": [len(aurocs) for aurocs in by_seed],
         "seed_mean": [aurocs.mean() for aurocs in by_seed],
         "seed_low": [aurocs.min() for aurocs in by_seed],
         "seed_high": [aurocs.max() for aurocs in by_seed],
-        "ece": [_ece(name, values[:, 0], truth[0]) for name, values in scores.items()],
-        "note": [_UNRANKED if np.isnan(auroc) else None for auroc in alone.value],
+        "ece": [_ece(name, values, correct) for name, values in first.items()],
+        "note": [_ONE_CLASS_NOTE if np.isnan(value) else None for value in auroc.value],
     }  # fmt: skip
     return pd.DataFrame(columns)
 
 
-def _ece(name: str, scores: Float[np.ndarray, " row"], correct: np.ndarray) -> float:
+def _ece(name: str, scores: Float[np.ndarray, " row"], correct: Bool[np.ndarray, " row"]) -> float:
     present = ~np.isnan(scores)
-    if name not in _PROBABILITIES or not present.any():
+    if name not in _PROBABILISTIC or not present.any():
         return np.nan
     return calibration_error(scores[present].clip(0, 1), correct[present])
 
 
-def _score_table(rows: pd.DataFrame, scores: Scores) -> pd.DataFrame:
-    keys = rows[["id", "dataset", "correct", "group"]]
-    parts = [keys.assign(method=name, score=values[:, 0]) for name, values in scores.items()]
-    return pd.concat(parts, ignore_index=True)
-
-
-def _shares_group(table: pd.DataFrame, fitted: Evidence) -> np.ndarray:
-    both = pd.concat([table, fitted.table[~fitted.test]], ignore_index=True)
+def _overlaps_train(table: pd.DataFrame, source: Evidence) -> Bool[np.ndarray, " example"]:
+    """Whether each row shares a subject or question with a train row of `source`."""
+    both = pd.concat([table, source.table[~source.test]], ignore_index=True)
     # Identifiers of subjects mean nothing outside their own data set.
     groups = split_by_subject(both.drop(columns="subject_id", errors="ignore"))["group"]
     return groups[: len(table)].isin(groups[len(table) :]).to_numpy()

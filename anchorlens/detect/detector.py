@@ -15,8 +15,8 @@ import pandas as pd
 from anchorlens import Template, qa
 from anchorlens.arguments import integer, number
 from anchorlens.detect import storage
-from anchorlens.detect.asking import as_rows, ask, spill
-from anchorlens.detect.evidence import Evidence
+from anchorlens.detect.answering import answer_in_chunks, concat_on_disk, question_table
+from anchorlens.detect.evidence import CONFIDENCE_COLUMNS, Evidence
 from anchorlens.detect.provenance import Provenance
 from anchorlens.detect.scorer import Scorer
 from anchorlens.errors import AnchorlensError
@@ -26,8 +26,8 @@ from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.tables import usable
 from anchorlens.probes import Stored
 
-_FIRST = ["question", "response", "exact_answer", "p_correct", "pathway"]
-_INTERNAL = ["response_tokens", "token_logits", "token_log_probs", "response_log_probs"]
+_LEADING_COLUMNS = ["question", "response", "exact_answer", "p_correct", "pathway"]
+_HIDDEN_COLUMNS = ["response_tokens", *CONFIDENCE_COLUMNS]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,6 +41,14 @@ class Detector:
         prompt: How the model is asked.
         provenance: Identifies the model, so that any other is refused.
         excluded: How many of the rows given to `fit` could not be used, by reason.
+
+    Example:
+        >>> detector = al.load_study("runs/example").detector()
+        >>> detector.save("detector")
+        >>> detector = al.Detector.load("detector")
+        >>> scores = detector.score(model, ["What is the capital of Peru?"] * 2, ["Lima", ""])
+        >>> scores.p_correct.between(0, 1).tolist(), scores.excluded.iloc[1]
+        ([True, False], 'empty response')
     """
 
     scorer: Scorer
@@ -65,7 +73,10 @@ class Detector:
             data: Anything that `qa.load` takes. Every row is trained on.
             prompt: Anything that `qa.choose_prompt` takes.
             judge: A language model to find spans and grade, in place of the built-in rules.
-            seed: Deals the rows into folds.
+            seed: Assigns the rows to cross-validation folds.
+
+        Returns:
+            A detector for this model and prompt.
 
         Raises:
             AnchorlensError: If too few answers are right, or too few are wrong.
@@ -73,8 +84,8 @@ class Detector:
         seed = integer(seed, "seed", 0)
         prompt = qa.choose_prompt(tokenizer_of(model), prompt)
         with TemporaryDirectory() as folder:
-            shards = ask(model, as_rows(qa.load(data)), prompt, judge)
-            scorer, excluded = _fit_scorer(*spill(shards, Path(folder)), seed)
+            chunks = answer_in_chunks(model, question_table(qa.load(data)), prompt, judge)
+            scorer, excluded = _fit_scorer(*concat_on_disk(chunks, Path(folder)), seed)
         return cls(scorer, prompt, Provenance.of(model, prompt), excluded)
 
     def score(
@@ -87,16 +98,18 @@ class Detector:
         prompt: qa.Prompt | Template | str | None = None,
         judge: "qa.Judge | None" = None,
     ) -> pd.DataFrame:
-        """Answer questions, or take their given responses, and say how far to trust each.
+        """Have the model answer questions, or take given responses, and score each answer.
 
         Args:
             model: The model that the detector was fitted on.
             questions: One question, a list, or a `DataFrame` or `Dataset` with a `question` column.
                 Subjects, spans and responses in a table are used as they are.
-            responses: One for each question. Without them, the model answers. One that replaces a
-                table's response also discards that response's span, tokens and grade.
-            threshold: From 0 to 1, such as an `Abstention`'s. Adds the column `answered`.
-            prompt: The detector's own is always used. Give yours to have a mismatch refused.
+            responses: One for each question. Without them, the model answers. If one replaces a
+                response in the table, the old response's span, tokens and grade are discarded.
+            threshold: A P(correct) from 0 to 1, such as `Abstention.threshold`. It adds the column
+                `answered`, which says whether a row reaches it.
+            prompt: The prompt that you expect. The detector always uses its own, and raises an
+                error if this one differs.
             judge: As for `fit`.
 
         Returns:
@@ -106,10 +119,12 @@ class Detector:
             `p_correct`, and its reason in `excluded`.
 
         Raises:
-            AnchorlensError: For another model, weight processing or template.
+            AnchorlensError: If the model's weights, their processing or the template are not those
+                that the detector was fitted with.
         """
-        rows = as_rows(questions, responses)
-        if threshold is not None and threshold != np.inf:  # Abstention's, when none is safe.
+        rows = question_table(questions, responses)
+        # `abstention` gives an infinite threshold when no finite one is safe.
+        if threshold is not None and threshold != np.inf:
             threshold = number(threshold, "threshold", 0, 1)
         if prompt is not None and qa.choose_prompt(tokenizer_of(model), prompt) != self.prompt:
             raise AnchorlensError(
@@ -117,14 +132,20 @@ class Detector:
                 "own, or fit a new detector."
             )
         self.provenance.check(model, self.prompt)
-        table = pd.concat([self._scored(*shard) for shard in ask(model, rows, self.prompt, judge)])
+        chunks = answer_in_chunks(model, rows, self.prompt, judge)
+        table = pd.concat([self._add_scores(*chunk) for chunk in chunks])
         if threshold is not None:
             table["answered"] = table["p_correct"] >= threshold
         table = table.astype(dict.fromkeys(["exact_answer", "pathway"], "string"))
-        return table[[*_FIRST, *table.columns.drop([*_FIRST, *_INTERNAL])]]
+        return table[[*_LEADING_COLUMNS, *table.columns.drop(_LEADING_COLUMNS + _HIDDEN_COLUMNS)]]
 
     def save(self, folder: str | Path) -> None:
-        """Write `detector.json` and `detector.safetensors` into a folder."""
+        """Write `detector.json` and `detector.safetensors` into `folder`, replacing any there.
+
+        Raises:
+            AnchorlensError: If the folder cannot be written to, or its `detector.json` is
+                unreadable or of a newer format.
+        """
         settings = {
             "provenance": asdict(self.provenance),
             "prompt": json.loads(self.prompt.to_json()),
@@ -134,7 +155,11 @@ class Detector:
 
     @classmethod
     def load(cls, folder: str | Path) -> "Detector":
-        """Open a saved detector. One of a newer format is refused."""
+        """Returns the detector that `save` wrote into `folder`.
+
+        Raises:
+            AnchorlensError: If its files are missing, damaged or of a newer format.
+        """
         settings, tensors = storage.read(Path(folder).expanduser())
         try:
             prompt = qa.Prompt.from_json(json.dumps(settings["prompt"]))
@@ -143,7 +168,7 @@ class Detector:
         except (LookupError, TypeError) as error:
             raise AnchorlensError(f"The detector in {folder} is incomplete: {error}.") from error
 
-    def _scored(self, table: pd.DataFrame, arrays: Mapping[str, Stored]) -> pd.DataFrame:
+    def _add_scores(self, table: pd.DataFrame, arrays: Mapping[str, Stored]) -> pd.DataFrame:
         kept = table["excluded"].isna().to_numpy()
         p_correct = np.full(len(table), np.nan)
         exact, pathway = np.full((2, len(table)), None)
@@ -169,9 +194,8 @@ class Detector:
             **{f"Left out of the fit: {reason}": n for reason, n in self.excluded.items()},
         }
         cell = '<td style="text-align:left;white-space:pre-wrap">{}</td>'.format
-        rows = "".join(
-            f"<tr>{cell(escape(k))}{cell(escape(str(v)))}</tr>" for k, v in facts.items()
-        )
+        cells = (cell(escape(name)) + cell(escape(str(value))) for name, value in facts.items())
+        rows = "".join(f"<tr>{pair}</tr>" for pair in cells)
         return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
 
 

@@ -16,37 +16,55 @@ from anchorlens.pathways.analysis import Probed
 from anchorlens.pathways.tables import check_examples
 from anchorlens.probes import Stored
 
+CONFIDENCE_COLUMNS = ["token_logits", "token_log_probs", "response_log_probs"]
 # The only columns that a fit sees. Gold answers are not among them.
-_VISIBLE = ("response", "token_logits", "token_log_probs", "response_log_probs", "group", "split")
+_FIT_COLUMNS = ["response", *CONFIDENCE_COLUMNS, "group", "split"]
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """One data set's rows that are not excluded, with their activations.
+    """One data set's graded rows with their activations. Detectors are fitted and tested on it.
 
     Attributes:
-        table: Rows of `qa.Answers.table`, with `id`, `dataset`, `group` and `split`.
-        arrays: The result of `collect`, row for row. The arrays may stay on disk.
+        table: The rows of `qa.Answers.table` that are not excluded, with the further columns
+            `id`, `dataset`, `group` and `split`.
+        arrays: The result of `collect`, with a row for each row of `table`. The arrays may stay on
+            disk.
+
+    Raises:
+        AnchorlensError: If a column or a grade is missing, train and test share a group, or an
+            array has another number of rows.
+
+    Example:
+        >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
+        >>> answers = al.qa.answer(model, rows[:60])
+        >>> arrays = al.detect.collect(model, answers.batch)
+        >>> evidence = al.detect.Evidence(answers.table, arrays)
+        >>> bool(evidence.blind().correct[evidence.test].any())  # A fit sees no test label.
+        False
     """
 
     table: pd.DataFrame
     arrays: Mapping[str, Stored]
 
     def __post_init__(self) -> None:
-        check_examples(self.table, "question", *_VISIBLE)
+        check_examples(self.table, "question", *_FIT_COLUMNS)
         if (self.table.groupby("group")["split"].nunique() > 1).any():
             raise AnchorlensError("Train and test share a group. Use pathways.split_by_subject.")
         require_same_rows(self.table, self.arrays)
 
     @property
     def test(self) -> Bool[np.ndarray, " example"]:
-        """The rows that nothing is fitted on."""
+        """A mask of the test rows, which nothing is fitted on."""
         return (self.table["split"] != "train").to_numpy()
 
     def blind(self, seed: int = 0) -> Probed:
-        """What a method is given: every row's inputs, and the labels of train alone."""
-        known = self.table["correct"].to_numpy(bool) & ~self.test
-        table = self.table[list(_VISIBLE)].assign(correct=known)
+        """Returns the data for a fit, such as `Scorer.fit`, with the test rows' labels hidden.
+
+        `seed` assigns the train rows to cross-validation folds.
+        """
+        train_labels = self.table["correct"].to_numpy(bool) & ~self.test
+        table = self.table[_FIT_COLUMNS].assign(correct=train_labels)
         return Probed(table, self.arrays, DEFAULT_POSITION, seed)
 
 
@@ -62,11 +80,11 @@ def require_same_rows(table: pd.DataFrame, arrays: Mapping[str, Stored]) -> None
 
 
 def one_layer(activations: Stored, layer: int) -> Float[Tensor, "example 1 d"]:
-    """One layer of stored activations, in memory."""
+    """Read one layer of stored activations into memory."""
     rows = np.arange(activations.shape[0])
-    return in_memory(activations[rows, layer : layer + 1])
+    return to_cpu_float(activations[rows, layer : layer + 1])
 
 
-def in_memory(values: Any) -> Float[Tensor, "*shape"]:
-    """Part of some stored activations, in fp32 on the CPU, where detectors are fitted."""
+def to_cpu_float(values: Any) -> Float[Tensor, "*shape"]:
+    """An array or tensor in fp32 on the CPU, where detectors are fitted."""
     return torch.as_tensor(values).detach().to("cpu", torch.float32)

@@ -1,86 +1,101 @@
 """What the default detector reads: activations from two passes, and the model's own confidence."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from anchorlens import Activations, Anchor, Batch, read
-from anchorlens.detect.evidence import in_memory
+from anchorlens.detect.evidence import CONFIDENCE_COLUMNS, to_cpu_float
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS, read_knockout
 from anchorlens.probes import Stored
 
 KNOCKED_OUT = f"knockout/{DEFAULT_POSITION}"
+# These inputs were chosen by nested cross-validation on train rows of PopQA, TriviaQA and HotpotQA,
+# with SmolLM2. Attention outputs, entropies and products of question and answer activations add no
+# more than about 0.005 AUROC there. Nor, on PopQA, do kernels over all layers or appended tokens.
 UNTOUCHED = {
     DEFAULT_POSITION: POSITIONS[DEFAULT_POSITION],
     "mlp_out/final": POSITIONS["mlp_out/final"],
     "mlp_out/subject": Activations("mlp_out", Anchor("subject").last),
 }
-#: The inputs that get a probe at every layer, each a signed sum of named activations.
+# A view is an input that gets a probe at every layer. Each is a signed sum of named activations:
+# every array by itself, and then what the knockout takes away.
 VIEWS: tuple[Mapping[str, int], ...] = (
     *({name: 1} for name in (*UNTOUCHED, KNOCKED_OUT)),
     {DEFAULT_POSITION: 1, KNOCKED_OUT: -1},
 )
+# Surprisal is held within about this range, in nats, so that its logarithm is finite even for a
+# probability of 1 or 0. Saved detectors depend on both numbers.
+MIN_SURPRISAL, MAX_SURPRISAL = 1e-3, 1e4
 
 
 def collect(
     model: Any, batch: Batch, have: Container[str] = ()
 ) -> dict[str, Float[Tensor, "example layer d_model"]]:
-    """Read the activations that the default detector needs, other than those named in `have`.
+    """Read the activations that the default detector needs.
 
-    Inside `reuse`, after `qa.answer`, the knockout is the only pass that costs much.
+    This takes one untouched pass and one under knockout. Inside the same `reuse` as `qa.answer`,
+    only the knockout costs much.
+
+    Args:
+        model: The model that answered.
+        batch: The `batch` of the result of `qa.answer`.
+        have: The names of activations that you already hold. They are not read again.
+
+    Returns:
+        The other activations by name, each of shape `[example, layer, d_model]`.
+
+    Raises:
+        AnchorlensError: If `batch` lacks an anchor that `qa.answer` gives.
+
+    Example:
+        >>> rows = pd.DataFrame({"question": ["What is the capital of Peru?"], "response": "Lima"})
+        >>> list(al.detect.collect(model, al.qa.answer(model, rows).batch))
+        ['mlp_out/answer', 'mlp_out/final', 'mlp_out/subject', 'knockout/mlp_out/answer']
     """
     have = [have] if isinstance(have, str) else have
-    wanted = {name: readout for name, readout in UNTOUCHED.items() if name not in have}
-    arrays = read(model, batch, wanted) if wanted else {}
-    return (
-        arrays if KNOCKED_OUT in have else arrays | read_knockout(model, batch, [DEFAULT_POSITION])
-    )
+    missing = {name: readout for name, readout in UNTOUCHED.items() if name not in have}
+    arrays = read(model, batch, missing) if missing else {}
+    if KNOCKED_OUT not in have:
+        arrays |= read_knockout(model, batch, [DEFAULT_POSITION])
+    return arrays
 
 
-def named(arrays: Mapping[str, Stored], name: str) -> Stored:
-    """The activations of that name."""
+def get_array(arrays: Mapping[str, Stored], name: str) -> Stored:
+    """`arrays[name]`, or an error that says where to get it."""
     if name not in arrays:
         raise AnchorlensError(f"The activations {name!r} are missing. See detect.collect.")
     return arrays[name]
 
 
-@dataclass(frozen=True)
-class View:
-    """A signed sum of stored activations, computed as it is read."""
+class SignedSum:
+    """A signed sum of stored activations. Only the part that is indexed is ever computed."""
 
-    arrays: Mapping[str, Stored]
-    signs: Mapping[str, int]
-
-    @property
-    def shape(self) -> Any:
-        return named(self.arrays, next(iter(self.signs))).shape
+    def __init__(self, arrays: Mapping[str, Stored], signs: Mapping[str, int]) -> None:
+        self.terms = [(sign, get_array(arrays, name)) for name, sign in signs.items()]
+        self.shape = self.terms[0][1].shape
 
     def __getitem__(self, index: Any) -> Any:
-        return sum(
-            sign * in_memory(named(self.arrays, name)[index]) for name, sign in self.signs.items()
-        )
+        return sum(sign * to_cpu_float(array[index]) for sign, array in self.terms)
 
 
-def confidence(table: pd.DataFrame) -> Float[Tensor, "example feature"]:
-    """Summaries of the logits and log-probabilities of each row's answer, and its lengths."""
-    columns = table["token_logits"], table["token_log_probs"], table["response_log_probs"]
-    return torch.tensor(
-        [_summaries(*map(np.asarray, row)) for row in zip(*columns, strict=True)]
-    ).float()
+def confidence_features(table: pd.DataFrame) -> Float[Tensor, "example feature"]:
+    """Twelve numbers for each row, from the logits, log-probabilities and length of its answer."""
+    rows = zip(*(table[column] for column in CONFIDENCE_COLUMNS), strict=True)
+    return torch.tensor([_row_features(*row) for row in rows]).float()
 
 
-def _summaries(logits: np.ndarray, exact: np.ndarray, whole: np.ndarray) -> list[float]:
-    log_probs = np.array(
-        [exact[0], exact.min(), exact.mean(), exact.sum(), whole.mean(), whole.sum()]
-    )
-    # The log of surprise spreads out confident answers, and reins in very unlikely ones.
-    surprise = np.log(1e-3 - log_probs.clip(-1e4, 0))
-    sizes = np.log([len(exact), len(whole)])
-    return [*surprise, *sizes, logits[0], logits.min(), logits.mean(), logits.max()]
+def _row_features(*columns: ArrayLike) -> list[float]:
+    logits, exact, response = map(np.asarray, columns)
+    log_probs = [exact[0], exact.min(), exact.mean(), exact.sum(), response.mean(), response.sum()]
+    # The logarithm spreads out confident answers, and draws in very unlikely ones.
+    log_surprisals = np.log(MIN_SURPRISAL - np.clip(log_probs, -MAX_SURPRISAL, 0))
+    log_lengths = np.log([len(exact), len(response)])
+    return [*log_surprisals, *log_lengths, logits[0], logits.min(), logits.mean(), logits.max()]

@@ -3,36 +3,39 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
-from anchorlens.detect.baselines import Scored
+from anchorlens.detect.baselines import MethodScores, probe
 from anchorlens.detect.evidence import one_layer
 from anchorlens.pathways import flipped
 from anchorlens.pathways.analysis import Probed
 from anchorlens.probes.folds import can_fit
 
 
-def mixture_of_probes(data: Probed) -> Scored:
+def mixture_of_probes(data: Probed) -> MethodScores:
     """π·p_Q + (1 − π)·p_A, with π from `gate`."""
     return _mix(data, gate(data), _q_anchored(data))
 
 
-def mixture_random_gate(data: Probed) -> Scored:
-    """The same experts, under a π drawn uniformly for each example."""
+def mixture_random_gate(data: Probed) -> MethodScores:
+    """An ablation: the same experts, with π drawn uniformly for each example."""
     noise = np.random.default_rng(data.seed).random(len(data.train))
     return _mix(data, noise, _q_anchored(data))
 
 
-def mixture_no_split(data: Probed) -> Scored:
-    """The same gate, over experts trained on random parts of train of the pathways' sizes."""
+def mixture_no_split(data: Probed) -> MethodScores:
+    """An ablation: the same gate, but the train rows are divided between the experts at random."""
     shuffled = _q_anchored(data)
     shuffled[data.train] = np.random.default_rng(data.seed).permutation(shuffled[data.train])
     return _mix(data, gate(data), shuffled)
 
 
 def gate(data: Probed) -> Float[np.ndarray, " example"]:
-    """π = P(Q-Anchored) from untouched activations; the share in train if a pathway is too rare."""
+    """π = P(Q-Anchored), from a probe on the untouched activations.
+
+    If a pathway is too rare to fit that probe, π is the share of Q-Anchored rows in train.
+    """
     q_anchored = _q_anchored(data)
-    share = np.full(len(q_anchored), q_anchored[data.train].mean())
-    return _predict(data, q_anchored, data.train, otherwise=share)
+    base_rate = np.full(len(q_anchored), q_anchored[data.train].mean())
+    return _fit_and_predict(data, q_anchored, data.train, fallback=base_rate)
 
 
 def _q_anchored(data: Probed) -> Bool[np.ndarray, " example"]:
@@ -40,23 +43,22 @@ def _q_anchored(data: Probed) -> Bool[np.ndarray, " example"]:
 
 
 def _mix(
-    data: Probed, weight: Float[np.ndarray, " example"], first: Bool[np.ndarray, " example"]
-) -> Scored:
-    # A pathway with too few right or wrong answers for an expert is left to the common probe.
-    common = data.p_correct[0][:, data.probe.best_layer]
-    one, other = (
-        _predict(data, data.correct, data.train & part, common) for part in (first, ~first)
-    )
-    return Scored(weight * one + (1 - weight) * other, data.probe.best_layer)
+    data: Probed, pi: Float[np.ndarray, " example"], q_anchored: Bool[np.ndarray, " example"]
+) -> MethodScores:
+    # A pathway with too few right or wrong answers for an expert uses the probe of all rows.
+    fallback, layer = probe(data)
+    p_q = _fit_and_predict(data, data.correct, data.train & q_anchored, fallback)
+    p_a = _fit_and_predict(data, data.correct, data.train & ~q_anchored, fallback)
+    return MethodScores(pi * p_q + (1 - pi) * p_a, layer)
 
 
-def _predict(
+def _fit_and_predict(
     data: Probed,
     labels: Bool[np.ndarray, " example"],
     rows: Bool[np.ndarray, " example"],
-    otherwise: Float[np.ndarray, " example"],
+    fallback: Float[np.ndarray, " example"],
 ) -> Float[np.ndarray, " example"]:
     if not can_fit(labels[rows], data.examples["group"][rows]):
-        return otherwise
+        return fallback
     values = one_layer(data.runs[0], data.probe.best_layer)
     return data.fit(values, labels, rows=rows).predict(values)[:, 0].numpy()

@@ -1,9 +1,9 @@
-"""The `default` detector: a stack of probes over layers, tokens and the knockout contrast.
+"""The method `default`: a stacked ensemble of probes over layers, tokens and the knockout.
 
 1. Fit a probe at every layer of each view of the activations (`features.VIEWS`).
-2. Average each view's layers, weighted towards those with the least out-of-fold loss.
-3. Fit a logistic regression on those out-of-fold averages and on the model's own confidence. As
-   its inputs come from probes that did not see the row, its output is calibrated.
+2. Average each view's probes over layers, with more weight where the out-of-fold loss is lower.
+3. Stack: fit a logistic regression on those averages and on the model's own confidence. Its inputs
+   come from probes that did not see the row, so its output is calibrated.
 4. Every step is linear, so multiply them out into one weight for each activation.
 """
 
@@ -20,29 +20,45 @@ from torch import Tensor
 from anchorlens import Probes
 from anchorlens.arguments import instance
 from anchorlens.detect.evidence import require_same_rows
-from anchorlens.detect.features import KNOCKED_OUT, VIEWS, View, confidence, named
+from anchorlens.detect.features import KNOCKED_OUT, VIEWS, SignedSum, confidence_features, get_array
 from anchorlens.pathways import DEFAULT_POSITION, flipped, probes_at
 from anchorlens.pathways.analysis import Probed
 from anchorlens.probes import Stored, apply_probes, fit_probes
 
-# Per feature. The average over layers takes out enough noise that a search does no better.
+# The probes' L2 strength, as a multiple of their width. Averaging over layers removes enough noise
+# that a search for the strength does no better.
 PROBE_STRENGTH = 1 / 4
-# In nats per row: a layer whose loss is this much higher gets 1/e of the weight.
+# Looser than the default, to save steps. What error is left in each probe is averaged over layers.
+PROBE_TOLERANCE = 1e-3
+# In nats per row. A layer whose loss is this much higher gets 1/e of the weight.
 TEMPERATURE = 0.025
+# The L2 strength of the stacking regression, whose inputs are strongly correlated.
 STACK_STRENGTH = 6.0
-_WEIGHT = "weight/"
+_WEIGHT_PREFIX = "weight/"
 
 
 @dataclass(frozen=True, eq=False)
 class Scorer:
-    """The fitted parameters of `default`, and the probe whose flip defines the pathway.
+    """The fitted parameters of the method `default`. It scores stored activations, with no model.
+
+    It also holds the probe whose flip under knockout defines an answer's pathway.
 
     Attributes:
-        weights: For each named array of activations.
-        confidence_weight: For the summaries of the answer's log-probabilities.
+        weights: The weights for each named array of activations.
+        confidence_weight: The weights for the summaries of the answer's logits and
+            log-probabilities.
         bias: The intercept.
         probes: The study's probes at the default position.
-        layer: The one of them that cross-validation preferred.
+        layer: The layer of those probes that cross-validation chose.
+
+    Example:
+        >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
+        >>> answers = al.qa.answer(model, rows[:60])
+        >>> arrays = al.detect.collect(model, answers.batch)
+        >>> evidence = al.detect.Evidence(answers.table, arrays)
+        >>> scorer = al.detect.Scorer.fit(evidence.blind())
+        >>> scorer.p_correct(answers.table, arrays).shape, scorer.q_anchored(arrays).dtype
+        ((60,), dtype('bool'))
     """
 
     weights: Mapping[str, Float[Tensor, "layer d_model"]]
@@ -53,39 +69,52 @@ class Scorer:
 
     @classmethod
     def fit(cls, data: Probed) -> "Scorer":
-        """Fit on the train rows of `Evidence.blind()`."""
+        """Returns a scorer fitted on the train rows of `data`, which is from `Evidence.blind`.
+
+        Raises:
+            AnchorlensError: If activations are missing, or train has too few right or wrong
+                answers.
+        """
         instance(data, "data", Probed, "Pass evidence.blind().")
-        pooled, biases, logits = zip(*(_pool(data, signs) for signs in VIEWS), strict=True)
-        inputs = torch.column_stack([*logits, confidence(data.examples[data.train])])
+        averages = [_average_probe(data, signs) for signs in VIEWS]
+        view_weights, view_biases, view_logits = zip(*averages, strict=True)
+        inputs = torch.column_stack([*view_logits, confidence_features(data.examples[data.train])])
         labels, groups = data.correct[data.train], data.examples["group"][data.train]
         stack = fit_probes(inputs[:, None], labels, groups=groups, l2=STACK_STRENGTH)
-        shares, rest = stack.weight[0].tensor_split([len(VIEWS)])
+        coefficients, confidence_weight = stack.weight[0].tensor_split([len(VIEWS)])
         weights: dict[str, Tensor] = {}
-        for signs, share, weight in zip(VIEWS, shares, pooled, strict=True):
+        for signs, coefficient, weight in zip(VIEWS, coefficients, view_weights, strict=True):
             for name, sign in signs.items():
-                weights[name] = weights.get(name, 0) + sign * share * weight
-        bias = stack.bias[0] + shares @ torch.stack(biases)
-        return cls(weights, rest.clone(), bias, data.probe.probes, data.probe.best_layer)
+                weights[name] = weights.get(name, 0) + sign * coefficient * weight
+        bias = stack.bias[0] + coefficients @ torch.stack(view_biases)
+        probe = data.probe
+        return cls(weights, confidence_weight.clone(), bias, probe.probes, probe.best_layer)
 
     def p_correct(
         self, table: pd.DataFrame, arrays: Mapping[str, Stored]
     ) -> Float[np.ndarray, " example"]:
-        """The chance that each answer is right, given its row and its activations."""
-        require_same_rows(table, {name: named(arrays, name) for name in self.weights})
-        logits = confidence(table) @ self.confidence_weight + self.bias
+        """Returns the chance that each answer is right.
+
+        `table` holds rows of `qa.Answers.table`, and `arrays` their activations from `collect`.
+        """
+        require_same_rows(table, {name: get_array(arrays, name) for name in self.weights})
+        logits = confidence_features(table) @ self.confidence_weight + self.bias
         for name, weight in sorted(self.weights.items()):
             probes = Probes(weight, weight.new_zeros(len(weight)))
-            logits += apply_probes(probes, named(arrays, name)).sum(1)
+            logits += apply_probes(probes, get_array(arrays, name)).sum(1)
         return logits.double().sigmoid().numpy()
 
     def q_anchored(self, arrays: Mapping[str, Stored]) -> Bool[np.ndarray, " example"]:
-        """Whether knocking out the exact question tokens flips the verdict of the probe."""
-        runs = (named(arrays, name) for name in (DEFAULT_POSITION, KNOCKED_OUT))
+        """Returns whether each answer is Q-Anchored, given its `arrays` from `collect`.
+
+        It is Q-Anchored if knocking out the exact question tokens flips the probe's verdict.
+        """
+        runs = (get_array(arrays, name) for name in (DEFAULT_POSITION, KNOCKED_OUT))
         return flipped(*(apply_probes(self.probes, run)[:, self.layer].sigmoid() for run in runs))
 
     def tensors(self) -> dict[str, Tensor]:
-        """Every parameter by name, for safetensors."""
-        return {_WEIGHT + name: weight for name, weight in self.weights.items()} | {
+        """Returns every parameter by name, as safetensors stores them."""
+        return {_WEIGHT_PREFIX + name: weight for name, weight in self.weights.items()} | {
             "confidence_weight": self.confidence_weight,
             "bias": self.bias,
             "probe_weight": self.probes.weight,
@@ -95,20 +124,26 @@ class Scorer:
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Scorer":
-        """The scorer that gave these `tensors()`."""
-        weights = {n.removeprefix(_WEIGHT): t for n, t in tensors.items() if n.startswith(_WEIGHT)}
+        """Returns the scorer whose `tensors()` these are."""
+        weights = {
+            name.removeprefix(_WEIGHT_PREFIX): tensor
+            for name, tensor in tensors.items()
+            if name.startswith(_WEIGHT_PREFIX)
+        }
         probes = probes_at(DEFAULT_POSITION, tensors["probe_weight"], tensors["probe_bias"])
         layer = int(tensors["layer"])
         return cls(weights, tensors["confidence_weight"], tensors["bias"], probes, layer)
 
 
-def _pool(
+def _average_probe(
     data: Probed, signs: Mapping[str, int]
 ) -> tuple[Float[Tensor, "layer d_model"], Float[Tensor, ""], Float[Tensor, " row"]]:
     """One view's probes averaged over layers: weight, bias, and the train rows' held-out logits."""
-    view = View(data.arrays, signs)
-    fit = data.fit(view, data.correct, l2=PROBE_STRENGTH * view.shape[-1], tolerance=1e-3)
+    view = SignedSum(data.arrays, signs)
+    l2 = PROBE_STRENGTH * view.shape[-1]
+    fit = data.fit(view, data.correct, l2=l2, tolerance=PROBE_TOLERANCE)
     logits = fit.logits(view)[np.flatnonzero(data.train)]
-    wrong_side = torch.tensor(np.where(data.correct[data.train], -1, 1))
-    share = (-F.softplus(logits * wrong_side[:, None]).mean(0) / TEMPERATURE).softmax(0)
+    label_signs = torch.tensor(np.where(data.correct[data.train], 1, -1))
+    log_loss = F.softplus(-label_signs[:, None] * logits).mean(0)
+    share = (-log_loss / TEMPERATURE).softmax(0)
     return share[:, None] * fit.probes.weight, share @ fit.probes.bias, logits @ share

@@ -1,16 +1,20 @@
-"""A detector on disk: settings in JSON, and parameters in safetensors."""
+"""A detector on disk: settings in JSON, and parameters in safetensors.
+
+The settings hold a hash of the parameters' file. If a save stops between the two files, or two
+saves interleave, `read` therefore notices that the files do not belong together.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
+from anchorlens.files import atomic
 
 FORMAT = 1
 SETTINGS = "detector.json"
@@ -20,19 +24,13 @@ WEIGHTS = "detector.safetensors"
 def write(folder: Path, settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> None:
     """Write both files, replacing an earlier detector only once both are whole."""
     if (folder / SETTINGS).exists():
-        _read_settings(folder)
+        _read_settings(folder)  # Refuses to replace a newer format or an unrelated file.
     weights = safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
     header = {"format": FORMAT, **settings, "sha256": hashlib.sha256(weights).hexdigest()}
-    files = {WEIGHTS: weights, SETTINGS: json.dumps(header, indent=2).encode()}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder, prefix=".") as scratch:
-            for name, content in files.items():
-                Path(scratch, name).write_bytes(content)
-            for name in files:
-                Path(scratch, name).replace(folder / name)
-    except OSError as error:
-        raise AnchorlensError(f"Could not write the detector to {folder}: {error}.") from error
+    with atomic(folder / SETTINGS) as new_settings:
+        new_settings.write_bytes(json.dumps(header, indent=2).encode())
+        with atomic(folder / WEIGHTS) as new_weights:
+            new_weights.write_bytes(weights)
 
 
 def read(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

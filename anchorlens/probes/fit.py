@@ -9,26 +9,35 @@ from torch import Tensor
 
 from anchorlens import stats
 from anchorlens.errors import AnchorlensError
-from anchorlens.probes.chunks import Stored, project
 from anchorlens.probes.folds import FOLDS
-from anchorlens.probes.task import Strength, Task
+from anchorlens.probes.stored import Stored, stacked_logits
+from anchorlens.probes.training import ProbeTrainer, Strength
 from anchorlens.readouts import Probes
 from anchorlens.tokens.anchors import Anchor
 
 LAST_ANSWER_TOKEN = Anchor("exact_answer").last
-TOLERANCE = 1e-4
+TOLERANCE = 1e-4  # scikit-learn's default
 
 
 @dataclass(frozen=True)
 class CrossFit:
-    """Probes, with the probes of each cross-validation fold.
+    """The result of `cross_fit`: the probes, and also those of each cross-validation fold.
 
     Attributes:
-        probes: Fitted on all the training rows.
-        l2: The strength at each layer.
-        auroc: Of the training rows' out-of-fold scores.
-        fold: The fold that held each example out; -1 for an example not trained on.
-        fold_weight: With `fold_bias`, the probes fitted without each fold.
+        probes: The probes fitted on all the training rows.
+        l2: The L2 strength at each layer.
+        auroc: The AUROC at each layer, from the training rows' out-of-fold scores.
+        fold: The fold that held each example out, or -1 for an example not trained on.
+        fold_weight: The weights of the probes fitted without each fold.
+        fold_bias: Their biases.
+
+    Example:
+        >>> labels = torch.arange(60) % 2 == 0
+        >>> activations = torch.randn(60, 3, 8)
+        >>> activations[labels, 1] += 3  # Only layer 1 tells the classes apart.
+        >>> fit = al.probes.cross_fit(activations, labels)
+        >>> fit.best_layer, fit.predict(activations).shape
+        (1, torch.Size([60, 3]))
     """
 
     probes: Probes
@@ -44,10 +53,17 @@ class CrossFit:
         return int(self.auroc.nan_to_num(-1).argmax())
 
     def logits(self, activations: Stored) -> Float[Tensor, "example layer"]:
-        """Each example's logit from a probe that was not trained on it.
+        """Score each example with a probe that was not trained on it.
 
-        `activations` has the examples given to `cross_fit`, perhaps under an edit. For other
-        examples, use `probes`.
+        Args:
+            activations: Of the examples given to `cross_fit`, perhaps under an edit. For other
+                examples, use `probes`.
+
+        Returns:
+            The logits `[example, layer]`.
+
+        Raises:
+            AnchorlensError: If the shape is not that of the activations given to `cross_fit`.
         """
         if activations.shape[0] != len(self.fold):
             raise AnchorlensError(
@@ -57,10 +73,10 @@ class CrossFit:
         # The probe of all training rows goes last, where a fold of -1 finds it.
         weight = torch.cat([self.fold_weight, self.probes.weight[None]])
         bias = torch.cat([self.fold_bias, self.probes.bias[None]])
-        return project(activations, weight, bias)[self.fold, torch.arange(len(self.fold))]
+        return stacked_logits(activations, weight, bias)[self.fold, torch.arange(len(self.fold))]
 
     def predict(self, activations: Stored) -> Float[Tensor, "example layer"]:
-        """`logits` as probabilities."""
+        """Returns the `logits` of `activations` as probabilities."""
         return self.logits(activations).sigmoid()
 
 
@@ -87,22 +103,37 @@ def fit_probes(
             indexing serves, and is read a few layers at a time.
         labels: Booleans `[example]` or `[example, layer]`. With the second shape, a layer with too
             few of one class gets a probe of NaNs. Rows are paired by position, not by index.
-        site: With `anchor`, where the activations were read.
+        site: The site where the activations were read. As a readout, the probes read there.
+        anchor: The tokens where the activations were read.
         groups: A label for each example, such as its subject. A fold never divides a group.
         rows: A boolean mask or the indices of the examples to train on. No other label is read.
-        l2: The strength, `1 / C` in scikit-learn: one number, a tensor with one for each layer, or
-            a list to choose from by cross-validated log loss. By default d/64, d/16, ... 16d.
-        folds: How many folds that choice uses.
-        seed: Deals the groups into folds.
-        tolerance: On the largest entry of the mean loss's gradient, as scikit-learn's `tol`.
-        device: Where to compute; by default where the activations are.
+        l2: The L2 strength, which is `1 / C` in scikit-learn. Give one number, a tensor with one
+            for each layer, or a list to choose from by cross-validated log loss. The default
+            list is d/64, d/16, ... 16d.
+        folds: The number of folds in that cross-validation.
+        seed: Assigns the groups to folds.
+        tolerance: The fit stops when no entry of the mean loss's gradient is larger. This is
+            scikit-learn's `tol`.
+        device: Where to compute. By default, where the activations are.
+
+    Returns:
+        One probe for each layer. Call it on activations to get probabilities, or pass it to
+        `sweep` as the readout.
 
     Raises:
-        AnchorlensError: For too few examples of a class, or values that are not finite.
+        AnchorlensError: If a class has too few examples, the shapes do not match, or an activation
+            is not finite.
+
+    Example:
+        >>> labels = torch.arange(60) % 2 == 0
+        >>> activations = torch.randn(60, 3, 8) + 3 * labels[:, None, None]
+        >>> probes = al.fit_probes(activations, labels, rows=range(40))
+        >>> torch.equal(probes(activations[40:])[:, 0] > 0.5, labels[40:])
+        True
     """
-    task = Task.of(activations, labels, groups, rows, l2, folds, seed)
-    fitted = task.fit(task.l2.shape[1] > 1, tolerance, device)
-    return Probes(fitted.weight[:, -1].clone(), fitted.bias[:, -1].clone(), site, anchor)
+    trainer = ProbeTrainer(activations, labels, groups, rows, l2, folds, seed)
+    weight, bias, *_ = trainer.fit(tolerance, device, cross_validate=trainer.strengths.shape[1] > 1)
+    return Probes(weight[:, -1].clone(), bias[:, -1].clone(), site, anchor)
 
 
 def cross_fit(
@@ -119,15 +150,31 @@ def cross_fit(
     tolerance: float = TOLERANCE,
     device: torch.device | str | None = None,
 ) -> CrossFit:
-    """`fit_probes`, keeping each fold's probes to score the training rows without having seen them.
+    """Fit as `fit_probes` does, and keep the probes of each cross-validation fold too.
 
-    The folds share the standardisation of all training rows, which uses no label.
+    The result can therefore score a training row with a probe that has not seen it. The folds share
+    the standardisation of all training rows, which uses no label.
+
+    The arguments `activations`, `labels`, `site`, `anchor`, `groups`, `rows`, `l2`, `folds`,
+    `seed`, `tolerance` and `device` are those of `fit_probes`, and so are the errors.
+
+    Returns:
+        The probes, the folds' probes, and each layer's L2 strength and cross-validated AUROC.
+
+    Example:
+        With more features than rows, a probe fits even noise. Out-of-fold scores show that it has
+        learnt nothing:
+
+        >>> noise, labels = torch.randn(200, 1, 1000), torch.arange(200) % 2 == 0
+        >>> fit = al.probes.cross_fit(noise, labels)
+        >>> bool(al.stats.auroc(fit.probes(noise), labels) > 0.99), bool(fit.auroc < 0.75)
+        (True, True)
     """
-    task = Task.of(activations, labels, groups, rows, l2, folds, seed)
-    weight, bias, chosen, logits = task.fit(True, tolerance, device)
+    trainer = ProbeTrainer(activations, labels, groups, rows, l2, folds, seed)
+    weight, bias, chosen_l2, logits = trainer.fit(tolerance, device, cross_validate=True)
     fold = torch.full([activations.shape[0]], -1)
-    fold[task.rows] = task.fold
-    auroc = torch.from_numpy(stats.auroc(logits.T, task.labels.T)).float()
+    fold[trainer.rows] = trainer.fold
+    auroc = torch.from_numpy(stats.auroc(logits.T, trainer.labels.T)).float()
     weight, bias = (part.transpose(0, 1).contiguous() for part in (weight, bias))
     probes = Probes(weight[-1].clone(), bias[-1].clone(), site, anchor)
-    return CrossFit(probes, chosen, auroc, fold, weight[:-1], bias[:-1])
+    return CrossFit(probes, chosen_l2, auroc, fold, weight[:-1], bias[:-1])

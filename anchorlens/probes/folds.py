@@ -6,10 +6,11 @@ from jaxtyping import Bool, Int
 from numpy.typing import ArrayLike
 
 from anchorlens.arguments import integer
+from anchorlens.arrays import group_labels
 from anchorlens.errors import AnchorlensError
-from anchorlens.stats import group_labels
 
 FOLDS = 5
+#: The fewest training rows of each class that a probe can be fitted on.
 MIN_CLASS = 3
 
 
@@ -25,17 +26,21 @@ def assign_folds(
     if integer(folds, "folds") < 2:
         raise AnchorlensError(f"Cross-validation needs at least 2 folds, not {folds}.")
     group = group_codes(groups, len(labels))
-    size = np.bincount(group)
-    share = np.bincount(group, labels.reshape(len(labels), -1).mean(1)) / size
+    sizes = np.bincount(group)
+    positive_rate = np.bincount(group, labels.reshape(len(labels), -1).mean(1)) / sizes
+    # Sort the groups by their rate of positives, with ties at random, and give them out in turn.
     rng = np.random.default_rng(integer(seed, "seed", 0))
-    order = np.lexsort((rng.random(len(size)), share))
+    order = np.lexsort((rng.random(len(sizes)), positive_rate))
     return (np.argsort(order) % folds)[group]
 
 
 def can_fit(labels: Bool[np.ndarray, " row"], groups: ArrayLike) -> bool:
-    """Whether each class has enough rows, and in enough groups to reach every fold's training."""
-    sides = (np.asarray(groups)[side] for side in (labels, ~labels))
-    return all(len(side) >= MIN_CLASS and len(set(side)) > 1 for side in sides)
+    """Whether each class has `MIN_CLASS` rows, from at least two groups.
+
+    A class that lay within one group would be missing whenever that group's fold was held out.
+    """
+    by_class = (np.asarray(groups)[members] for members in (labels, ~labels))
+    return all(len(found) >= MIN_CLASS and len(set(found)) > 1 for found in by_class)
 
 
 def require_both_classes(labels: Bool[np.ndarray, " row"], groups: ArrayLike) -> None:

@@ -12,7 +12,7 @@ import torch
 
 import anchorlens as al
 from anchorlens import AnchorlensError, Detector, detect, pathways, qa
-from anchorlens.detect import asking
+from anchorlens.detect import answering
 from tests.tiny import CHAT, HOOKED, tiny_model
 
 QUESTIONS = ["What is the capital of Peru?", "In what country is Łódź?"]
@@ -68,11 +68,11 @@ def test_a_generated_answer_scores_as_it_does_when_read_afresh(model, detector, 
     np.testing.assert_allclose(scores.p_correct.dropna(), expected, atol=1e-4)
 
 
-def test_rows_keep_their_order_and_columns_whatever_the_shards(model, detector, rows, monkeypatch):
+def test_rows_keep_their_order_and_columns_whatever_the_chunks(model, detector, rows, monkeypatch):
     given = rows[:7].assign(note="mine").set_axis([5, 5, 4, 3, 2, 1, 0])
     given.iloc[2:4, given.columns.get_loc("response")] = ["", "I don't know"]
     whole = detector.score(model, given, threshold=0)
-    monkeypatch.setattr(asking, "SHARD_ROWS", 2)
+    monkeypatch.setattr(answering, "CHUNK_ROWS", 2)
     pd.testing.assert_frame_equal(detector.score(model, given, threshold=0), whole, atol=1e-4)
     assert whole.note.equals(given.note)
     assert whole.excluded.dropna().tolist() == ["empty response", "abstained"]

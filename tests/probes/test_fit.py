@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss
 from sklearn.preprocessing import StandardScaler
 
 from anchorlens import AnchorlensError, fit_probes
-from anchorlens.probes import apply_probes, chunks, cross_fit
+from anchorlens.probes import apply_probes, cross_fit, stored
 from anchorlens.probes.folds import assign_folds
 
 
@@ -107,7 +107,7 @@ def test_a_store_is_read_in_chunks_that_shrink_as_rows_grow(monkeypatch):
         values, labels = make(rows, layers=12)
         whole = fit_probes(values, labels, l2=5.0, tolerance=1e-6).logits(values)
         with monkeypatch.context() as patch:
-            patch.setattr(chunks, "CPU_FLOATS", 6000)
+            patch.setattr(stored, "CPU_CHUNK_FLOATS", 6000)
             store = Store(values)
             logits = apply_probes(fit_probes(store, labels, l2=5.0, tolerance=1e-6), store)
         assert store.largest == 6000

@@ -10,17 +10,28 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from anchorlens.arguments import instance
+from anchorlens.arrays import as_array
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts import Probes
-from anchorlens.stats import as_array
 
 # A CPU is fastest on a chunk that fits its cache, and a GPU on one that keeps it busy.
-CPU_FLOATS = 2**21
-GPU_FLOATS = 2**26
+CPU_CHUNK_FLOATS = 2**21  # 8 MB
+GPU_CHUNK_FLOATS = 2**26  # 256 MB
 
 
 class Stored(Protocol):
-    """Activations `[example, layer, d]`: a tensor, an array, or a store on disk."""
+    """Activations of shape `[example, layer, d]`, in memory or on disk.
+
+    This is a protocol. Anything serves that has a `shape` and can be indexed as
+    `activations[rows, layer_slice]`, where `rows` is an array of integers. Tensors, numpy arrays
+    and memory maps all do.
+
+    Example:
+        >>> np.save("activations.npy", np.random.default_rng(0).normal(size=(40, 3, 8)))
+        >>> on_disk = np.load("activations.npy", mmap_mode="r")
+        >>> al.fit_probes(on_disk, np.arange(40) < 20).weight.shape
+        torch.Size([3, 8])
+    """
 
     @property
     def shape(self) -> Any: ...
@@ -39,29 +50,29 @@ def row_indices(activations: Stored, rows: ArrayLike | None) -> Int[np.ndarray, 
         raise AnchorlensError(
             f"Activations must have the shape [example, layer, d], not {list(activations.shape)}."
         )
-    every = np.arange(activations.shape[0])
+    all_rows = np.arange(examples := activations.shape[0])
     if rows is None:
-        return every
+        return all_rows
     chosen = as_array(rows, "rows")
     if chosen.ndim != 1:
         raise AnchorlensError(f"`rows` is a mask or a list of indices, not {rows!r:.80}.")
-    if chosen.dtype != bool and len(chosen) == len(every) > 2 and set(chosen.tolist()) <= {0, 1}:
+    if chosen.dtype != bool and len(chosen) == examples > 2 and set(chosen.tolist()) <= {0, 1}:
         raise AnchorlensError(
             "`rows` holds only 0 and 1, which would be read as indices. "
             "For a mask, pass booleans: `rows == 1`."
         )
     try:
-        return every[chosen]
+        return all_rows[chosen]
     except IndexError as error:
-        raise AnchorlensError(f"`rows` does not fit the {len(every)} examples: {error}.") from error
+        raise AnchorlensError(f"`rows` does not fit the {examples} examples: {error}.") from error
 
 
 def layer_chunks(
     activations: Stored, rows: Int[np.ndarray, " row"], device: torch.device | str = "cpu"
 ) -> Iterator[tuple[slice, Float[Tensor, "layer row d"]]]:
-    """Runs of layers in fp32: as many as fit a fixed budget, and at least one."""
+    """Consecutive layers in fp32. A chunk has as many as fit the budget, and at least one."""
     _, layers, width = activations.shape
-    budget = CPU_FLOATS if torch.device(device).type == "cpu" else GPU_FLOATS
+    budget = CPU_CHUNK_FLOATS if torch.device(device).type == "cpu" else GPU_CHUNK_FLOATS
     size = max(1, budget // max(1, len(rows) * width))
     for start in range(0, layers, size):
         chunk = slice(start, min(start + size, layers))
@@ -72,12 +83,29 @@ def layer_chunks(
 def apply_probes(
     probes: Probes, activations: Stored, rows: ArrayLike | None = None
 ) -> Float[Tensor, "row layer"]:
-    """`probes.logits` for activations that need not fit in memory."""
+    """Compute `probes.logits` for activations that need not fit in memory.
+
+    Args:
+        probes: One probe for each layer, such as the result of `fit_probes`.
+        activations: `[example, layer, d]`. They are read a few layers at a time.
+        rows: A boolean mask or the indices of the examples to read. By default, all of them.
+
+    Returns:
+        The logits `[row, layer]`, in fp32 on the CPU.
+
+    Raises:
+        AnchorlensError: If the shape of the activations does not fit the probes or `rows`.
+
+    Example:
+        >>> probes = al.Probes(weight=torch.ones(2, 4), bias=torch.zeros(2))
+        >>> al.probes.apply_probes(probes, np.ones((10, 2, 4)), rows=[0])
+        tensor([[4., 4.]])
+    """
     instance(probes, "probes", Probes, "Pass the result of fit_probes, or a CrossFit's `.probes`.")
-    return project(activations, probes.weight[None], probes.bias[None], rows)[0]
+    return stacked_logits(activations, probes.weight[None], probes.bias[None], rows)[0]
 
 
-def project(
+def stacked_logits(
     activations: Stored,
     weight: Float[Tensor, "probe layer d"],
     bias: Float[Tensor, "probe layer"],
@@ -92,5 +120,5 @@ def project(
         )
     weight, bias = (part.to("cpu", torch.float32) for part in (weight, bias))
     chunks = layer_chunks(activations, indices)
-    parts = [torch.einsum("pld,lrd->prl", weight[:, at], values) for at, values in chunks]
+    parts = [torch.einsum("pld,lrd->prl", weight[:, layers], x) for layers, x in chunks]
     return torch.cat(parts, -1) + bias[:, None]

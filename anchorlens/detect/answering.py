@@ -12,11 +12,10 @@ import anchorlens as al
 from anchorlens import qa
 from anchorlens.arguments import per_row
 from anchorlens.arrays import require_same_order
-from anchorlens.detect.evidence import to_cpu_float
 from anchorlens.detect.features import collect
 from anchorlens.engine.settings import progress_bar
 from anchorlens.errors import AnchorlensError
-from anchorlens.probes import Stored
+from anchorlens.probes.stored import Stored, to_float32
 
 # `reuse` keeps the KV cache of about this many short rows. With no more rows than that, reading
 # the activations does not run the prompts again.
@@ -74,7 +73,7 @@ def concat_on_disk(chunks: Iterable[AnswersAndArrays], folder: Path) -> AnswersA
             path = folder / name.replace("/", ".")
             files[name] = path, values.shape[1:]
             with path.open("ab") as file:
-                to_cpu_float(values).numpy().tofile(file)
+                to_float32(values).numpy().tofile(file)
     return pd.concat(tables, ignore_index=True), {
         name: np.memmap(path, np.float32, "r").reshape(-1, *row_shape)
         for name, (path, row_shape) in files.items()

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from anchorlens import stats
-from anchorlens.detect.evidence import one_layer
 from anchorlens.pathways.analysis import Probed
 from anchorlens.probes.folds import assign_folds
+from anchorlens.probes.stored import one_layer
 
 # `plain_probe`'s fits are slow. So one fold ranks the layers, and only this many of the best are
 # cross-validated on all folds.
@@ -59,14 +59,14 @@ def plain_probe(data: Probed) -> MethodScores:
     activations, train, labels = data.runs[0], data.train, data.correct[data.train]
     fold = assign_folds(labels, data.examples["group"][train], seed=data.seed)
 
-    def held_out_auroc(layer: int, folds: list[Bool[np.ndarray, " row"]]) -> float:
+    def held_out_auroc(layer: int, folds: Int[np.ndarray, " fold"]) -> float:
         values, scores = one_layer(activations, layer).numpy()[train, 0], np.full(len(fold), np.nan)
-        for out in folds:
-            scores[out] = _fit_sklearn(values[~out], labels[~out]).decision_function(values[out])
+        for held_out in (fold == k for k in folds):
+            fitted = _fit_sklearn(values[~held_out], labels[~held_out])
+            scores[held_out] = fitted.decision_function(values[held_out])
         return float(np.nan_to_num(stats.auroc(scores, labels)))
 
-    folds = [fold == k for k in np.unique(fold)]
-    layers = range(activations.shape[1])
+    folds, layers = np.unique(fold), range(activations.shape[1])
     # numpy and scipy each have a pool of BLAS threads. The two compete for the cores, which can
     # make a fit 40 times slower.
     with threadpool_limits(1, "blas"):

@@ -2,13 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
+from jaxtyping import Bool
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION
@@ -77,14 +74,3 @@ def require_same_rows(table: pd.DataFrame, arrays: Mapping[str, Stored]) -> None
             raise AnchorlensError(
                 f"The table has {len(table)} rows, but {name!r} has {array.shape[0]}."
             )
-
-
-def one_layer(activations: Stored, layer: int) -> Float[Tensor, "example 1 d"]:
-    """Read one layer of stored activations into memory."""
-    rows = np.arange(activations.shape[0])
-    return to_cpu_float(activations[rows, layer : layer + 1])
-
-
-def to_cpu_float(values: Any) -> Float[Tensor, "*shape"]:
-    """An array or tensor in fp32 on the CPU, where detectors are fitted."""
-    return torch.as_tensor(values).detach().to("cpu", torch.float32)

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from anchorlens import Activations, Anchor, Batch, read
-from anchorlens.detect.evidence import CONFIDENCE_COLUMNS, to_cpu_float
+from anchorlens.detect.evidence import CONFIDENCE_COLUMNS
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS, read_knockout
-from anchorlens.probes import Stored
+from anchorlens.probes.stored import Stored, to_float32
 
 KNOCKED_OUT = f"knockout/{DEFAULT_POSITION}"
 # These inputs were chosen by nested cross-validation on train rows of PopQA, TriviaQA and HotpotQA,
@@ -83,7 +83,7 @@ class SignedSum:
         self.shape = self.terms[0][1].shape
 
     def __getitem__(self, index: Any) -> Any:
-        return sum(sign * to_cpu_float(array[index]) for sign, array in self.terms)
+        return sum(sign * to_float32(array[index]) for sign, array in self.terms)
 
 
 def confidence_features(table: pd.DataFrame) -> Float[Tensor, "example feature"]:

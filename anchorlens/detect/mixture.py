@@ -4,10 +4,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from anchorlens.detect.baselines import MethodScores, probe
-from anchorlens.detect.evidence import one_layer
 from anchorlens.pathways import flipped
 from anchorlens.pathways.analysis import Probed
 from anchorlens.probes.folds import can_fit
+from anchorlens.probes.stored import one_layer
 
 
 def mixture_of_probes(data: Probed) -> MethodScores:

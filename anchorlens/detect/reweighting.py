@@ -24,11 +24,12 @@ from torch import Tensor, nn
 import anchorlens as al
 from anchorlens.arguments import integer, integers, per_row
 from anchorlens.detect.comparison import SEEDS
-from anchorlens.detect.evidence import Evidence, one_layer
+from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.mixture import gate
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.analysis import Probed
 from anchorlens.pathways.positions import position
+from anchorlens.probes.stored import one_layer
 
 # There are only two α in each layer, so they need few steps, however many rows there are.
 STEPS = 24

@@ -76,8 +76,17 @@ def layer_chunks(
     size = max(1, budget // max(1, len(rows) * width))
     for start in range(0, layers, size):
         chunk = slice(start, min(start + size, layers))
-        values = torch.as_tensor(activations[rows, chunk]).detach().to(device, torch.float32)
-        yield chunk, values.transpose(0, 1)
+        yield chunk, to_float32(activations[rows, chunk], device).transpose(0, 1)
+
+
+def one_layer(activations: Stored, layer: int) -> Float[Tensor, "example 1 d"]:
+    """One layer of all examples, in fp32 on the CPU."""
+    return to_float32(activations[np.arange(activations.shape[0]), layer : layer + 1])
+
+
+def to_float32(values: Any, device: torch.device | str = "cpu") -> Float[Tensor, "*shape"]:
+    """An array or tensor as an fp32 tensor without gradients."""
+    return torch.as_tensor(values).detach().to(device, torch.float32)
 
 
 def apply_probes(

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -146,6 +147,27 @@ def test_damaged_and_missing_files_are_named(saved, name, message):
     (saved / name).unlink()
     with pytest.raises(AnchorlensError, match=f"No detector.*{name}"):
         Detector.load(saved)
+
+
+@pytest.mark.parametrize("name", ["detector.safetensors", "detector.json"])
+def test_a_failed_save_leaves_the_old_detector_or_is_noticed(detector, saved, name, monkeypatch):
+    replace_file = Path.replace
+
+    def fail(scratch, target):
+        if target.name == name:
+            raise OSError("No space left")
+        return replace_file(scratch, target)
+
+    monkeypatch.setattr(Path, "replace", fail)
+    other = replace(detector, scorer=replace(detector.scorer, bias=detector.scorer.bias + 1))
+    with pytest.raises(AnchorlensError, match=f"Could not write.*{name}"):
+        other.save(saved)
+    assert len(list(saved.iterdir())) == 2
+    if name == "detector.safetensors":
+        assert Detector.load(saved).scorer.bias == detector.scorer.bias
+    else:
+        with pytest.raises(AnchorlensError, match="belongs to another detector"):
+            Detector.load(saved)
 
 
 def test_parameters_survive_their_round_trip(detector, saved):

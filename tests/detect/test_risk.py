@@ -1,5 +1,7 @@
 """Calibration error, and the abstention guarantee in simulation."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from scipy.stats import binom
@@ -26,10 +28,19 @@ def draw(world, rows, rng):
     return scores, rng.random(rows) < world(scores)
 
 
-@pytest.mark.parametrize("rows", [60, 1000])
-@pytest.mark.parametrize("world", WORLDS.values(), ids=WORLDS)
-def test_the_error_rate_is_kept_as_often_as_promised(world, rows):
-    rng = np.random.default_rng(0)
+def simulations(*axes, quick):
+    """Every combination of arguments. Each takes seconds, so all but one are marked slow."""
+    return [
+        pytest.param(*case, marks=() if case == quick else pytest.mark.slow)
+        for case in product(*axes)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), simulations(WORLDS, [60, 1000], quick=("just too risky everywhere", 60))
+)
+def test_the_error_rate_is_kept_as_often_as_promised(name, rows):
+    rng, world = np.random.default_rng(0), WORLDS[name]
     rules = [abstention(*draw(world, rows, rng), 0.2) for _ in range(400)]
     assert np.mean([true_risk(world, rule.threshold) > 0.2 for rule in rules]) <= 0.1
 
@@ -80,13 +91,16 @@ def simulate(name, error_rate, draws):
     return np.where(cuts < 1, 0.2 * (1 - cuts) + penalty, 0), np.maximum(1 - cuts, 0)
 
 
-@pytest.mark.parametrize("error_rate", [0.14, 0.25, 0.33])
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize(
+    ("name", "error_rate"),
+    simulations(SUBJECTS, [0.14, 0.25, 0.33], quick=("the same, errors shared", 0.25)),
+)
 def test_the_rate_is_kept_for_answers_however_they_fall_among_subjects(name, error_rate):
     risks, _ = simulate(name, error_rate, 200)
     assert np.mean(risks > error_rate) <= 0.1
 
 
+@pytest.mark.slow
 def test_counting_each_subject_once_or_each_row_as_independent_breaks_the_promise():
     rng, once, independent = np.random.default_rng(0), [], []
     for _ in range(100):

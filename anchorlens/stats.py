@@ -39,7 +39,7 @@ Columns = Float[np.ndarray, "example column"]
 
 
 class Interval(NamedTuple):
-    """An estimate with its 95% band. Each field is an array with an entry for each column.
+    """An estimate with its 95% band. Each field has an entry for each column.
 
     Attributes:
         value: The estimate.
@@ -61,7 +61,7 @@ class Interval(NamedTuple):
     def scaled(self, factor: float) -> "Interval":
         """Returns the interval times `factor`. A negative one swaps the ends of the band."""
         low, high = (self.high, self.low) if factor < 0 else (self.low, self.high)
-        return Interval(self.value * factor, low * factor, high * factor, self.n)
+        return self._replace(value=self.value * factor, low=low * factor, high=high * factor)
 
 
 def bootstrap_mean(values: ArrayLike, groups: ArrayLike | None = None, seed: int = 0) -> Interval:

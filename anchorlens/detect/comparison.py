@@ -51,7 +51,7 @@ class Comparison:
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
-        >>> answers = al.qa.answer(model, rows[:60])
+        >>> answers = al.qa.answer(model, rows.groupby(["split", "correct"]).head(4))
         >>> arrays = al.detect.collect(model, answers.batch)
         >>> arrays |= al.pathways.read_untouched(model, answers.batch, [])  # question_only
         >>> evidence = al.detect.Evidence(answers.table, arrays)
@@ -89,7 +89,7 @@ def compare(
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
-        >>> answers = al.qa.answer(model, rows[:60])
+        >>> answers = al.qa.answer(model, rows.groupby(["split", "correct"]).head(4))
         >>> arrays = al.detect.collect(model, answers.batch)
         >>> arrays |= al.pathways.read_untouched(model, answers.batch, [])  # question_only
         >>> evidence = al.detect.Evidence(answers.table, arrays)
@@ -139,7 +139,7 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
-        >>> answers = al.qa.answer(model, rows[:60])
+        >>> answers = al.qa.answer(model, rows.groupby(["split", "correct"]).head(4))
         >>> arrays = al.detect.collect(model, answers.batch)
         >>> evidence = al.detect.Evidence(answers.table, arrays)
         >>> scorer = al.detect.Scorer.fit(evidence.blind())

@@ -34,7 +34,7 @@ class Evidence:
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
-        >>> answers = al.qa.answer(model, rows[:60])
+        >>> answers = al.qa.answer(model, rows.groupby(["split", "correct"]).head(4))
         >>> arrays = al.detect.collect(model, answers.batch)
         >>> evidence = al.detect.Evidence(answers.table, arrays)
         >>> bool(evidence.blind().correct[evidence.test].any())  # A fit sees no test label.

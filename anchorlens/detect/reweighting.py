@@ -108,11 +108,11 @@ def reweight(
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
-        >>> answers = al.qa.answer(model, rows[:60])
+        >>> answers = al.qa.answer(model, rows.groupby(["split", "correct"]).head(4))
         >>> arrays = al.detect.collect(model, answers.batch)
         >>> evidence = al.detect.Evidence(answers.table, arrays)
         >>> al.detect.reweight(model, answers.batch, evidence, seeds=[0], steps=1).shape
-        (60, 1)
+        (16, 1)
     """
     if len(batch) != len(evidence.table):
         raise AnchorlensError(f"The batch has {len(batch)} rows, the table {len(evidence.table)}.")

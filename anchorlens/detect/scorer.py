@@ -53,12 +53,12 @@ class Scorer:
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
-        >>> answers = al.qa.answer(model, rows[:60])
+        >>> answers = al.qa.answer(model, rows.groupby(["split", "correct"]).head(4))
         >>> arrays = al.detect.collect(model, answers.batch)
         >>> evidence = al.detect.Evidence(answers.table, arrays)
         >>> scorer = al.detect.Scorer.fit(evidence.blind())
         >>> scorer.p_correct(answers.table, arrays).shape, scorer.q_anchored(arrays).dtype
-        ((60,), dtype('bool'))
+        ((16,), dtype('bool'))
     """
 
     weights: Mapping[str, Float[Tensor, "layer d_model"]]

@@ -1,9 +1,10 @@
-"""Files that appear whole or not at all, and names for what goes in them."""
+"""Atomic writes, checksums, and safe names for files."""
 
 import hashlib
 import json
 import os
 import re
+import secrets
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,12 @@ from safetensors import SafetensorError
 
 from anchorlens.errors import AnchorlensError
 
+# A scratch file is named `.<target>.<number>.partial`.
 _SCRATCH = re.compile(r"\.(.+)\.\d+\.partial")
+# File systems allow a name 255 bytes, and a character takes up to four. These leave room for what
+# is added to a name. The length of a slug is part of the run folder's format.
+_SCRATCH_NAME_LENGTH, _SLUG_LENGTH = 50, 60
+_READ_BYTES = 2**20  # A large file is read in blocks, so that it is never in memory as a whole.
 
 
 @contextmanager
@@ -25,15 +31,22 @@ def writing(path: Path) -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise AnchorlensError(
-            f"Could not write {path}: {cause}. Finished work is kept. "
-            "Put that right, then run the same command again."
+            f"Could not write {path}: {cause}. Earlier work is kept. Fix that, then try again."
         ) from error
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is safely on disk."""
-    scratch = path.with_name(f".{path.name[:60]}.{os.getpid()}.partial")
+    """Write a file so that a reader sees either its old content or all of the new.
+
+    Yields a scratch path to write to. When the block ends without an error, that file is flushed
+    to disk and renamed to `path`. Missing folders are made. Several threads or processes may write
+    the same path at once, and the last to finish wins.
+
+    Raises:
+        AnchorlensError: If the file cannot be written. Its `__cause__` is the original error.
+    """
+    scratch = path.with_name(f".{path.name[:_SCRATCH_NAME_LENGTH]}.{secrets.randbits(64)}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -46,16 +59,16 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 def scratch_target(path: Path) -> str | None:
-    """If `atomic` could have left this file behind, the name that it was to be given."""
+    """If `path` is a scratch file of `atomic`, the name of the file that was being written."""
     found = _SCRATCH.fullmatch(path.name)
     return found[1] if found else None
 
 
 def checksum(path: Path) -> str:
-    """The CRC-32 of a file, which notices damage and is about as fast as reading it."""
+    """The CRC-32 of a file. It detects damage, and costs little more than reading the file."""
     crc = 0
     with path.open("rb") as file:
-        while block := file.read(2**20):
+        while block := file.read(_READ_BYTES):
             crc = zlib.crc32(block, crc)
     return f"{crc:08x}"
 
@@ -67,14 +80,14 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def digest(*values: Any) -> str:
-    """A short name that changes whenever any of the JSON-like values does."""
+    """A hash of JSON-like values, as 16 hex digits. Run folders use these as keys and names."""
     text = json.dumps(values, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def slug(name: str) -> str:
     """A name that is safe as one component of a path."""
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:60] or "unnamed"
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:_SLUG_LENGTH] or "unnamed"
 
 
 def folder_name(dataset: str) -> str:

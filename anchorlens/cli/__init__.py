@@ -1,4 +1,4 @@
-"""The command line. Nothing heavy is imported until the arguments have been understood."""
+"""The command line. It imports torch and pandas only after the arguments have been parsed."""
 
 import io
 import os
@@ -6,9 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from anchorlens.cli import commands
-from anchorlens.cli.parser import make_parser
+from anchorlens.cli.parser import parse_arguments
 from anchorlens.errors import AnchorlensError
-from anchorlens.qa.printing import printable, printable_lines
+from anchorlens.qa.printing import printable_lines
+
+# A shell reports a program that a signal ended as 128 plus the number of that signal.
+_SIGINT_STATUS, _SIGPIPE_STATUS = 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,25 +19,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe may default to a code page, which lacks the summary's Δ and most of a user's text.
         sys.stdout.reconfigure(encoding="utf-8")
-    parser = make_parser()
-    parsed, unknown = parser.parse_known_args(argv)
-    if unknown:
-        # A shell pattern can expand to file names, which argparse would print as they are.
-        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
-    arguments = vars(parsed)
-    command = arguments.pop("command")
+    command, arguments = parse_arguments(argv)
     try:
         getattr(commands, command)(**arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would flush once more as it exits.
+        # The reader, such as `head`, has closed the pipe. Python flushes stdout again as it exits,
+        # which would raise the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _SIGPIPE_STATUS
     except AnchorlensError as error:
         print(printable_lines(f"anchorlens: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         resume = " The same command resumes it." if command == "study" else ""
         print(f"\nanchorlens: Stopped.{resume}", file=sys.stderr)
-        return 130
+        return _SIGINT_STATUS
     return 0

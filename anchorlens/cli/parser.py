@@ -1,148 +1,139 @@
-"""The arguments of each command. Those that are settings come from the fields of `Settings`."""
+"""The arguments of each command. Each field of `Settings` becomes a flag.
 
-import textwrap
-from argparse import (
-    SUPPRESS,
-    Action,
-    ArgumentParser,
-    ArgumentTypeError,
-    BooleanOptionalAction,
-    Namespace,
-    RawDescriptionHelpFormatter,
-)
-from collections.abc import Iterable
+This is plain argparse, because the libraries that make flags from a pydantic model read other
+forms than the documented ones. tyro takes `--columns a=b c=d` as one key and its value.
+pydantic-settings refuses `--skip a b`, and splits a file name at its commas.
+"""
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_origin
 
+from anchorlens.qa.printing import printable
 from anchorlens.study.settings import ANALYSES, EXPERIMENTS, ModelOptions, Settings
 
-_MACHINE = list(ModelOptions.model_fields)
-_STUDY = [name for name in Settings.model_fields if name not in _MACHINE]
+_FIELDS = Settings.model_fields
+_DICT_SETTINGS = {name for name, field in _FIELDS.items() if get_origin(field.annotation) is dict}
 _METAVARS = {"data": "NAME_OR_FILE", "out": "DIR", "skip": "EXPERIMENT", "limit": "N"}
 
 
-def make_parser() -> ArgumentParser:
-    """The parser. A setting that is not given is absent from what it returns."""
-    parser = ArgumentParser(
-        prog="anchorlens",
-        description="Find what a model's sense of being right hangs on, and detect its errors.",
-    )
+def parse_arguments(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
+    """The command's name and its arguments.
+
+    A flag that was not given is left out, so that it does not override the settings file.
+    """
+    parser = _make_parser()
+    parsed, unknown = parser.parse_known_args(argv)
+    if unknown:
+        # A shell pattern can expand to file names with control characters in them.
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
+    arguments = {k: dict(v) if k in _DICT_SETTINGS else v for k, v in vars(parsed).items()}
+    if "prompt" in arguments:
+        # Most templates need a line break, which is awkward to type in a shell.
+        arguments["prompt"] = arguments["prompt"].replace(r"\n", "\n")
+    return arguments.pop("command"), arguments
+
+
+def _make_parser() -> ArgumentParser:
+    about = "Find what a model's sense of being right hangs on, and detect its errors."
+    parser = ArgumentParser(prog="anchorlens", description=about)
     parser.add_argument("--version", action="version", version=version("anchorlens"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (summary, add_arguments) in _COMMANDS.items():
         command = commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            argument_default=SUPPRESS,
-            formatter_class=RawDescriptionHelpFormatter,
-            allow_abbrev=False,
+            name, help=summary, description=summary, argument_default=SUPPRESS, allow_abbrev=False
         )
         add_arguments(command)
     return parser
 
 
-def _study(parser: ArgumentParser) -> None:
+def _study_arguments(parser: ArgumentParser) -> None:
     _add_study_settings(parser)
-    parser.add_argument(
-        "--dry-run", action="store_true", help="State memory, disk and work, and stop."
-    )
-    parser.add_argument("--quiet", action="store_true", help="Show no progress bars.")
-    parser.epilog = textwrap.fill(f"experiments: {', '.join(EXPERIMENTS)}", subsequent_indent="  ")
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="State memory, disk and work, and stop.")
+    add("--quiet", action="store_true", help="Show no progress bars.")
 
 
-def _preview(parser: ArgumentParser) -> None:
-    parser.add_argument("--rows", type=_positive, help="How many rows to show (default: 5).")
-    parser.add_argument("--answers", action="store_true", help="Load the model and answer them.")
+def _preview_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rows", type=_positive_int, help="How many rows to show (default: 5).")
+    add("--answers", action="store_true", help="Load the model and answer them.")
     _add_study_settings(parser)
 
 
-def _report(parser: ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="Run folders.")
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="FILE",
-        help="Where to write (default: the run's own report, or for several runs report.html).",
-    )
-    parser.add_argument("--depth", action="store_true", help="Relative depth on the x axis.")
+def _report_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path, metavar="DIR", help="Run folders.")
+    default = "the run's own report, or for several runs report.html"
+    add("--out", type=Path, metavar="FILE", help=f"Where to write (default: {default}).")
+    add("--depth", action="store_true", help="Relative depth on the x axis.")
 
 
-def _score(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="A run folder, or a detector's.")
-    asked = parser.add_mutually_exclusive_group(required=True)
-    asked.add_argument("--data", metavar="FILE", help="Questions, with or without responses.")
-    asked.add_argument(
-        "--question", nargs="+", action="extend", metavar="TEXT", help="Questions to answer."
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="A .csv, .tsv, .json, .jsonl or .parquet file."
-    )
-    parser.add_argument("--dataset", help="Whose detector to use (default: the run's first).")
-    parser.add_argument(
-        "--max-error",
-        type=float,
-        metavar="RATE",
-        help="Mark which answers to give so that at most this share of them is wrong, such as 0.1.",
-    )
-    parser.add_argument("--model", help="Where the detector's model is, if it has moved.")
-    _add_settings(parser, ["columns"])
-    _add_settings(parser.add_argument_group("loading the model"), _MACHINE)
+def _score_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="A run folder, or a detector's.")
+    one_of = parser.add_mutually_exclusive_group(required=True).add_argument
+    one_of("--data", metavar="FILE", help="Questions, with or without responses.")
+    one_of("--question", nargs="+", action="extend", metavar="TEXT", help="Questions to answer.")
+    add("--out", type=Path, metavar="FILE", help="A .csv, .tsv, .json, .jsonl or .parquet file.")
+    add("--dataset", help="Whose detector to use (default: the run's first).")
+    rate = "Mark which answers to give so that at most this share of them is wrong, such as 0.1."
+    add("--max-error", type=float, metavar="RATE", help=rate)
+    add("--model", help="Where the detector's model is, if it has moved.")
+    _add_settings(parser, ["columns", *ModelOptions.model_fields])
 
 
-def _analyse(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="A run folder.")
-    parser.add_argument(
-        "--redo", nargs="+", choices=ANALYSES, help="What to compute again (default: all three)."
-    )
+def _analyse_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="A run folder.")
+    add("--redo", nargs="+", choices=ANALYSES, help="What to compute again (default: all three).")
 
 
 _COMMANDS = {
-    "study": ("Ask a model questions, run the experiments and write a report.", _study),
-    "preview": ("Show the prompt and anchors of a few rows, before a long run.", _preview),
-    "report": ("Write one report of several runs, with a panel for each model.", _report),
-    "score": ("Answer questions, and say how far to trust each answer.", _score),
-    "analyse": ("Redo a run's analysis from its stored shards, without the model.", _analyse),
+    "study": ("Ask a model questions, run the experiments and write a report.", _study_arguments),
+    "preview": ("Show the prompt and anchors of a few rows, before a run.", _preview_arguments),
+    "report": ("Write one report of several runs, with a panel for each.", _report_arguments),
+    "score": ("Answer questions, and say how far to trust each answer.", _score_arguments),
+    "analyse": ("Redo a run's analysis from its shards, without the model.", _analyse_arguments),
 }
 
 
 def _add_study_settings(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="A TOML file of settings. Flags override it."
-    )
-    _add_settings(parser, _STUDY)
-    _add_settings(parser.add_argument_group("loading the model"), _MACHINE)
+    text = "A TOML file of settings. Flags override it."
+    parser.add_argument("--config", type=Path, metavar="FILE", help=text)
+    _add_settings(parser, _FIELDS)
 
 
-def _add_settings(parser: Any, names: Iterable[str]) -> None:
-    """One flag for each setting. Values stay text, for pydantic to read as it does a file's."""
+def _add_settings(parser: ArgumentParser, names: Iterable[str]) -> None:
+    """Add a flag for each setting. Its value stays text, which pydantic converts and checks."""
+    loading = parser.add_argument_group("loading the model")
     for name in names:
-        field = Settings.model_fields[name]
-        text = field.description or ""
-        if field.default or field.annotation is int:
-            text = f"{text.removesuffix('.')} (default: {field.default})."
-        how: dict[str, Any] = {"metavar": _METAVARS.get(name)}
+        field = _FIELDS[name]
+        options: dict[str, Any] = {"metavar": _METAVARS.get(name)}
         if field.annotation is bool:
-            how = {"action": BooleanOptionalAction}
-        elif get_origin(field.annotation) is dict:
-            how = {"nargs": "+", "action": _Pairs, "metavar": "KEY=VALUE"}
+            options = {"action": BooleanOptionalAction}
+        elif name in _DICT_SETTINGS:
+            options = {"nargs": "+", "action": "extend", "type": _key_value, "metavar": "KEY=VALUE"}
         elif get_origin(field.annotation) is tuple:
-            how |= {"nargs": "+", "action": "extend"}
-        parser.add_argument(f"--{name.replace('_', '-')}", help=text, default=SUPPRESS, **how)
+            options |= {"nargs": "+", "action": "extend"}
+        text = field.description or ""
+        if name == "skip":
+            text += f" Choose from {', '.join(EXPERIMENTS)}."
+        elif type(field.default) in (str, int, float):
+            text = f"{text.removesuffix('.')} (default: {field.default})."
+        group = loading if name in ModelOptions.model_fields else parser
+        group.add_argument(f"--{name.replace('_', '-')}", help=text, **options)
 
 
-class _Pairs(Action):
-    def __call__(
-        self, parser: ArgumentParser, namespace: Namespace, values: Any, flag: str | None = None
-    ) -> None:
-        if bare := [value for value in values if "=" not in value]:
-            parser.error(f"{flag} takes KEY=VALUE, not {bare[0]!r}")
-        pairs = dict(value.split("=", 1) for value in values)
-        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | pairs)
+def _key_value(text: str) -> list[str]:
+    if "=" not in text:
+        raise ArgumentTypeError(f"takes KEY=VALUE, not {text!r}")
+    return text.split("=", 1)
 
 
-def _positive(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
     return int(text)

@@ -1,4 +1,4 @@
-"""Where `score` and `report` may write. They replace no file but an earlier result of their own."""
+"""Where `score` and `report` may write. Each replaces only its own earlier output."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def real_path(path: str | os.PathLike[str]) -> Path:
 
 
 def check_writable(path: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
-    """Refuse a path that cannot be written, or that holds a file which is not ours to replace.
+    """Refuse a path that cannot be written, or that holds a file of another kind.
 
     Args:
         path: As `real_path` gives it.
@@ -30,7 +30,8 @@ def check_writable(path: Path, kind: str, is_ours: Callable[[Path], bool]) -> No
             # Renaming over a file would succeed even if its owner had made it read-only.
             path.open("ab").close()
         path.exists()  # This raises if the name is too long.
-        TemporaryFile(dir=next(folder for folder in path.parents if folder.exists())).close()
+        nearest_folder = next(folder for folder in path.parents if folder.exists())
+        TemporaryFile(dir=nearest_folder).close()
     except OSError as error:
         raise AnchorlensError(
             f"Cannot write {path}: {error.strerror}. Name another file with --out."

@@ -1,4 +1,12 @@
-"""The processes that `torchrun` or `accelerate launch` started for one study."""
+"""The worker processes that `torchrun` or `accelerate launch` started for one study.
+
+Workers pass their results through the run folder. They need only a barrier, and a broadcast of the
+folder's path.
+
+accelerate's `PartialState` does not fit. It is one state for the whole process, so asking it for
+Gloo (`cpu=True`) would also move a user's own `Accelerator` to the CPU. It keeps the backend and
+the timeout of a process group that already exists, and accelerate broadcasts objects with pickle.
+"""
 
 import atexit
 import os
@@ -13,14 +21,15 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 
-# A process may have to wait out a peer's whole stage, which can take hours.
-PATIENCE = timedelta(days=7)
-LONGEST_PATH = 4096
+# A worker may wait at a barrier while another runs a whole stage, which can take hours.
+_TIMEOUT = timedelta(days=7)
+# PATH_MAX on Linux. Every worker must know the size of a broadcast in advance.
+_MAX_PATH_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class Workers:
-    """This process's place among its peers. Results travel through the run folder."""
+    """This process's rank, the number of workers, and their process group."""
 
     rank: int = 0
     size: int = 1
@@ -28,7 +37,7 @@ class Workers:
 
     @property
     def leads(self) -> bool:
-        """Whether this is the process that holds the lock and writes the final tables."""
+        """Whether this is the main process, which holds the lock and writes the final tables."""
         return self.rank == 0
 
     def share(self, work: Sequence[T]) -> Sequence[T]:
@@ -36,17 +45,17 @@ class Workers:
         return work[self.rank :: self.size]
 
     def wait(self) -> None:
-        """Block until every process has come this far."""
+        """Block until every worker has reached this call."""
         if self.size > 1:
             dist.barrier(self.group)
 
     def agree(self, decide: Callable[[], str]) -> str:
-        """Have the leader decide on a path, and give every process its answer."""
-        answer = decide() if self.leads else ""
+        """Call `decide` in the main process only, and give every worker the path it returns."""
+        path = decide() if self.leads else ""
         if self.size == 1:
-            return answer
-        # Plain bytes, since torch's way of broadcasting objects is pickle.
-        padded = os.fsencode(answer).ljust(LONGEST_PATH, b"\0")
+            return path
+        # Sent as bytes, because torch broadcasts objects with pickle.
+        padded = os.fsencode(path).ljust(_MAX_PATH_BYTES, b"\0")
         message = torch.tensor(list(padded), dtype=torch.uint8)
         dist.broadcast(message, src=0, group=self.group)
         return os.fsdecode(bytes(message.tolist()).rstrip(b"\0"))
@@ -54,19 +63,20 @@ class Workers:
 
 @cache
 def join_workers() -> Workers:
-    """Meet the other processes of a launch, if there are any. Later studies keep them."""
+    """Connect to the other workers, if there are any. Later studies reuse the connection."""
     if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return Workers()
-    # Gloo, whatever the devices, since the processes exchange no activations.
+    # Gloo serves on any device, because the workers exchange no activations.
     if not dist.is_initialized():
-        dist.init_process_group("gloo", timeout=PATIENCE)
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
         atexit.register(dist.destroy_process_group)
-    group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    # The default group may be the user's, with another backend and a short timeout.
+    group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     return Workers(dist.get_rank(), dist.get_world_size(), group)
 
 
 def local_device() -> str | None:
-    """The GPU that the launcher meant for this process, if it started several."""
+    """This worker's GPU, if the launcher started several workers on this machine."""
     if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 and torch.cuda.is_available():
         return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"
     return None

@@ -85,6 +85,11 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def short_digest(value: Any) -> str:
+    """Six hex digits, to tell apart folders whose names would otherwise be the same."""
+    return digest(value)[:6]
+
+
 def slug(name: str) -> str:
     """A name that is safe as one component of a path."""
     return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:_SLUG_LENGTH] or "unnamed"
@@ -93,4 +98,4 @@ def slug(name: str) -> str:
 def folder_name(dataset: str) -> str:
     """A data set's name as a folder. Two names never share one, even where case is ignored."""
     safe = slug(dataset).lower()
-    return safe if safe == dataset else f"{safe}-{digest(dataset)[:6]}"
+    return safe if safe == dataset else f"{safe}-{short_digest(dataset)}"

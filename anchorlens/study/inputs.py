@@ -1,4 +1,4 @@
-"""What a study works on: its questions, its model and its prompt, named or already in memory."""
+"""A study's data, model and prompt. Each may be given by name, or as an object in memory."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +11,6 @@ import pandas as pd
 from anchorlens import qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, input_device, load_model
-from anchorlens.qa.prompts import STYLES, auto_style
 from anchorlens.study.collection import Respondent
 from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
 from anchorlens.study.storage.shards import index_rows
@@ -21,7 +20,14 @@ from anchorlens.tokens.templates import Template
 
 @dataclass(frozen=True)
 class Inputs:
-    """Settings, with the objects that a caller handed over in place of their names."""
+    """A study's settings, and the objects that were passed in place of names.
+
+    Attributes:
+        settings: The settings. They hold a name for each object, so that they can be saved.
+        sources: What `qa.load` reads for each data set, by the data set's name.
+        held_model: The model, if the caller passed one that is already loaded.
+        held_prompt: The prompt, if the caller passed an object.
+    """
 
     settings: Settings
     sources: Mapping[str, Any]
@@ -30,45 +36,43 @@ class Inputs:
 
     @classmethod
     def of(cls, config: str | Path | None, given: Mapping[str, Any]) -> "Inputs":
-        """Sort a call's arguments. One that is None falls back on the file, or the default."""
+        """Inputs from a settings file and a call's arguments. An argument of None is ignored."""
         values = {key: value for key, value in given.items() if value is not None}
         model = prompt = sources = None
-        if isinstance(values.get("model"), Path):
+        if isinstance(values.get("model"), str | Path):
             values["model"] = str(values["model"])
-        if not isinstance(values.get("model", ""), str):
+        elif "model" in values:
             model, values["model"] = values["model"], describe(values["model"]).name
-            _check_placement(model, values)
+            _check_dtype_and_device(model, values)
         if isinstance(values.get("prompt"), qa.Prompt | Template):
             prompt, values["prompt"] = values["prompt"], "custom"
         if "data" in values:
-            sources = _named(values["data"])
+            sources = _name_sources(values["data"])
             values["data"] = [
-                str(s) if isinstance(s, str | Path) else n for n, s in sources.items()
+                str(source) if isinstance(source, str | Path) else name
+                for name, source in sources.items()
             ]
         settings = make_settings(config, **values)
-        return cls(settings, sources or _named(settings.data), model, prompt)
+        return cls(settings, sources or _name_sources(settings.data), model, prompt)
 
     def tables(self) -> dict[str, pd.DataFrame]:
-        """Each data set's sample, indexed by the digests of its rows, with its columns' roles."""
+        """Each data set's sampled rows, indexed by their digests.
+
+        A table's `attrs["columns"]` says which of the source's columns were used for what.
+        """
         options = self.settings.model_dump(include={"columns", "limit", "seed"})
-        loaded = {name: qa.load(source, **options) for name, source in self.sources.items()}
-        tables = {name: index_rows(rows.to_pandas()) for name, rows in loaded.items()}
-        for name, table in tables.items():
-            table.attrs["columns"] = qa.columns_used(loaded[name])
+        tables = {}
+        for name, source in self.sources.items():
+            rows = qa.load(source, **options)
+            tables[name] = index_rows(rows.to_pandas())
+            tables[name].attrs["columns"] = qa.columns_used(rows)
         return tables
 
     def model(self) -> Any:
-        """The held model, or else the named one, loaded now."""
+        """The model that the caller passed. If that was a name, the model is loaded now."""
         if self.held_model is not None:
             return self.held_model
         return open_model(self.settings.model, self.settings)
-
-    def style(self, tokenizer: Any) -> str:
-        """The name of the prompt that was chosen."""
-        arguments = self.settings.template_arguments
-        if self.settings.prompt == "auto":
-            return f"{auto_style(tokenizer, arguments)} (chosen for this model)"
-        return self.settings.prompt if self.settings.prompt in STYLES else "your own"
 
     def respondent(self, model: Any) -> Respondent:
         """The model, or just its tokenizer, with the prompt and judge that the settings ask for."""
@@ -82,7 +86,7 @@ class Inputs:
 
 
 def open_model(name: str, options: ModelOptions) -> Any:
-    """Load a model onto this process's device, or devices."""
+    """Load a model as `options` say. Without a device or device map, each worker uses its GPU."""
     memory = {int(k) if k.isdigit() else k: int(size) for k, size in options.max_memory.items()}
     return load_model(
         locate(name),
@@ -93,20 +97,22 @@ def open_model(name: str, options: ModelOptions) -> Any:
     )
 
 
-def _check_placement(model: Any, values: Mapping[str, Any]) -> None:
-    """A model that the user holds runs as it is, so a setting must not say otherwise."""
+def _check_dtype_and_device(model: Any, values: Mapping[str, Any]) -> None:
+    """Refuse settings that contradict a loaded model, because a study never casts or moves it."""
     actual = {"dtype": describe(model).dtype, "device": str(input_device(model))}
     for name, value in actual.items():
-        if not value.startswith(str(values.get(name, ""))) and values[name] != f"{value}:0":
+        asked = str(values.get(name, ""))
+        # "cuda" matches "cuda:1", and "cpu:0" matches "cpu".
+        if not value.startswith(asked) and asked != f"{value}:0":
             raise AnchorlensError(
-                f"The model that you hold has {name} {value}, not {values[name]}. Leave {name} "
+                f"The model that you hold has {name} {value}, not {asked}. Leave {name} "
                 "out, or call model.to(...) first."
             )
 
 
-def _named(data: Any) -> dict[str, Any]:
-    """One source, several, or a mapping from names to sources, as that mapping."""
-    # A DatasetDict is a mapping too, but of the splits of one source.
+def _name_sources(data: Any) -> dict[str, Any]:
+    """The sources by name, from one source, a list of them, or a dict that already names them."""
+    # A DatasetDict is a dict too, but it holds the splits of one source.
     if type(data) is dict:
         return {str(name): source for name, source in data.items()}
     named: dict[str, Any] = {}

@@ -1,7 +1,7 @@
-"""How a study shows that it has read its data as meant, before it spends hours on them."""
+"""Sanity checks at the start of a study, which show a misread column before hours are spent."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -11,18 +11,21 @@ from anchorlens.qa.annotation import to_rows, usable
 from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.previews import prompt_text
 from anchorlens.qa.printing import printable
+from anchorlens.qa.prompts import STYLES, auto_style
+from anchorlens.study.settings import Settings
 
 if TYPE_CHECKING:
     from anchorlens.study.collection import Respondent
     from anchorlens.study.inputs import Inputs
 
-# Among fewer rows, a model that is seldom right often has none right.
+# Accuracy is checked on at least this many rows. In fewer, a weak model often has none right.
 FEWEST_ROWS = 16
+# These keep a message to about one screen.
 _SHOWN_ROWS, _SHOWN_GOLDS, _SHOWN_CHARACTERS = 5, 5, 200
 
 
 def describe_inputs(
-    request: "Inputs", tables: Mapping[str, pd.DataFrame], respondent: "Respondent"
+    inputs: "Inputs", tables: Mapping[str, pd.DataFrame], respondent: "Respondent"
 ) -> str:
     """For each data set, the columns that are used, and one whole prompt with its gold answer."""
     tokenizer, prompt, parts = tokenizer_of(respondent.model), respondent.prompt, []
@@ -30,7 +33,7 @@ def describe_inputs(
         roles = (f"{role}={','.join(names)}" for role, names in table.attrs["columns"].items())
         lines = [f"{name}: {len(table):,} rows", f"  Columns  {'  '.join(roles)}"]
         for row in to_rows(table[table["excluded"].isna()][:1]):
-            lines.append(f"  Prompt   {request.style(tokenizer)}")
+            lines.append(f"  Prompt   {_prompt_name(inputs.settings, tokenizer)}")
             lines += [f"    | {line}" for line in prompt_text(row, tokenizer, prompt).split("\n")]
             lines.append(f"  Gold     {_golds(row)}")
         parts.append("\n".join(map(printable, lines)))
@@ -38,7 +41,7 @@ def describe_inputs(
 
 
 def check_accuracy(answers: Mapping[str, pd.DataFrame], least: float) -> None:
-    """Stop if in every data set almost none of the first answers is graded right."""
+    """Stop the study if, in every data set, a share below `least` of `answers` is right."""
     lines = []
     for name, table in answers.items():
         asked = table[table["response"].notna()]
@@ -46,7 +49,7 @@ def check_accuracy(answers: Mapping[str, pd.DataFrame], least: float) -> None:
         if len(asked) < FEWEST_ROWS or right >= least * len(asked):
             return
         lines.append(printable(f"{name}: {right} of the first {len(asked)} answers are right."))
-        lines += beside_golds(to_rows(asked))
+        lines += show_wrong_answers(to_rows(asked))
     lines.append(
         "The study has stopped, since a probe needs right answers too. If those gold answers are "
         "not the ones that you meant, name their column with --columns answer=NAME. If the "
@@ -56,8 +59,8 @@ def check_accuracy(answers: Mapping[str, pd.DataFrame], least: float) -> None:
     raise AnchorlensError("\n".join(lines))
 
 
-def beside_golds(rows: Sequence[Row]) -> Iterator[str]:
-    """A few responses that were not graded right, with their questions and gold answers."""
+def show_wrong_answers(rows: Sequence[Row]) -> Iterator[str]:
+    """Lines that show a few wrong responses, each with its question and its gold answers."""
     wrong = [row for row in usable(rows) or rows if not row["correct"] and row["response"]]
     for row in wrong[:_SHOWN_ROWS]:
         cells = {"question": row["question"], "response": row["response"], "gold": _golds(row)}
@@ -68,7 +71,15 @@ def beside_golds(rows: Sequence[Row]) -> Iterator[str]:
     yield ""
 
 
+def _prompt_name(settings: Settings, tokenizer: Any) -> str:
+    if settings.prompt == "auto":
+        return f"{auto_style(tokenizer, settings.template_arguments)} (chosen for this model)"
+    return settings.prompt if settings.prompt in STYLES else "your own"
+
+
 def _golds(row: Row) -> str:
     aliases = row.get("aliases") or []
-    more = f" and {len(aliases) - _SHOWN_GOLDS} more" if aliases[_SHOWN_GOLDS:] else ""
-    return " | ".join(aliases[:_SHOWN_GOLDS]) + more or "(none; the file brings its own grades)"
+    shown = " | ".join(aliases[:_SHOWN_GOLDS])
+    if len(aliases) > _SHOWN_GOLDS:
+        shown += f" and {len(aliases) - _SHOWN_GOLDS} more"
+    return shown or "(none; the file brings its own grades)"

@@ -1,4 +1,4 @@
-"""Scoring new questions with a run's detector, and writing the scores down."""
+"""The parts of `anchorlens score`: score new questions with a saved detector, and write a file."""
 
 import json
 import os
@@ -22,12 +22,17 @@ from anchorlens.study.results import load_study
 from anchorlens.study.settings import ModelOptions, validated
 from anchorlens.study.storage.folder import INFO, is_run_file
 
+# A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
-_SHOWN = ["question", "response", "p_correct", "pathway", "answered", "excluded"]
+_TERMINAL_COLUMNS = ["question", "response", "p_correct", "pathway", "answered", "excluded"]
+# Every file of scores starts with these columns. An existing file is recognised by them, in a
+# first block that is large enough to hold a whole JSON record.
+_FIRST_COLUMNS = ["question", "response", "exact_answer", "p_correct", "pathway"]
+_FIRST_BLOCK_BYTES = 2**20
 
 
 def score_questions(
-    folder: Path,
+    folder: str | Path,
     data: Any = None,
     question: Sequence[str] = (),
     *,
@@ -37,19 +42,36 @@ def score_questions(
     columns: Mapping[str, str] | None = None,
     **loading: Any,
 ) -> tuple[pd.DataFrame, Abstention | None]:
-    """Load a saved detector and its model, and score `data`, or else the given questions.
+    """Load a saved detector and its model, and score questions with them.
 
     Args:
         folder: A run folder, or the folder of a saved `Detector`.
-        data: Anything that `qa.load` takes. Gold answers are not needed.
-        question: Questions, in place of `data`.
-        dataset: Which of a run's detectors to use.
-        max_error: Also mark the answers to give, so that at most this share of them is wrong.
-        model: The model's name or folder, if it is not where the detector was fitted.
-        columns: As for `qa.load`.
-        **loading: How to load the model: `device`, `device_map` and the like.
+        data: The questions, as anything that `qa.load` takes. Gold answers are not needed. Where
+            a row has a response, that is scored. Otherwise the model answers.
+        question: A list of questions, used if `data` is not given.
+        dataset: Which of a run's detectors to use. The default is the first.
+        max_error: Adds the column `answered`. It marks the answers that can be given while at most
+            this share of them is wrong.
+        model: The model's name or folder, if it has moved since the detector was fitted.
+        columns: Which column of `data` holds what, as for `qa.load`.
+        **loading: The settings that load a model, such as `device` and `device_map`.
+
+    Returns:
+        The table that `Detector.score` gives, and the `Abstention` whose threshold decided
+        `answered`. That is None without `max_error`.
+
+    Raises:
+        AnchorlensError: If the folder holds no detector, if the questions cannot be read, or if the
+            model is not the detector's. `dataset` and `max_error` need a whole run folder.
+
+    Example:
+        >>> questions = ["What is the capital of Peru?"]
+        >>> table, abstention = al.study.score_questions("runs/example", question=questions)
+        >>> table["p_correct"].between(0, 1).tolist(), abstention
+        ([True], None)
     """
-    detector, abstention, revision = _open(Path(os.path.expanduser(folder)), dataset, max_error)
+    folder = Path(os.path.expanduser(folder))
+    detector, abstention, revision = _load_detector(folder, dataset, max_error)
     fitted = {"dtype": detector.provenance.dtype, "revision": revision}
     options = validated(ModelOptions, fitted | loading)
     source = pd.DataFrame({"question": question}) if data is None else data
@@ -61,17 +83,47 @@ def score_questions(
 
 
 def format_scores(table: pd.DataFrame, aligned: bool = False, separator: str = ",") -> str:
-    """Scores as CSV that is inert in a spreadsheet, or `aligned` for reading in a terminal."""
+    """Turn a table of scores into text.
+
+    Args:
+        table: Scores, as `score_questions` gives them.
+        aligned: Whether to give the main columns as a table for a terminal, in place of CSV.
+        separator: What separates the cells of the CSV.
+
+    Returns:
+        The text. In CSV, a cell that starts like a formula gets an apostrophe in front, so that a
+        spreadsheet does not run it.
+
+    Example:
+        >>> table = pd.DataFrame({"question": ["=1+1"], "p_correct": [0.25]})
+        >>> al.study.format_scores(table).splitlines()
+        ['question,p_correct', "'=1+1,0.25"]
+    """
     if not aligned:
         # With both characters as the line end, a cell that holds either one is quoted.
-        return table.map(_inert).to_csv(index=False, sep=separator, lineterminator="\r\n")
-    shown = table.filter(_SHOWN).dropna(axis="columns", how="all").map(_printable)
+        return table.map(_csv_cell).to_csv(index=False, sep=separator, lineterminator="\r\n")
+    shown = table.filter(_TERMINAL_COLUMNS).dropna(axis="columns", how="all").map(_terminal_cell)
     return shown.to_string(index=False, max_colwidth=60, float_format="{:.2f}".format) + "\n"
 
 
-def check_destination(path: Path, data: str | None = None) -> None:
-    """Refuse, before any work, a file that `write_scores` could not or should not write."""
-    if path.suffix.lower() not in _WRITERS:
+def check_destination(path: str | Path, data: str | None = None) -> None:
+    """Check that `write_scores` can write a file, before any time is spent on scoring.
+
+    Args:
+        path: The file to write.
+        data: The file or folder of the questions, which must not be overwritten.
+
+    Raises:
+        AnchorlensError: If the path has an unknown suffix, cannot be written, or is part of a run.
+            Also if a file is there that is neither empty nor a file of scores.
+
+    Example:
+        >>> al.study.check_destination("scores.csv")
+        >>> al.study.check_destination("scores.xlsx")
+        Traceback (most recent call last):
+        anchorlens.errors.AnchorlensError: Cannot write scores.xlsx. End its name in .csv, ...
+    """
+    if Path(path).suffix.lower() not in _WRITERS:
         raise AnchorlensError(f"Cannot write {path}. End its name in {', '.join(_WRITERS)}.")
     target = real_path(path)
     exists = os.path.exists(target)
@@ -84,11 +136,25 @@ def check_destination(path: Path, data: str | None = None) -> None:
     check_writable(target, "a file of anchorlens scores", _holds_scores)
 
 
-def write_scores(table: pd.DataFrame, path: Path) -> None:
-    """Write scores in the format that the file's suffix names. Only scores are replaced."""
+def write_scores(table: pd.DataFrame, path: str | Path) -> None:
+    """Write a table of scores to a file. Earlier scores in that file are replaced.
+
+    Args:
+        table: Scores, as `score_questions` gives them.
+        path: A name that ends in `.csv`, `.tsv`, `.json`, `.jsonl` or `.parquet`.
+
+    Raises:
+        AnchorlensError: If `check_destination` refuses the path, or the write fails.
+
+    Example:
+        >>> table = pd.DataFrame({"question": ["Where is Lima?"], "p_correct": [0.25]})
+        >>> al.study.write_scores(table, "scores.parquet")
+        >>> pd.read_parquet("scores.parquet")["p_correct"].tolist()
+        [0.25]
+    """
     check_destination(path)
     with atomic(real_path(path)) as scratch:
-        _WRITERS[path.suffix.lower()](table, scratch)
+        _WRITERS[Path(path).suffix.lower()](table, scratch)
 
 
 _WRITERS: dict[str, Callable[[pd.DataFrame, Path], Any]] = {
@@ -100,7 +166,7 @@ _WRITERS: dict[str, Callable[[pd.DataFrame, Path], Any]] = {
 }
 
 
-def _open(
+def _load_detector(
     folder: Path, dataset: str | None, max_error: float | None
 ) -> tuple[Detector, Abstention | None, str | None]:
     """The detector, its threshold if one is asked for, and the revision of its model."""
@@ -114,22 +180,21 @@ def _open(
 
 
 def _holds_scores(path: Path) -> bool:
-    """Whether a file has the columns that `write_scores` gives every file."""
-    names = ["question", "response", "exact_answer", "p_correct", "pathway"]
+    """Whether a Parquet, JSON, CSV or TSV file has the columns of a table of scores."""
     with path.open("rb") as file:
-        start = file.read(2**20)
-    try:
-        if start.startswith(b"PAR1"):
-            return set(names) <= set(pq.read_schema(path).names)
-    except ValueError:
-        return False
+        start = file.read(_FIRST_BLOCK_BYTES)
+    if start.startswith(b"PAR1"):
+        try:
+            return set(_FIRST_COLUMNS) <= set(pq.read_schema(path).names)
+        except ValueError:
+            return False
     if start.lstrip().startswith((b"[", b"{")):
-        return all(f'"{name}":'.encode() in start for name in names)
-    return start.replace(b"\t", b",").startswith(",".join(names).encode())
+        return all(f'"{name}":'.encode() in start for name in _FIRST_COLUMNS)
+    return start.replace(b"\t", b",").startswith(",".join(_FIRST_COLUMNS).encode())
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+def _csv_cell(cell: Any) -> Any:
+    """A list becomes JSON, and text that starts like a formula gets an apostrophe in front."""
     if isinstance(cell, list | tuple | np.ndarray):
         return json.dumps(cell, ensure_ascii=False, default=lambda array: array.tolist())
     if isinstance(cell, str) and cell.lstrip(" \n\ufeff\xa0").startswith(_FORMULA_STARTS):
@@ -137,7 +202,7 @@ def _inert(cell: Any) -> Any:
     return cell
 
 
-def _printable(cell: Any) -> Any:
+def _terminal_cell(cell: Any) -> Any:
     if isinstance(cell, str):
         return printable(cell)
     return "" if pd.isna(cell) else cell

@@ -1,8 +1,8 @@
-"""What a study says in the terminal when it ends."""
+"""The summary that a study prints when it ends, which is also `str(study)`."""
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anchorlens import pathways
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
@@ -10,11 +10,12 @@ from anchorlens.pathways.reading import Band, Reading
 from anchorlens.pathways.tables import where
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.printing import printable
-from anchorlens.study.opening import beside_golds
+from anchorlens.study.opening import show_wrong_answers
 
 if TYPE_CHECKING:
     from anchorlens.study.results import Study
 
+# The lines of the table that compares the pathways: each measure's label, format and unit.
 _BY_PATHWAY = {
     "share": ("share of rows", ".0f", "%"),
     "knockout": ("ΔP, knockout", "+.0f", ""),
@@ -23,6 +24,7 @@ _BY_PATHWAY = {
     "idk": ("I don't know", ".0f", "%"),
     "verdict": ("judged correct", ".0f", "%"),
 }
+_TABLE_LINE = "{:<19}{:>12}{:>12}"
 
 
 def describe_study(study: "Study") -> str:
@@ -32,47 +34,42 @@ def describe_study(study: "Study") -> str:
 
 
 def describe_failure(study: "Study") -> str:
-    """Why no data set has a probe. Its exclusions are there too, since they may be the cause."""
+    """Why no data set has a probe, with the exclusions and some answers, which may explain it."""
     answers = study.folder / "examples.parquet"
-    shown = beside_golds(to_rows(study.examples))
+    shown = show_wrong_answers(to_rows(study.examples))
     return "\n".join([*_datasets(study), *shown, printable(f"The answers are in {answers}.")])
 
 
 def _datasets(study: "Study") -> Iterator[str]:
+    """A paragraph for each data set: its counts, and then its results or its problem."""
     for name, facts in study.info["datasets"].items():
-        body = [facts["problem"]] if facts["problem"] else _results(study, name, facts["layer"])
-        yield "\n  ".join(map(printable, [*_counts(name, facts), *_graders(study, facts), *body]))
+        right = "" if facts["accuracy"] is None else f", {facts['accuracy']:.0%} answered right"
+        split = f"{facts['train']:,} train, {facts['test']:,} test"
+        lines = [f"{name}: {facts['rows']:,} rows ({split}){right}"]
+        if facts["excluded"]:
+            lines.append(f"Excluded: {_counts(facts['excluded'])}")
+        # With a judge, some rows may still have been graded by the rules.
+        if study.info["settings"].get("judge") and facts.get("graded_by"):
+            lines.append(f"Graded by: {_counts(facts['graded_by'])}")
+        lines += [facts["problem"]] if facts["problem"] else _results(study, name, facts["layer"])
+        yield "\n  ".join(map(printable, lines))
 
 
-def _counts(name: str, facts: dict[str, Any]) -> Iterator[str]:
-    right = "" if facts["accuracy"] is None else f", {facts['accuracy']:.0%} answered right"
-    split = f"{facts['train']:,} train, {facts['test']:,} test"
-    yield f"{name}: {facts['rows']:,} rows ({split}){right}"
-    if facts["excluded"]:
-        yield f"Excluded: {_tally(facts['excluded'])}"
-
-
-def _graders(study: "Study", facts: dict[str, Any]) -> Iterator[str]:
-    """A study with a judge says how many of the grades are really the judge's."""
-    if study.info["settings"].get("judge") and facts.get("graded_by"):
-        yield f"Graded by: {_tally(facts['graded_by'])}"
-
-
-def _tally(counts: dict[str, int]) -> str:
+def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} ({n:,})" for name, n in counts.items())
 
 
 def _results(study: "Study", name: str, layer: int) -> Iterator[str]:
     lines = where(study.summary, dataset=name, position=pathways.DEFAULT_POSITION, layer=layer)
-    at = Reading(lines, layer)
-    auroc = at("probe_auroc", "untouched")
+    at_layer = Reading(lines, layer)
+    auroc = at_layer("probe_auroc", "untouched")
     yield f"Probe at layer {layer}: AUROC {auroc.full('.2f')}"
     if math.isnan(auroc.value):
         yield "The test rows are all right or all wrong, so they cannot be ranked. Use more rows."
     for row in where(study.detectors, dataset=name, method="default").to_dict("records"):
         yield f"Detector: AUROC {Band(row['auroc'], row['low'], row['high']).full('.2f')}"
-    yield f"{'':<19}{Q_ANCHORED:>12}{A_ANCHORED:>12}"
+    yield _TABLE_LINE.format("", Q_ANCHORED, A_ANCHORED)
     for measure, (label, spec, unit) in _BY_PATHWAY.items():
         if measure in set(lines["measure"]):
-            cells = (f"{band:{spec}}{unit * bool(band.n)}" for band in at.pair(measure))
-            yield f"{label:<19}" + "".join(f"{cell:>12}" for cell in cells)
+            cells = (f"{band:{spec}}{unit if band.n else ''}" for band in at_layer.pair(measure))
+            yield _TABLE_LINE.format(label, *cells)

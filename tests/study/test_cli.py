@@ -11,6 +11,8 @@ from transformers import LlamaConfig, T5Config
 
 from anchorlens import load_study
 from anchorlens.cli import main
+from anchorlens.cli.parser import parse_arguments
+from anchorlens.study.settings import EXPERIMENTS
 from tests.study import toy
 
 FORMULAS = ["=1+1 is the capital of Peru?", "@Rome is in what country?", "-Lima, or +Paris?"]
@@ -26,8 +28,35 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "--dry-run" in done.stdout
+    assert all(name in done.stdout for name in EXPERIMENTS)
     assert "pydantic" in imported
     assert not imported & {"torch", "numpy", "pandas", "transformers", "plotly"}
+
+
+def test_lists_and_pairs_may_be_split_over_flags_and_other_settings_stay_absent():
+    flags = "--skip heads idk --skip window --columns question=a=b answer=c --columns context="
+    assert parse_arguments(["study", *flags.split(), "--data", "a,b.csv"]) == (
+        "study",
+        {
+            "skip": ["heads", "idk", "window"],
+            "columns": {"question": "a=b", "answer": "c", "context": ""},
+            "data": ["a,b.csv"],
+        },
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["study", "--columns", "Frage"], "takes KEY=VALUE, not 'Frage'"),
+        (["preview", "--rows", "0"], "at least 1"),
+        (["score", "run"], "--data --question is required"),
+    ],
+)
+def test_a_malformed_flag_exits_with_status_2(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    assert message in capsys.readouterr().err
 
 
 def test_study_ends_with_a_summary_and_the_reports_path(capsys, speaker_folder, questions, copied):
@@ -47,6 +76,7 @@ def test_study_ends_with_a_summary_and_the_reports_path(capsys, speaker_folder, 
         (["study", "--model", "./no/such/model"], "Cannot load the model"),
         (["study", "--config", "missing.toml"], "Cannot read the settings file"),
         (["study", "--limit", "many"], "limit cannot be 'many'"),
+        (["study", "--skip", "hedas"], "skip cannot be"),
         (["study", "--judge-url", "http://127.0.0.1:9"], "Name that with --judge"),
         (["study", "--max-memory", "0=lots"], "max_memory cannot be 'lots'"),
         (["report", "nowhere"], "not a run folder"),

@@ -1,4 +1,6 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import numpy as np
 import pandas as pd
@@ -7,8 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from anchorlens import AnchorlensError
 from anchorlens.files import atomic, folder_name
-from anchorlens.study.storage.cache import DiskArray, StageCache
+from anchorlens.study.storage.cache import StageCache
+from anchorlens.study.storage.disk_array import DiskArray
+from anchorlens.study.storage.folder import locked
 
 VALUES = torch.randn(11, 4, 3, generator=torch.Generator().manual_seed(0))
 
@@ -84,7 +89,7 @@ def test_a_change_to_any_byte_of_a_stages_files_is_noticed(tmp_path):
         lambda text: text.replace('"files"', '"filez"'),
     ],
 )
-def test_a_damaged_ledger_has_its_stage_computed_again(tmp_path, change):
+def test_a_damaged_manifest_has_its_stage_computed_again(tmp_path, change):
     stored(tmp_path, {"x": VALUES})
     (tmp_path / "done.json").write_text(change((tmp_path / "done.json").read_text()))
     assert not StageCache(tmp_path).has("stage", "key")
@@ -94,9 +99,9 @@ def test_a_damaged_ledger_has_its_stage_computed_again(tmp_path, change):
 @pytest.mark.parametrize("part", [slice(0, 16), slice(-16, None)], ids=["header", "values"])
 def test_without_a_checksum_a_broken_header_or_nan_activations_are_noticed(tmp_path, part):
     path = stored(tmp_path, {"x": VALUES}).tensor_files("stage")["x"]
-    ledger = json.loads((tmp_path / "done.json").read_text())
-    del ledger["stage"]["checksum"]
-    (tmp_path / "done.json").write_text(json.dumps(ledger))
+    manifest = json.loads((tmp_path / "done.json").read_text())
+    del manifest["stage"]["checksum"]
+    (tmp_path / "done.json").write_text(json.dumps(manifest))
     assert StageCache(tmp_path).has("stage", "key")
     content = bytearray(path.read_bytes())
     content[part] = b"\xff" * 16
@@ -114,6 +119,47 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_threads_can_write_one_file_at_once(tmp_path):
+    texts, all_written = ["a" * 100, "b" * 10, "c"], Barrier(3, timeout=30)
+
+    def write(text):
+        with atomic(tmp_path / "file") as scratch:
+            scratch.write_text(text)
+            all_written.wait()
+            assert scratch.read_text() == text
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, texts))
+    (path,) = tmp_path.iterdir()
+    assert path.read_text() in texts
+
+
+def test_a_name_of_the_greatest_length_can_be_written(tmp_path):
+    with atomic(path := tmp_path / ("😀" * 63)) as scratch:
+        scratch.write_text("whole")
+    assert path.read_text() == "whole"
+
+
+def test_a_failed_write_names_the_file_and_keeps_its_cause(tmp_path):
+    (tmp_path / "file").touch()
+    failure = pytest.raises(AnchorlensError, match=r"Could not write .*inside")
+    with failure as caught, atomic(tmp_path / "file" / "inside"):
+        pass
+    assert isinstance(caught.value.__cause__, OSError)
+
+
+def test_locking_a_run_deletes_its_scratch_files_and_no_others(tmp_path):
+    """Version 0.1.0 numbered a scratch file with its process id."""
+    with atomic(tmp_path / "detectors" / "toy" / "detector.json") as of_detector:
+        of_detector.touch()
+    left = [of_detector, tmp_path / ".study.json.4711.partial"]
+    mine = [of_detector.with_name(".notes.1.partial"), tmp_path / ".notes.1.partial"]
+    for path in left + mine:
+        path.touch()
+    with locked(tmp_path):
+        assert set(tmp_path.rglob("*.partial")) == set(mine)
 
 
 def test_data_set_names_make_distinct_folders_inside_the_run():

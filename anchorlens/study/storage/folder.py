@@ -1,4 +1,4 @@
-"""The run folder: its `study.json`, its lock, and the rule that a run only ever grows."""
+"""The run folder: the names of its files, its `study.json` and its lock."""
 
 import json
 import math
@@ -23,7 +23,8 @@ TABLES = (
     "summary", "detectors", "scores", "transfer",
 )  # fmt: skip
 PUBLISHED = (REPORT, *(f"{name}.parquet" for name in TABLES))
-_STORED = ("shards", "analysis")
+_WORK_FOLDERS = ("shards", "analysis")
+# The objects in every `study.json`. It gains `datasets` just before the first table is written.
 _SECTIONS = ("identity", "settings", "experiments", "model", "prompt")
 
 
@@ -34,30 +35,20 @@ class OtherRunError(AnchorlensError):
         super().__init__(f"{folder} holds {holds}. It was left untouched. {remedy}.")
 
 
-class DroppedRowsError(OtherRunError):
-    """The folder holds work on rows that this study does not have."""
-
-    def __init__(self, folder: Path, dataset: str) -> None:
-        holds = f"results for rows of {dataset} that this study lacks, or that have changed"
-        remedy = "Keep the same --data and at least the same --limit, or choose another --out"
-        super().__init__(folder, holds, remedy)
-
-
 def read_info(folder: Path) -> dict[str, Any]:
     """The folder's `study.json`, if it is of a format that this release can read."""
     try:
         info = json.loads((folder / INFO).read_bytes())
         newer = info["format"] > FORMAT
-        if not newer:
-            sections = (*_SECTIONS, "datasets") if info["complete"] else _SECTIONS
-            if not all(isinstance(info[name], dict) for name in sections):
-                raise TypeError
+        readable = newer or _has_sections(info)
     except (FileNotFoundError, NotADirectoryError):
         raise AnchorlensError(
             f"{folder} is not a run folder: it has no {INFO}. Make one with `anchorlens study`."
         ) from None
     except (OSError, ValueError, KeyError, TypeError):
-        raise OtherRunError(folder, f"a {INFO} that is damaged or not ours") from None
+        readable = False
+    if not readable:
+        raise OtherRunError(folder, f"a {INFO} that is damaged or not ours")
     if newer:
         holds = f"a run of format {info['format']}, and this anchorlens reads format {FORMAT}"
         raise OtherRunError(folder, holds, "Upgrade anchorlens to use it")
@@ -65,22 +56,26 @@ def read_info(folder: Path) -> dict[str, Any]:
 
 
 def earlier_info(folder: Path) -> dict[str, Any] | None:
-    """The `study.json` of the run in a folder that we mean to write to, or None if it is free."""
+    """The `study.json` in a folder that a study will write to, or None if it holds no run yet.
+
+    Raises:
+        AnchorlensError: If a file of the user's has a name that the study needs.
+    """
     if folder.is_file():
         raise AnchorlensError(f"{folder} is a file. Give --out a folder.")
     info = read_info(folder) if (folder / INFO).exists() else None
-    # A run lists its data sets before it publishes anything, so until then these are not its own.
-    names: tuple[str, ...] = () if "datasets" in (info or {}) else PUBLISHED
-    if info is None:
-        names = (*names, *_STORED, DETECTORS, INFO)
-    if taken := [name for name in names if os.path.lexists(folder / name)]:
+    if info and "datasets" in info:
+        return info
+    # Nothing has been published yet, so a file with one of these names is not the run's.
+    needed = PUBLISHED if info else (*PUBLISHED, *_WORK_FOLDERS, DETECTORS, INFO)
+    if taken := [name for name in needed if os.path.lexists(folder / name)]:
         raise OtherRunError(folder, f"{taken[0]}, which no study wrote")
     return info
 
 
 def is_run_file(path: Path) -> bool:
-    """Whether a path is one that a run folder above it keeps for its own files."""
-    ours = (INFO, *PUBLISHED, *_STORED)
+    """Whether a path is one of the files of a run, or lies in a run's stored work."""
+    ours = (INFO, *PUBLISHED, *_WORK_FOLDERS)
     return any(
         path.relative_to(folder).parts[0] in ours and os.path.exists(folder / INFO)
         for folder in path.parents
@@ -99,12 +94,15 @@ def check_same_run(folder: Path, header: dict[str, Any]) -> None:
         return
     for key, value in header["identity"].items():
         if (was := earlier["identity"].get(key)) != value:
-            raise OtherRunError(folder, f"a run with other settings: {_change(key, was, value)}")
-    # Only a run that was once finished has results to drop.
-    for name, rows in earlier["experiments"].items() if "datasets" in earlier else ():
+            change = _describe_change(key, was, value)
+            raise OtherRunError(folder, f"a run with other settings: {change}")
+    if "datasets" not in earlier:
+        return  # It has published no results that could be dropped.
+    for name, rows in earlier["experiments"].items():
         if name not in header["experiments"]:
             remedy = "Take that out of --skip, or choose another --out"
             raise OtherRunError(folder, f"results of {name}, which this study would drop", remedy)
+        # A sample size of None means all rows.
         if (header["experiments"][name] or math.inf) < (rows or math.inf):
             remedy = "Keep its --sample as large, or choose another --out"
             raise OtherRunError(folder, f"results of {name} on more rows than asked for", remedy)
@@ -112,10 +110,10 @@ def check_same_run(folder: Path, header: dict[str, Any]) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder for writing. The system frees the lock if this process is killed."""
+    """Lock the folder for writing. The system releases the lock if this process is killed."""
     lock = FileLock(file := folder / ".lock")
     with writing(folder):
-        # Taking the lock may empty or delete its file.
+        # Locking may empty or delete the file, so it must not be one of the user's.
         if file.is_file() and file.stat().st_size and not (folder / INFO).exists():
             raise OtherRunError(folder, f"{file.name}, which no study wrote")
         folder.mkdir(parents=True, exist_ok=True)
@@ -127,16 +125,28 @@ def locked(folder: Path) -> Iterator[None]:
                 "To share one study between processes, start them with torchrun."
             ) from None
     try:
-        for path in folder.iterdir():
-            if scratch_target(path) in (INFO, *PUBLISHED):
-                path.unlink()
+        _remove_scratch_files(folder)
         yield
     finally:
         lock.release()
 
 
-def _change(key: str, was: Any, now: Any) -> str:
+def _remove_scratch_files(folder: Path) -> None:
+    """Delete what a process left behind if it was killed while publishing."""
+    tables = [path for path in folder.iterdir() if scratch_target(path) in (INFO, *PUBLISHED)]
+    detectors = filter(scratch_target, folder.glob(f"{DETECTORS}/*/.detector.*"))
+    for path in (*tables, *detectors):
+        path.unlink()
+
+
+def _has_sections(info: dict[str, Any]) -> bool:
+    sections = (*_SECTIONS, "datasets") if info["complete"] else _SECTIONS
+    return all(isinstance(info[name], dict) for name in sections)
+
+
+def _describe_change(key: str, was: Any, now: Any) -> str:
+    """Name the first value that differs, such as `prompt.max_new_tokens`. Long values are cut."""
     if isinstance(was, dict) and isinstance(now, dict):
         inner = next(name for name in {**now, **was} if was.get(name) != now.get(name))
-        return _change(f"{key}.{inner}", was.get(inner), now.get(inner))
+        return _describe_change(f"{key}.{inner}", was.get(inner), now.get(inner))
     return f"{key} was {was!r:.80}, and is now {now!r:.80}"

@@ -1,25 +1,18 @@
-"""Choosing a run folder, making sure that it is this study's, and taking hold of it."""
+"""Opening a run folder for a study: choose it, check that no result would be lost, and lock it."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict
-from importlib.metadata import version
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from platform import python_version
 from typing import Any
 
 import pandas as pd
 
-from anchorlens.detect import Provenance, storage
-from anchorlens.files import digest, slug, write_json
-from anchorlens.models import describe
-from anchorlens.study.collection import Respondent, sample_sizes
+from anchorlens.detect import storage
+from anchorlens.files import short_digest, slug, write_json
 from anchorlens.study.settings import Settings
 from anchorlens.study.storage.folder import (
-    FORMAT,
     INFO,
     OtherRunError,
     check_same_run,
@@ -27,38 +20,30 @@ from anchorlens.study.storage.folder import (
     earlier_info,
     locked,
 )
-from anchorlens.study.storage.input_rows import check_keeps_examples
+from anchorlens.study.storage.header import make_header as make_header
+from anchorlens.study.storage.header import provenance_of as provenance_of
+from anchorlens.study.storage.input_rows import changed_datasets
 from anchorlens.study.storage.shards import Shard, plan_shards, read_plan, write_plan
 
 RUNS = Path("runs")
-LIBRARIES = ("anchorlens", "torch", "transformers", "transformer-lens")
-
-Header = dict[str, Any]
-
-
-def make_header(settings: Settings, respondent: Respondent) -> Header:
-    """The part of `study.json` that is known before any work."""
-    return {
-        "format": FORMAT,
-        "complete": False,
-        # An endpoint's address can hold a password, and run folders get passed around.
-        "settings": settings.model_dump(mode="json", exclude={"judge_url"}),
-        "model": asdict(describe(respondent.model)),
-        "prompt": json.loads(respondent.prompt.to_json()),
-        "versions": {"python": python_version(), **{name: version(name) for name in LIBRARIES}},
-        "experiments": sample_sizes(settings),
-        "identity": _identity(settings, respondent),
-    }
 
 
 @contextmanager
-def claim(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]) -> Iterator[Path]:
-    """Lock the study's folder and plan its shards. A folder that is refused is left untouched."""
-    folder = settings.out or _choose(settings, header, tables)
-    _plan(folder, settings, header, tables)
+def claim(
+    settings: Settings, header: dict[str, Any], tables: Mapping[str, pd.DataFrame]
+) -> Iterator[Path]:
+    """Lock the study's folder, write its header and its plan of shards, and yield its path.
+
+    Raises:
+        AnchorlensError: If the folder is in use, or holds anything that the study would overwrite
+            or mix with its own results. The folder is then left untouched.
+    """
+    folder = settings.out or _default_folder(settings, header, tables)
+    # Check before locking, because the lock makes a file in the folder. Then check again, because
+    # another process may have written to it in between.
+    _checked_plan(folder, settings, header, tables)
     with locked(folder):
-        # Again, since another process may have written between the first look and the lock.
-        shards = _plan(folder, settings, header, tables)
+        shards = _checked_plan(folder, settings, header, tables)
         if "datasets" not in (earlier_info(folder) or {}):
             write_json(folder / INFO, header)
         if shards != read_plan(folder):
@@ -66,68 +51,53 @@ def claim(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]
         yield folder
 
 
-def provenance_of(header: Header) -> Provenance:
-    """The model that a run's detectors belong to, without that model being loaded."""
-    name, model = header["model"]["name"], header["identity"]["model"]
-    return Provenance(name, model["dtype"], model["weights"], header["identity"]["tokenizer"])
-
-
 def run_stem(settings: Settings, datasets: Iterable[str]) -> str:
-    """How the name of a study's own folder begins."""
+    """The start of the name of a study's default folder."""
     return f"{slug(Path(settings.model).name)}-{slug('-'.join(datasets))}"
 
 
-def _identity(settings: Settings, respondent: Respondent) -> dict[str, Any]:
-    """What every stored result depends on. Not the model's name: its folder may have moved."""
-    info, provenance = (
-        describe(respondent.model),
-        Provenance.of(respondent.model, respondent.prompt),
-    )
-    return {
-        "model": {"dtype": info.dtype, "class": info.kind, "weights": provenance.weights},
-        "prompt": json.loads(respondent.prompt.to_json()),
-        "tokenizer": provenance.tokens,
-        "context": info.n_ctx,
-        "seed": settings.seed,
-        "judge": settings.judge,
-    }
-
-
-def _choose(settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]) -> Path:
-    name = f"{run_stem(settings, tables)}-{digest(header['identity'])[:6]}"
+def _default_folder(
+    settings: Settings, header: dict[str, Any], tables: Mapping[str, pd.DataFrame]
+) -> Path:
+    """The first of `runs/<name>`, `runs/<name>-2` and so on that does not hold another run."""
+    name = f"{run_stem(settings, tables)}-{short_digest(header['identity'])}"
     for number in count(1):
         folder = RUNS / (name if number == 1 else f"{name}-{number}")
-        try:
-            _plan(folder, settings, header, tables)
-        except OtherRunError:
-            continue
-        break
+        with suppress(OtherRunError):
+            _checked_plan(folder, settings, header, tables)
+            break
     return folder
 
 
-def _plan(
-    folder: Path, settings: Settings, header: Header, tables: Mapping[str, pd.DataFrame]
+def _checked_plan(
+    folder: Path, settings: Settings, header: dict[str, Any], tables: Mapping[str, pd.DataFrame]
 ) -> list[Shard]:
+    """The study's shards, if it can run in this folder. Otherwise raises `OtherRunError`."""
     check_same_run(folder, header)
-    finished = (earlier_info(folder) or {}).get("datasets", {})
-    if finished and not _has_planned_rows(folder, tables):
-        check_keeps_examples(folder, tables)
-    if "detectors" in settings.experiments:
-        _check_no_detectors(folder, [n for n in tables if not finished.get(n, {}).get("detector")])
-    return plan_shards(folder, tables, settings.shard_rows)
+    published = (earlier_info(folder) or {}).get("datasets", {})
+    old_plan = read_plan(folder)
+    plan = plan_shards(old_plan, tables, settings.shard_rows)
+    kept = set(plan)
+    dropped = [shard for shard in old_plan if shard not in kept]
+
+    # A shard may be dropped only if no work was done on it. The shards of a finished run may have
+    # been deleted, so its rows are looked up in its `examples` table too.
+    changed = changed_datasets(folder, tables) if published and (dropped or not old_plan) else []
+    changed += [shard.dataset for shard in dropped if shard.store(folder).seconds]
+    if changed:
+        holds = f"results for rows of {changed[0]} that this study lacks, or that have changed"
+        remedy = "Keep the same --data and at least the same --limit, or choose another --out"
+        raise OtherRunError(folder, holds, remedy)
+
+    for dataset in tables:
+        if "detectors" in settings.experiments and not published.get(dataset, {}).get("detector"):
+            _check_no_detector(folder, dataset)
+    return plan
 
 
-def _has_planned_rows(folder: Path, tables: Mapping[str, pd.DataFrame]) -> bool:
-    """Whether the folder has a plan, and the study has all its rows. Then none can have changed."""
-    planned = {(shard.dataset, row) for shard in read_plan(folder) for row in shard.rows}
-    given = {(name, row) for name, table in tables.items() for row in table.index}
-    return bool(planned) and planned <= given
-
-
-def _check_no_detectors(folder: Path, datasets: Iterable[str]) -> None:
-    """Refuse to save a data set's first detector over one that the user put in its place."""
-    for dataset in datasets:
-        place = detector_folder(folder, dataset)
-        if any(os.path.lexists(place / name) for name in (storage.SETTINGS, storage.WEIGHTS)):
-            holds = f"a detector in {place.relative_to(folder)} that this run did not write"
-            raise OtherRunError(folder, holds, "Move it, or choose another --out")
+def _check_no_detector(folder: Path, dataset: str) -> None:
+    """Refuse to save a data set's first detector over one that the user has put there."""
+    place = detector_folder(folder, dataset)
+    if any(os.path.lexists(place / name) for name in (storage.SETTINGS, storage.WEIGHTS)):
+        holds = f"a detector in {place.relative_to(folder)} that this run did not write"
+        raise OtherRunError(folder, holds, "Move it, or choose another --out")

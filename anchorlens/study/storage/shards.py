@@ -1,7 +1,7 @@
-"""Cutting the rows of a study into shards, so that earlier work is kept as rows are added.
+"""Dividing the rows of a study into shards, so that earlier work is kept when rows are added.
 
-A shard is named after the content of its rows. A changed question therefore never meets a stale
-result, and a file may move or grow without costing the work already done on it.
+A shard is named by a digest of its rows. An edited question therefore never gets a stale result,
+and the data file can move or grow without any work being lost.
 """
 
 import json
@@ -14,28 +14,27 @@ from pydantic import TypeAdapter
 
 from anchorlens.files import digest, write_json
 from anchorlens.study.storage.cache import StageCache
-from anchorlens.study.storage.folder import DroppedRowsError
 
-PLAN = Path("shards", "plan.json")
-# A shard's keys and values stay in memory between its passes, so long rows make short shards.
+_PLAN = Path("shards", "plan.json")
+# The most text in one shard. Its KV cache stays in memory between passes, and this bounds its size.
 SHARD_CHARACTERS = 32_000
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Rows of one data set that go through the model together, each named by its digest."""
+    """Rows of one data set that go through the model together. `rows` holds their digests."""
 
     dataset: str
     rows: tuple[str, ...]
 
     @property
     def name(self) -> str:
-        """The name of its folder."""
+        """The name of the shard's folder."""
         return digest(self.dataset, self.rows)
 
     def store(self, folder: Path) -> StageCache:
-        """Its results in a run folder."""
-        return StageCache(folder / PLAN.parent / self.name)
+        """The shard's stored results in the run folder `folder`."""
+        return StageCache(folder / _PLAN.parent / self.name)
 
 
 def index_rows(rows: pd.DataFrame) -> pd.DataFrame:
@@ -44,51 +43,41 @@ def index_rows(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.set_axis([digest(record) for record in records])
 
 
-def plan_shards(folder: Path, tables: Mapping[str, pd.DataFrame], size: int) -> list[Shard]:
-    """The folder's shards, followed within each data set by new ones for the rows that they lack.
-
-    Raises:
-        DroppedRowsError: If work was done on rows that `tables` does not hold.
-    """
-    wanted = {name: set(table.index) for name, table in tables.items()}
-    kept = [shard for shard in read_plan(folder) if _is_wanted(folder, shard, wanted)]
+def plan_shards(
+    old_plan: Sequence[Shard], tables: Mapping[str, pd.DataFrame], max_rows: int
+) -> list[Shard]:
+    """For each data set, the old shards whose rows it still has, then new shards for the rest."""
     plan = []
     for name, table in tables.items():
-        old = [shard for shard in kept if shard.dataset == name]
-        fresh = table.drop([row for shard in old for row in shard.rows])
-        plan += [*old, *(Shard(name, rows) for rows in _cut(fresh, size))]
+        given = set(table.index)
+        kept = [s for s in old_plan if s.dataset == name and given.issuperset(s.rows)]
+        rest = table.drop([row for shard in kept for row in shard.rows])
+        plan += [*kept, *(Shard(name, rows) for rows in _divide(rest, max_rows))]
     return plan
 
 
 def read_plan(folder: Path) -> list[Shard]:
     """The shards of a run folder, in the order of its examples.
 
-    A damaged plan counts as none. The same rows are then cut into the same shards again.
+    A damaged plan counts as empty. The same rows are then divided into the same shards again.
     """
     try:
-        return TypeAdapter(list[Shard]).validate_json((folder / PLAN).read_bytes())
+        return TypeAdapter(list[Shard]).validate_json((folder / _PLAN).read_bytes())
     except (OSError, ValueError):
         return []
 
 
 def write_plan(folder: Path, shards: Sequence[Shard]) -> None:
-    """Record the shards, for the other processes and for later runs."""
-    write_json(folder / PLAN, [asdict(shard) for shard in shards])
+    """Record the shards, for the other workers and for later runs."""
+    write_json(folder / _PLAN, [asdict(shard) for shard in shards])
 
 
-def _is_wanted(folder: Path, shard: Shard, wanted: Mapping[str, set[str]]) -> bool:
-    if wanted.get(shard.dataset, set()).issuperset(shard.rows):
-        return True
-    if shard.store(folder).seconds:
-        raise DroppedRowsError(folder, shard.dataset)
-    return False
-
-
-def _cut(table: pd.DataFrame, size: int) -> Iterator[tuple[str, ...]]:
+def _divide(table: pd.DataFrame, max_rows: int) -> Iterator[tuple[str, ...]]:
+    """The rows' digests in order, in groups of at most `max_rows` and `SHARD_CHARACTERS`."""
     rows: list[str] = []
     characters = 0
     for row, length in text_lengths(table).items():
-        if rows and (len(rows) == size or characters + length > SHARD_CHARACTERS):
+        if rows and (len(rows) == max_rows or characters + length > SHARD_CHARACTERS):
             yield tuple(rows)
             rows, characters = [], 0
         rows.append(str(row))

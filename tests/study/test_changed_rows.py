@@ -88,6 +88,7 @@ def test_the_same_rows_in_another_order_and_with_more_are_accepted(speaker, arch
     assert len(study.examples) == 41 + 24
 
 
+@pytest.mark.slow
 def test_the_released_run_refuses_new_golds_and_accepts_its_own_rows(tmp_path):
     model = al.load_model(FIXTURES / "format-1" / "model")
     out = shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run")

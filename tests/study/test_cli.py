@@ -103,20 +103,27 @@ def test_preview_shows_the_prompt_and_anchors(capsys, speaker_folder, questions)
     assert "graded" in run(capsys, "preview", "--answers", *flags)[1]
 
 
+@pytest.mark.parametrize(
+    ("layers", "parameters", "weights", "gpu"),
+    [
+        (2, "3.81B", "7.6 GB", "6GB"),
+        pytest.param(80, "70.55B", "141.1 GB", "80GB", marks=pytest.mark.slow),
+    ],
+)
 def test_a_dry_run_needs_only_a_config_and_refuses_what_cannot_fit(
-    capsys, questions, tmp_path, monkeypatch
+    capsys, questions, tmp_path, monkeypatch, layers, parameters, weights, gpu
 ):
-    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": layers}
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
     LlamaConfig(vocab_size=128256, **shape, **heads).save_pretrained(tmp_path)
     flags = ["study", "--dry-run", "--model", tmp_path, "--data", questions, "--dtype", "bfloat16"]
     flags += ["--out", tmp_path / "run", "--device-map", "auto", "--max-memory"]
-    status, out, _ = run(capsys, *flags, "0=80GB", "1=80GB")
+    status, out, _ = run(capsys, *flags, f"0={gpu}", f"1={gpu}")
     assert status == 0
-    assert "70.55B parameters" in out
-    assert "141.1 GB of weights" in out
-    assert "weights do not fit" in run(capsys, *flags, "0=80GB")[2]
-    monkeypatch.setattr("anchorlens.study.budget._free", lambda path: 10**9)
+    assert f"{parameters} parameters" in out
+    assert f"{weights} of weights" in out
+    assert "weights do not fit" in run(capsys, *flags, f"0={gpu}")[2]
+    monkeypatch.setattr("anchorlens.study.budget._free", lambda path: 10**9 * layers // 80)
     assert "do not fit on the disk" in run(capsys, *flags, "0=200GB")[2]
     assert not (tmp_path / "run").exists()
 

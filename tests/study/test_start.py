@@ -89,9 +89,13 @@ def with_passages(count):
     return rows.assign(passage=[f"Passage {n // 2} is about Rome." for n in range(count)], notes="")
 
 
-def test_a_study_shows_its_columns_and_one_whole_prompt(capsys, speaker, tmp_path):
+ALL_BUT_DETECTORS = [name for name in toy.BARE["skip"] if name != "detectors"]
+
+
+@pytest.mark.parametrize("skip", [ALL_BUT_DETECTORS, pytest.param([], marks=pytest.mark.slow)])
+def test_a_study_shows_its_columns_and_one_whole_prompt(capsys, speaker, tmp_path, skip):
     rows = with_passages(40).to_dict("records")
-    study = al.run_study(speaker, rows, out=tmp_path, **toy.SETTINGS)
+    study = al.run_study(speaker, rows, out=tmp_path, skip=skip, **toy.SETTINGS)
     shown = capsys.readouterr().err
     for part in ("answer=gold", "context=passage", "unused=notes", "Gold     Lima"):
         assert part in shown

@@ -29,7 +29,9 @@ def parse_arguments(argv: Sequence[str] | None) -> tuple[str, dict[str, Any]]:
     if unknown:
         # A shell pattern can expand to file names with control characters in them.
         parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}")
-    arguments = {k: dict(v) if k in _DICT_SETTINGS else v for k, v in vars(parsed).items()}
+    arguments = vars(parsed)
+    for name in _DICT_SETTINGS & arguments.keys():
+        arguments[name] = dict(arguments[name])
     if "prompt" in arguments:
         # Most templates need a line break, which is awkward to type in a shell.
         arguments["prompt"] = arguments["prompt"].replace(r"\n", "\n")
@@ -82,7 +84,7 @@ def _score_arguments(parser: ArgumentParser) -> None:
     rate = "Mark which answers to give so that at most this share of them is wrong, such as 0.1."
     add("--max-error", type=float, metavar="RATE", help=rate)
     add("--model", help="Where the detector's model is, if it has moved.")
-    _add_settings(parser, ["columns", *ModelOptions.model_fields])
+    _add_settings(parser, ["columns"])
 
 
 def _analyse_arguments(parser: ArgumentParser) -> None:
@@ -103,13 +105,16 @@ _COMMANDS = {
 def _add_study_settings(parser: ArgumentParser) -> None:
     text = "A TOML file of settings. Flags override it."
     parser.add_argument("--config", type=Path, metavar="FILE", help=text)
-    _add_settings(parser, _FIELDS)
+    _add_settings(parser, [name for name in _FIELDS if name not in ModelOptions.model_fields])
 
 
 def _add_settings(parser: ArgumentParser, names: Iterable[str]) -> None:
-    """Add a flag for each setting. Its value stays text, which pydantic converts and checks."""
+    """Add a flag for each of these settings, and for each setting that loads the model.
+
+    A flag's value stays text. pydantic converts and checks it, as it does a value from a file.
+    """
     loading = parser.add_argument_group("loading the model")
-    for name in names:
+    for name in (*names, *ModelOptions.model_fields):
         field = _FIELDS[name]
         options: dict[str, Any] = {"metavar": _METAVARS.get(name)}
         if field.annotation is bool:

@@ -16,9 +16,9 @@ import pandas as pd
 from PIL import Image
 
 from anchorlens import plots
-from anchorlens.drawing.style import dataset_colours
 from anchorlens.files import slug, write_json
-from anchorlens.plots.figures import DEFAULT_POSITION
+from anchorlens.pathways import DEFAULT_POSITION
+from anchorlens.plots.catalog import dataset_colours
 from anchorlens.study import load_study
 from anchorlens.study.report.runs import Runs
 
@@ -71,7 +71,7 @@ def keep(run: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "study.json", {key: study.info[key] for key in KEPT_INFO})
     for source in SOURCES:
-        table = Runs.of(study).table(source)
+        table = Runs(study).table(source)
         if "position" in table:
             table = table[table["position"].fillna(DEFAULT_POSITION) == DEFAULT_POSITION]
         table.round(4).to_parquet(folder / f"{source}.parquet", index=False, compression="zstd")

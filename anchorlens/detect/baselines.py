@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
 from anchorlens import stats
-from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.probing import ProbeData
 from anchorlens.probes.folds import assign_folds
 from anchorlens.probes.stored import one_layer
 
@@ -37,24 +37,24 @@ def token_scores(table: pd.DataFrame) -> dict[str, Float[np.ndarray, " example"]
     }
 
 
-def answer_length(data: Probed) -> MethodScores:
+def answer_length(data: ProbeData) -> MethodScores:
     """The response's length alone."""
     return MethodScores(data.answer_length)
 
 
-def question_only(data: Probed) -> MethodScores:
+def question_only(data: ProbeData) -> MethodScores:
     """`probe` at the prompt's last token, before any answer."""
     activations = data.arrays["question_only"]
     fit = data.fit(activations, data.correct)
     return MethodScores(fit.predict(activations)[:, fit.best_layer].numpy(), fit.best_layer)
 
 
-def probe(data: Probed) -> MethodScores:
+def probe(data: ProbeData) -> MethodScores:
     """The standardised, regularised probe at the layer that cross-validation prefers."""
     return MethodScores(data.p_correct[0][:, data.probe.best_layer], data.probe.best_layer)
 
 
-def plain_probe(data: Probed) -> MethodScores:
+def plain_probe(data: ProbeData) -> MethodScores:
     """The published recipe: scikit-learn's default logistic regression on unscaled activations."""
     activations, train, labels = data.runs[0], data.train, data.correct[data.train]
     fold = assign_folds(labels, data.examples["group"][train], seed=data.seed)

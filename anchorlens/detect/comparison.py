@@ -18,11 +18,11 @@ from anchorlens.detect.risk import calibration_error
 from anchorlens.detect.scorer import Scorer
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import split_by_subject
-from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.probing import ProbeData
 
 SEEDS: tuple[int, ...] = (0, 1, 2)
 # The methods that are fitted on train, apart from `default`.
-TRAINED: dict[str, Callable[[Probed], MethodScores]] = {
+TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "answer_length": baselines.answer_length,
     "question_only": baselines.question_only,
     "plain_probe": baselines.plain_probe,
@@ -164,7 +164,7 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
     return pd.DataFrame(results, columns=columns)
 
 
-def _fit_methods(data: Probed) -> tuple[dict[str, MethodScores], Scorer]:
+def _fit_methods(data: ProbeData) -> tuple[dict[str, MethodScores], Scorer]:
     scorer = Scorer.fit(data)
     fits = {name: method(data) for name, method in TRAINED.items()}
     return fits | {"default": MethodScores(scorer.p_correct(data.examples, data.arrays))}, scorer

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION
-from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.probing import ProbeData
 from anchorlens.pathways.tables import check_examples
 from anchorlens.probes import Stored
 
@@ -55,14 +55,14 @@ class Evidence:
         """A mask of the test rows, which nothing is fitted on."""
         return (self.table["split"] != "train").to_numpy()
 
-    def blind(self, seed: int = 0) -> Probed:
+    def blind(self, seed: int = 0) -> ProbeData:
         """Returns the data for a fit, such as `Scorer.fit`, with the test rows' labels hidden.
 
         `seed` assigns the train rows to cross-validation folds.
         """
         train_labels = self.table["correct"].to_numpy(bool) & ~self.test
         table = self.table[_FIT_COLUMNS].assign(correct=train_labels)
-        return Probed(table, self.arrays, DEFAULT_POSITION, seed)
+        return ProbeData(table, self.arrays, DEFAULT_POSITION, seed)
 
 
 def require_same_rows(table: pd.DataFrame, arrays: Mapping[str, Stored]) -> None:

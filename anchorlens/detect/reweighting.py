@@ -27,7 +27,7 @@ from anchorlens.detect.comparison import SEEDS
 from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.mixture import gate
 from anchorlens.errors import AnchorlensError
-from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.probing import ProbeData
 from anchorlens.pathways.positions import position
 from anchorlens.probes.stored import one_layer
 
@@ -49,7 +49,7 @@ READ_ROWS = 128
 class Reweighted(nn.Module):
     """One seed's trainable parameters: α, and a probe on standardised activations."""
 
-    def __init__(self, data: Probed) -> None:
+    def __init__(self, data: ProbeData) -> None:
         super().__init__()
         layer, probes = data.probe.best_layer, data.probe.probes
         self.data, self.layer = data, layer
@@ -148,7 +148,7 @@ def train(model: Any, batch: al.Batch, probes: Sequence[Reweighted], steps: int)
         optimiser.step()
 
 
-def minibatches(data: Probed, steps: int) -> Int[Tensor, "step row"]:
+def minibatches(data: ProbeData, steps: int) -> Int[Tensor, "step row"]:
     """The train rows of each step."""
     rng, rows = np.random.default_rng(data.seed), np.flatnonzero(data.train)
     size = min(MINIBATCH_ROWS, len(rows))

@@ -22,7 +22,7 @@ from anchorlens.arguments import instance
 from anchorlens.detect.evidence import require_same_rows
 from anchorlens.detect.features import KNOCKED_OUT, VIEWS, SignedSum, confidence_features, get_array
 from anchorlens.pathways import DEFAULT_POSITION, flipped, probes_at
-from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.probing import ProbeData
 from anchorlens.probes import Stored, apply_probes, fit_probes
 
 # The probes' L2 strength, as a multiple of their width. Averaging over layers removes enough noise
@@ -68,14 +68,14 @@ class Scorer:
     layer: int
 
     @classmethod
-    def fit(cls, data: Probed) -> "Scorer":
+    def fit(cls, data: ProbeData) -> "Scorer":
         """Returns a scorer fitted on the train rows of `data`, which is from `Evidence.blind`.
 
         Raises:
             AnchorlensError: If activations are missing, or train has too few right or wrong
                 answers.
         """
-        instance(data, "data", Probed, "Pass evidence.blind().")
+        instance(data, "data", ProbeData, "Pass evidence.blind().")
         averages = [_average_probe(data, signs) for signs in VIEWS]
         view_weights, view_biases, view_logits = zip(*averages, strict=True)
         inputs = torch.column_stack([*view_logits, confidence_features(data.examples[data.train])])
@@ -136,7 +136,7 @@ class Scorer:
 
 
 def _average_probe(
-    data: Probed, signs: Mapping[str, int]
+    data: ProbeData, signs: Mapping[str, int]
 ) -> tuple[Float[Tensor, "layer d_model"], Float[Tensor, ""], Float[Tensor, " row"]]:
     """One view's probes averaged over layers: weight, bias, and the train rows' held-out logits."""
     view = SignedSum(data.arrays, signs)

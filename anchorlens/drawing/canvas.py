@@ -19,6 +19,7 @@ from anchorlens.drawing.style import RULE, TEMPLATE, plain
 Spec = dict[str, Any]
 
 CELLS = {"showgrid": False, "showline": False, "ticks": ""}  # the axes of a heat map
+MOST_COLUMNS = 4  # More panels in a row would each be too narrow to read on a laptop.
 _AXIS_ROOM, _TITLE_LINE, _LEGEND_LINE = 62, 18, 21  # pixels
 
 
@@ -38,7 +39,7 @@ def compose(
     title: str,
     x: Spec,
     y: Spec,
-    columns: int = 4,
+    columns: int = MOST_COLUMNS,
     height: int = 250,
     shared: bool = True,
     **layout: Any,
@@ -72,7 +73,13 @@ def compose(
 
 
 def to_figure(spec: Spec) -> go.Figure:
-    """An ordinary Plotly figure, in the project's style."""
+    """Returns an ordinary Plotly figure in the project's style, from the `spec` of one.
+
+    Example:
+        >>> figure = al.plots.to_figure({"data": [{"y": [1, 3, 2]}], "layout": {}})
+        >>> figure.layout.template.layout.plot_bgcolor
+        'white'
+    """
     return go.Figure(spec["data"], {**spec["layout"], "template": TEMPLATE})
 
 
@@ -164,6 +171,6 @@ def _guide(ends: Spec, index: int) -> Spec:
     line: Spec = {"type": "line", "layer": "below", "line": {"color": RULE, "width": 1}}
     for side in "xy":
         whole = f"{side}0" not in ends
-        line |= {f"{side}ref": side + _suffix(index) + " domain" * whole}
+        line |= {f"{side}ref": side + _suffix(index) + (" domain" if whole else "")}
         line |= {f"{side}0": 0, f"{side}1": 1}
     return line | ends

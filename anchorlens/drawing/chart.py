@@ -1,49 +1,37 @@
-"""What every figure of a study has in common: its words, its rows and its panels."""
+"""A figure that is defined once and drawn from a table: its words, its rows and its panels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from math import ceil
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import pandas as pd
 
-from anchorlens.drawing.canvas import Spec
-from anchorlens.drawing.style import dataset_colours
+from anchorlens.drawing.canvas import MOST_COLUMNS, Spec
 
-_MOST_COLUMNS = 4
-_PROBE = ["model", "dataset", "position"]
+#: The columns that together name one set of probes, which has one chosen layer.
+PROBE_COLUMNS = ["model", "dataset", "position"]
 
 
 @dataclass(frozen=True)
-class View:
+class ChartOptions:
     """Choices that hold for a set of figures.
 
     Attributes:
         colours: The colour of each data set, in the order of the legend.
         depth: Put relative depth on the x axis instead of the layer.
-        chosen: The layer that was chosen inside train, by model, data set and position.
+        marked_layers: The layer to draw with a larger dot, by the values of `PROBE_COLUMNS`.
     """
 
     colours: Mapping[str, str]
     depth: bool = False
-    chosen: Mapping[tuple[str, ...], int] = field(default_factory=dict)
+    marked_layers: Mapping[tuple[str, ...], int] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, table: pd.DataFrame, depth: bool, colours: Mapping[str, str] | None) -> "View":
-        """The view of a whole table, so that a data set keeps its colour when shown alone."""
-        usual = dataset_colours(table["dataset"].unique() if "dataset" in table else ())
-        colours = {**usual, **(colours or {})}
-        if "measure" not in table:
-            return cls(colours, depth)
-        rows = table[table["measure"] == "chosen_layer"]
-        probes = rows.filter(items=_PROBE).itertuples(index=False, name=None)
-        return cls(colours, depth, dict(zip(probes, rows["layer"], strict=True)))
-
-    def chosen_layer(self, rows: pd.DataFrame) -> int | None:
-        """The chosen layer of the probe that one line's rows come from."""
-        return self.chosen.get(tuple(rows[name].iat[0] for name in _PROBE if name in rows))
+    def marked_layer(self, rows: pd.DataFrame) -> int | None:
+        """The layer to mark on the line that these rows make."""
+        return self.marked_layers.get(tuple(rows[c].iat[0] for c in PROBE_COLUMNS if c in rows))
 
 
 @dataclass(frozen=True)
@@ -53,6 +41,7 @@ class Chart(ABC):
     Attributes:
         title: What it shows.
         caption: How to read it.
+        section: The heading that it stands under in a report.
         source: The table of a study that it is drawn from.
         keys: The columns of that table that name a point.
         value: The column that holds the point's value.
@@ -60,6 +49,7 @@ class Chart(ABC):
 
     title: str
     caption: str
+    section: str
     source: ClassVar[str] = "summary"
     keys: ClassVar[tuple[str, ...]] = ("dataset", "measure", "series", "layer", "x")
     value: ClassVar[str] = "value"
@@ -72,19 +62,18 @@ class Chart(ABC):
     def _select(self, table: pd.DataFrame) -> pd.DataFrame: ...
 
     @abstractmethod
-    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+    def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
         """The figure of the selected rows."""
 
 
-class Facets(NamedTuple):
-    """Rows divided among panels: the lines of each panel's title with its rows, and the grid."""
+def facet(
+    rows: pd.DataFrame, kinds: Mapping[str, Mapping[str, str]]
+) -> tuple[list[tuple[list[str], pd.DataFrame]], int]:
+    """Divide rows among panels, one for each model and kind.
 
-    cells: list[tuple[list[str], pd.DataFrame]]
-    columns: int
-
-
-def facet(rows: pd.DataFrame, kinds: Mapping[str, Mapping[str, str]]) -> Facets:
-    """A panel for each model and kind. `kinds` maps a column to the title of each of its values."""
+    `kinds` maps a column to the title of each of its values. Returns each panel's title lines with
+    its rows, and the number of panels in a row of the grid.
+    """
     rows = rows if "model" in rows else rows.assign(model="")
     found = dict(iter(rows.groupby(["model", *kinds], sort=False)))
     models = list(dict.fromkeys(key[0] for key in found))
@@ -94,7 +83,7 @@ def facet(rows: pd.DataFrame, kinds: Mapping[str, Mapping[str, str]]) -> Facets:
         keys.sort(key=lambda key: sorts.index(key[1:]))
     cells = [(_title(key, kinds, sorts, len(models)), found[key]) for key in keys if key in found]
     across = max(len(models), len(sorts))
-    return Facets(cells, ceil(across / ceil(across / _MOST_COLUMNS)))
+    return cells, ceil(across / ceil(across / MOST_COLUMNS))
 
 
 def _title(

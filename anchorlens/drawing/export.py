@@ -16,7 +16,16 @@ _FIGURE = "Pass a Plotly figure, such as curve.plot() or study.figure(name)."
 
 
 def to_frame(figure: go.Figure) -> pd.DataFrame:
-    """The rows that a figure was drawn from, with NaN where it has a gap."""
+    """Returns the rows that a `figure` was drawn from, with NaN where it has a gap.
+
+    Raises:
+        AnchorlensError: If anchorlens did not draw the figure.
+
+    Example:
+        >>> curve = al.sweep(model, batch, al.Knockout("subject"), al.LogProb("answer"))
+        >>> al.plots.to_frame(curve.plot()).columns.tolist()
+        ['layer', 'value', 'low', 'high', 'n']
+    """
     meta = instance(figure, "figure", BaseFigure, _FIGURE).layout.meta
     if not isinstance(meta, dict) or "table" not in meta:
         raise AnchorlensError("This figure holds no table: it was not drawn by anchorlens.")
@@ -40,6 +49,17 @@ def save(
         width: In pixels. The default suits the number of panels.
         height: In pixels. The default is the figure's own.
         scale: The pixels of a PNG for each of those pixels.
+
+    Returns:
+        The path of the file.
+
+    Raises:
+        AnchorlensError: For another suffix, for a size that is not in pixels, and without Kaleido.
+
+    Example:
+        >>> curve = al.sweep(model, batch, al.Knockout("subject"), al.LogProb("answer"))
+        >>> al.plots.save(curve.plot(), "knockout.svg").exists()
+        True
     """
     instance(figure, "figure", BaseFigure, _FIGURE)
     path = Path(path).expanduser()

@@ -8,9 +8,10 @@ import pandas as pd
 
 from anchorlens.drawing import marks
 from anchorlens.drawing.canvas import CELLS, Panel, Spec, axis, compose, whole_ticks
-from anchorlens.drawing.chart import Chart, Facets, View, facet
-from anchorlens.drawing.style import PATHWAYS, RULE, Stroke, plain
+from anchorlens.drawing.chart import Chart, ChartOptions, facet
+from anchorlens.drawing.style import RULE, Stroke, plain
 
+MARKED_SIZE = 9  # pixels
 _NAMES = ("model", "dataset", "position", "measure", "series")
 
 
@@ -36,7 +37,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Lines(Chart):
+class LineChart(Chart):
     """One line with a band for each data set and series: colour for one, dash for the other.
 
     Attributes:
@@ -51,7 +52,7 @@ class Lines(Chart):
 
     measures: Mapping[str, str]
     y: Scale
-    series: Mapping[str, Stroke] = field(default_factory=lambda: PATHWAYS)
+    series: Mapping[str, Stroke]
     x: Scale | None = None
     diagonal: bool = False
     marker: float = 3.5
@@ -60,49 +61,51 @@ class Lines(Chart):
         rows = table[table["measure"].isin(list(self.measures))]
         return rows[rows["series"].isin(list(self.series))]
 
-    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
-        facets, several = self._facets(rows, view), rows["dataset"].nunique() > 1
+    def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
+        datasets = {"dataset": {name: name for name in options.colours}} if self._by_dataset else {}
+        cells, columns = facet(rows, {"measure": self.measures, **datasets})
+        several = rows["dataset"].nunique() > 1
         panels = [
-            Panel(title, [*self._traces(part, view, several)], self._guide())
-            for title, part in facets.cells
+            Panel(title, [*self._traces(part, options, several)], self._guide())
+            for title, part in cells
         ]
-        x = self.x.axis() if self.x else layer_axis(rows, view)
+        x = self.x.axis() if self.x else layer_axis(rows, options)
         y = self.y.axis() | (_log_range(rows) if self.y.settings.get("type") == "log" else {})
-        return compose(panels, rows, title=self.title, x=x, y=y, columns=facets.columns)
+        return compose(panels, rows, title=self.title, x=x, y=y, columns=columns)
 
     @property
     def _by_dataset(self) -> bool:
         return any(stroke.ink for stroke in self.series.values())
-
-    def _facets(self, rows: pd.DataFrame, view: View) -> Facets:
-        datasets = {"dataset": {name: name for name in view.colours}} if self._by_dataset else {}
-        return facet(rows, {"measure": self.measures, **datasets})
 
     def _guide(self) -> Spec | None:
         if self.diagonal:
             return {"x0": 0, "y0": 0, "x1": 1, "y1": 1}
         return None if self.y.guide is None else {"y0": self.y.guide, "y1": self.y.guide}
 
-    def _traces(self, panel: pd.DataFrame, view: View, columns: bool) -> Iterator[Spec]:
+    def _traces(self, panel: pd.DataFrame, options: ChartOptions, columns: bool) -> Iterator[Spec]:
         """With `columns`, the legend has a column for each data set."""
         for (dataset, series), rows in panel.groupby(["dataset", "series"], sort=False):
             stroke = self.series[series]
             full = " · ".join(plain(part) for part in (dataset, stroke.label) if part)
             name = plain(stroke.label) if stroke.ink else full
             group = {"legendgroup": plain(dataset) if columns and not stroke.ink else name}
-            place = len(view.colours) if stroke.ink else list(view.colours).index(dataset)
+            place = len(options.colours) if stroke.ink else list(options.colours).index(dataset)
             rank = place * len(self.series) + list(self.series).index(series)
-            *bands, main = self._marks(rows, stroke, stroke.ink or view.colours[dataset], view)
+            *bands, main = self._marks(
+                rows, stroke, stroke.ink or options.colours[dataset], options
+            )
             yield from (band | group | {"legendrank": rank} for band in bands)
             labels = {"name": name, "legendrank": rank} | self._hover(rows, full)
             yield main | group | labels | origin(rows)
 
-    def _marks(self, rows: pd.DataFrame, stroke: Stroke, colour: str, view: View) -> list[Spec]:
-        x = rows["x"] if self.x else layer_values(rows, view)
+    def _marks(
+        self, rows: pd.DataFrame, stroke: Stroke, colour: str, options: ChartOptions
+    ) -> list[Spec]:
+        x = rows["x"] if self.x else layer_values(rows, options)
         line = marks.line(x, rows["value"], colour, stroke, self.marker)
         if self.x is None:
-            chosen = rows["layer"].to_numpy() == view.chosen_layer(rows)
-            line["marker"]["size"] = np.where(chosen, 9, self.marker).tolist()
+            marked = rows["layer"].to_numpy() == options.marked_layer(rows)
+            line["marker"]["size"] = np.where(marked, MARKED_SIZE, self.marker).tolist()
         band = marks.band(x, rows, RULE if stroke.ink else colour)
         return [band, line] if band["x"] else [line]
 
@@ -113,11 +116,11 @@ class Lines(Chart):
 
 
 @dataclass(frozen=True)
-class Histogram(Lines):
+class Histogram(LineChart):
     """The series as stacked bars, so that their outline is the distribution of all rows."""
 
-    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
-        spec = super().draw(rows, view)
+    def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
+        spec = super().draw(rows, options)
         spec["layout"] |= {"barmode": "stack", "bargap": 0.15}
         spec["layout"]["legend"]["traceorder"] = "grouped"  # stacking would reverse it
         return spec
@@ -126,45 +129,50 @@ class Histogram(Lines):
     def _by_dataset(self) -> bool:
         return True
 
-    def _marks(self, rows: pd.DataFrame, stroke: Stroke, colour: str, view: View) -> list[Spec]:
+    def _marks(
+        self, rows: pd.DataFrame, stroke: Stroke, colour: str, options: ChartOptions
+    ) -> list[Spec]:
         return [marks.bars(rows["x"], rows["value"], colour, stroke)]
 
 
 @dataclass(frozen=True)
-class Heads(Chart):
-    """The measure `heads` as a heat map of layers by heads, for each model and data set."""
+class HeadMap(Chart):
+    """A measure whose `x` is a head, as a heat map of layers by heads for each data set."""
+
+    measure: str
+    unit: str
 
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
-        return table[table["measure"] == "heads"]
+        return table[table["measure"] == self.measure]
 
-    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
-        facets = facet(rows, {"dataset": {name: name for name in view.colours}})
+    def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
+        cells, columns = facet(rows, {"dataset": {name: name for name in options.colours}})
         return compose(
-            [Panel(title, [self._cells(part, view)]) for title, part in facets.cells],
+            [Panel(title, [self._cells(part, options)]) for title, part in cells],
             rows,
             title=self.title,
-            x=layer_axis(rows, view) | CELLS,
+            x=layer_axis(rows, options) | CELLS,
             y=axis("Head", **whole_ticks(rows["x"]), **CELLS),
-            columns=facets.columns,
+            columns=columns,
             shared=False,
-            coloraxis=marks.diverging("ΔP (points)"),
+            coloraxis=marks.diverging(self.unit),
         )
 
-    def _cells(self, rows: pd.DataFrame, view: View) -> Spec:
+    def _cells(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
         hover = marks.hover(rows, "layer %{customdata[3]}, head %{y}", "z", ".2f", "layer")
-        return marks.heatmap(layer_values(rows, view), rows["x"], rows, hover) | origin(rows)
+        return marks.heatmap(layer_values(rows, options), rows["x"], rows, hover) | origin(rows)
 
 
-def layer_axis(rows: pd.DataFrame, view: View) -> Spec:
+def layer_axis(rows: pd.DataFrame, options: ChartOptions) -> Spec:
     """The horizontal axis of a figure by layer."""
-    if view.depth:
+    if options.depth:
         return axis("Relative depth", tickvals=[0, 0.25, 0.5, 0.75, 1])
     return axis("Layer", **whole_ticks(rows["layer"]))
 
 
-def layer_values(rows: pd.DataFrame, view: View) -> pd.Series:
+def layer_values(rows: pd.DataFrame, options: ChartOptions) -> pd.Series:
     """The layers of one model, or their depth from 0 (first) to 1 (last)."""
-    if not view.depth:
+    if not options.depth:
         return rows["layer"]
     last = rows["n_layers"].max() - 1 if "n_layers" in rows else rows["layer"].max()
     return rows["layer"] / max(last, 1)

@@ -13,7 +13,7 @@ from anchorlens.drawing.style import DIVERGING, Stroke, translucent
 def hover(rows: pd.DataFrame, heading: str, value: str, digits: str, *more: str) -> Spec:
     """The label of each point. Columns named in `more` follow as `%{customdata[3]}` and so on."""
     interval = f"95%: %{{customdata[0]:{digits}}} to %{{customdata[1]:{digits}}}, "
-    interval *= bool(rows["low"].notna().any())
+    interval = interval if rows["low"].notna().any() else ""
     return {
         "customdata": values(np.column_stack([rows[c] for c in ("low", "high", "n", *more)])),
         "hovertemplate": f"{heading}<br><b>%{{{value}:{digits}}}</b> "

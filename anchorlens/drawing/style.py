@@ -1,9 +1,7 @@
 """The look that all figures share: colours, dashes, type and the escaping of users' text."""
 
 import html
-from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import cycle
 
 from plotly.colors import hex_to_rgb
 
@@ -13,7 +11,7 @@ INK, GREY, RULE, GRID = "#22282f", "#7b8591", "#aeb6bf", "#edf0f3"
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
 DIVERGING = [[0, "#1d5c99"], [0.25, "#85b8da"], [0.5, "#f7f7f7"], [0.75, "#f0a67d"], [1, "#b03a12"]]
 SEQUENTIAL = [[0, "#f4f8fb"], [1, "#5aa7d6"]]
-_USUAL_COLOURS = dict(zip(("popqa", "triviaqa", "hotpotqa", "nq"), PALETTE, strict=False))
+DASHES, DOTS, DASH_DOT, LONG_DASHES = "6px,4px", "2px,3px", "8px,3px,2px,3px", "12px,4px"
 
 _AXIS = {
     "automargin": True,
@@ -61,26 +59,9 @@ class Stroke:
     ink: str | None = None
 
 
-PATHWAYS = {
-    "Q-Anchored": Stroke("Q-Anchored"),
-    "A-Anchored": Stroke("A-Anchored", "6px,4px", "circle-open"),
-}
-
-
 def plain(text: object) -> str:
     """Text that Plotly shows as typed, and reads neither as tags, TeX nor a `%{template}`."""
     return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%", "&#37;")
-
-
-def dataset_colours(names: Iterable[str]) -> dict[str, str]:
-    """A colour for each data set, whatever their order. The paper's four always keep theirs."""
-    colours: dict[str, str] = {}
-    for name in sorted(set(names)):
-        usual = _USUAL_COLOURS.get(name.lower().split("_")[0], "")
-        colours[name] = "" if usual in colours.values() else usual
-    free = cycle([colour for colour in PALETTE if colour not in colours.values()])
-    colours = {name: colour or next(free) for name, colour in colours.items()}
-    return dict(sorted(colours.items(), key=lambda item: PALETTE.index(item[1])))
 
 
 def translucent(colour: str, opacity: float) -> str:

@@ -7,59 +7,7 @@
 4. `summarize` turns the tables into curves with bands, and `findings` the curves into sentences.
 """
 
-from anchorlens.pathways.analysis import CHECKS, Analysis, analyse
-from anchorlens.pathways.claims import Finding, findings
-from anchorlens.pathways.experiments import (
-    answer_only,
-    head_sweep,
-    knockout,
-    random_knockout,
-    random_tokens,
-    saliency,
-    token_patching,
-    window_sweep,
-)
-from anchorlens.pathways.measures import delta_p, flipped, question_dependence
-from anchorlens.pathways.positions import (
-    DEFAULT_POSITION,
-    POSITIONS,
-    probes_at,
-    read_knockout,
-    read_untouched,
-)
-from anchorlens.pathways.split import choose_donors, split_by_subject
-from anchorlens.pathways.stages import EXPERIMENTS, run_experiment, select_rows
-from anchorlens.pathways.summary import summarize
-from anchorlens.pathways.tables import TABLES, merge_tables
+import lazy_loader
 
-__all__ = [
-    "CHECKS",
-    "DEFAULT_POSITION",
-    "EXPERIMENTS",
-    "POSITIONS",
-    "TABLES",
-    "Analysis",
-    "Finding",
-    "analyse",
-    "answer_only",
-    "choose_donors",
-    "delta_p",
-    "findings",
-    "flipped",
-    "head_sweep",
-    "knockout",
-    "merge_tables",
-    "probes_at",
-    "question_dependence",
-    "random_knockout",
-    "random_tokens",
-    "read_knockout",
-    "read_untouched",
-    "run_experiment",
-    "saliency",
-    "select_rows",
-    "split_by_subject",
-    "summarize",
-    "token_patching",
-    "window_sweep",
-]
+# Names load on first use, so that the command line can list the experiments without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -16,7 +16,23 @@ def verdict(p_correct: ArrayLike) -> Bool[np.ndarray, "*shape"]:
 
 
 def flipped(before: ArrayLike, after: ArrayLike) -> Bool[np.ndarray, "*shape"]:
-    """Whether the verdict changed. Under knockout, this is what makes an example Q-Anchored."""
+    """Find where the verdict changed. Under knockout, that makes an example Q-Anchored.
+
+    Args:
+        before: P(correct) on the untouched model.
+        after: P(correct) under an intervention.
+
+    Returns:
+        Whether the two lie on different sides of one half.
+
+    Raises:
+        AnchorlensError: If they are not probabilities, have different axes, or differ in which
+            values are NaN.
+
+    Example:
+        >>> al.pathways.flipped([0.9, 0.9, 0.2], [0.6, 0.4, 0.7]).tolist()
+        [False, True, True]
+    """
     before, after = _paired(before, after)
     if (np.isnan(before) != np.isnan(after)).any():
         raise AnchorlensError(
@@ -27,14 +43,29 @@ def flipped(before: ArrayLike, after: ArrayLike) -> Bool[np.ndarray, "*shape"]:
 
 
 def delta_p(before: ArrayLike, after: ArrayLike) -> Float[np.ndarray, "*shape"]:
-    """The change, in points, of the probability of the verdict that the probe gave before."""
+    """Compute ΔP, which is negative where an intervention weakens the probe's verdict.
+
+    Args:
+        before: P(correct) on the untouched model.
+        after: P(correct) under an intervention.
+
+    Returns:
+        The change, in points, of the probability of the verdict that the probe gave before.
+
+    Raises:
+        AnchorlensError: If they are not probabilities, or have different axes.
+
+    Example:
+        >>> al.pathways.delta_p([0.75, 0.25], [0.5, 0.5]).tolist()
+        [-25.0, -25.0]
+    """
     before, after = _paired(before, after)
     return np.where(verdict(before), 100, -100) * (after - before)
 
 
 def _paired(
     before: ArrayLike, after: ArrayLike
-) -> tuple[Float[np.ndarray, "*#shape"], Float[np.ndarray, "*#shape"]]:
+) -> tuple[Float[np.ndarray, "..."], Float[np.ndarray, "..."]]:
     one, other = as_probabilities(before, "before"), as_probabilities(after, "after")
     # Broadcasting [example] against [example, 1] would pair every row with every other.
     fit = all(a == b or 1 in (a, b) for a, b in zip(one.shape, other.shape, strict=False))
@@ -47,11 +78,11 @@ def _paired(
 
 
 def question_dependence(
-    before: Float[np.ndarray, "example layer"],
-    after: Float[np.ndarray, "example layer"],
-    correct: Bool[np.ndarray, " example"],
-    train: Bool[np.ndarray, " example"],
-) -> Float[np.ndarray, "example layer"]:
+    before: ArrayLike,
+    after: ArrayLike,
+    correct: ArrayLike,
+    train: ArrayLike,
+) -> Float[np.ndarray, "example *layer"]:
     """The share of a probe's margin that knockout takes away, with the common shift removed.
 
     A margin is the distance of a logit from the midpoint between the mean logits of right and of
@@ -59,20 +90,26 @@ def question_dependence(
     cancels, and a margin on either side can be lost. Above one half counts as Q-Anchored.
 
     Args:
-        before: The probe's logits on the untouched model; out of fold on `train` rows.
+        before: The probe's logits `[example, layer]` on the untouched model. Those of `train` rows
+            are out of fold.
         after: The same probe's logits under knockout.
         correct: Whether each answer is right. Only `train` rows are read.
         train: The rows that fix the midpoints.
 
     Returns:
         From 0 (the whole margin is kept) to 1 (it is gone or reversed).
+
+    Example:
+        >>> before, after = np.array([[2.0], [-2.0]]), np.array([[-9.0], [-11.0]])
+        >>> al.pathways.question_dependence(before, after, [True, False], [True, True]).tolist()
+        [[0.5], [0.5]]
     """
     require_same_order(correct=correct, train=train)
-    train = as_booleans(train, "train")
-    right = as_booleans(as_array(correct, "correct")[train], "correct")
+    fitted = as_booleans(train, "train")
+    right = as_booleans(as_array(correct, "correct")[fitted], "correct")
 
-    def margin(logits: np.ndarray) -> np.ndarray:
-        return logits - (logits[train][right].mean(0) + logits[train][~right].mean(0)) / 2
+    def margin(logits: Float[np.ndarray, "example *layer"]) -> Float[np.ndarray, "example *layer"]:
+        return logits - (logits[fitted][right].mean(0) + logits[fitted][~right].mean(0)) / 2
 
     had, has = margin(as_numbers(before, "before")), margin(as_numbers(after, "after"))
     kept = np.divide(has, had, out=np.ones_like(had), where=had != 0)

@@ -1,15 +1,14 @@
-"""The nine places where a probe may read, and the two passes that collect them all."""
+"""The nine places where a probe may read: three sites at each of three tokens."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens import Activations, Anchor, Batch, Probes, read
+from anchorlens import Activations, Anchor, Probes
 from anchorlens.errors import AnchorlensError
-from anchorlens.pathways.experiments import knockout
 
+EXACT_QUESTION = Anchor("exact_question")
 TOKENS = {
     "answer": Anchor("exact_answer").last,
     "before": Anchor("exact_answer").before.last,
@@ -23,28 +22,27 @@ POSITIONS = {
 DEFAULT_POSITION = "mlp_out/answer"
 
 
-def read_untouched(
-    model: Any, batch: Batch, positions: Iterable[str] = POSITIONS
-) -> dict[str, Float[Tensor, "example layer d_model"]]:
-    """Activations at each position, and as `question_only` at the prompt's end, in one pass."""
-    readouts = {name: position(name) for name in names(positions, "positions")}
-    # A thought lies between the prompt and the answer, and would give the answer away.
-    prompt = Anchor("prompt") if "prompt" in batch.anchors else Anchor("answer").before
-    return read(model, batch, {**readouts, "question_only": Activations("mlp_out", prompt.last)})
-
-
-def read_knockout(
-    model: Any, batch: Batch, positions: Iterable[str] = POSITIONS
-) -> dict[str, Float[Tensor, "example layer d_model"]]:
-    """Activations under `knockout`, named `knockout/<position>`, in one pass."""
-    readouts = {f"knockout/{name}": position(name) for name in names(positions, "positions")}
-    return knockout(model, batch, readouts)
-
-
 def probes_at(
     name: str, weight: Float[Tensor, "layer d_model"], bias: Float[Tensor, " layer"]
 ) -> Probes:
-    """Probes with stored weights that read at the named position."""
+    """Make probes that read at a named position from stored weights.
+
+    Args:
+        name: One of `POSITIONS`.
+        weight: Each layer's direction.
+        bias: Each layer's intercept.
+
+    Returns:
+        The probes, which are a readout.
+
+    Raises:
+        AnchorlensError: If there is no such position.
+
+    Example:
+        >>> probes = al.pathways.probes_at("attn_out/final", torch.zeros(12, 768), torch.zeros(12))
+        >>> al.read(model, batch, probes).unique()
+        tensor([0.5000])
+    """
     return Probes(weight, bias, position(name).site, position(name).anchor)
 
 

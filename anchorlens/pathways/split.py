@@ -16,11 +16,12 @@ from scipy.cluster.hierarchy import DisjointSet
 from anchorlens.arguments import instance, integer, number
 from anchorlens.errors import AnchorlensError
 
+# A row looks at this many possible donors, so that the time does not grow with the pool.
 DONOR_CANDIDATES = 64
 # Subjects and questions may join this many passages, or a quarter of all if that is more.
 MOST_PASSAGES = 20
 
-Key = tuple[int, str]
+LinkKey = tuple[int, str]
 
 
 def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5) -> pd.DataFrame:
@@ -34,8 +35,21 @@ def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5
     Common subjects such as "the city" can chain most passages of a large set together, which would
     leave one side almost empty. Rows with a passage are then linked by that alone.
 
+    Args:
+        table: Rows with at least a `question`.
+        seed: Chooses the split.
+        test_share: The expected share of groups that go to test.
+
     Returns:
         The columns `group` and `split`, with the index of `table`.
+
+    Raises:
+        AnchorlensError: If `test_share` is not between 0 and 1.
+
+    Example:
+        >>> rows = pd.DataFrame({"question": ["Capital?", "Currency?"], "subject": "Peru"})
+        >>> al.pathways.split_by_subject(rows)["group"].tolist()
+        ['peru', 'peru']
     """
     instance(table, "table", pd.DataFrame, "Give the rows as a DataFrame.")
     seed = integer(seed, "seed")
@@ -51,20 +65,33 @@ def split_by_subject(table: pd.DataFrame, seed: int = 0, test_share: float = 0.5
 
 
 def choose_donors(rows: pd.DataFrame, pool: pd.DataFrame, seed: int = 0) -> pd.DataFrame:
-    """For each of `rows`, the row of `pool` that lends its question's words in token patching.
+    """Choose the questions whose words are swapped in by token patching.
 
-    A donor has another subject, and other relation words where the pool offers them. Both tables
-    need `id`, `question` and `group`.
+    A donor has another subject, and other relation words where the pool offers them.
+
+    Args:
+        rows: The rows to patch, with `id`, `question` and `group`.
+        pool: The rows to choose from, with the same columns.
+        seed: Chooses among the donors that suit equally well.
+
+    Returns:
+        A row of `pool` for each of `rows`.
+
+    Example:
+        >>> rows = pd.DataFrame({"id": ["a", "b"], "question": ["Peru?", "Chad?"], "group": [1, 2]})
+        >>> al.pathways.choose_donors(rows, rows)["id"].tolist()
+        ['b', 'a']
     """
-    tickets = hash_uniform(pool["id"], f"donor {seed}")
-    pool = pool.iloc[np.argsort(tickets)]
-    starts = np.searchsorted(np.sort(tickets), hash_uniform(rows["id"], f"recipient {seed}"))
+    # The pool is put in a random order, and each row looks at a stretch of it from a random start.
+    places = hash_uniform(pool["id"], f"donor {seed}")
+    pool = pool.iloc[np.argsort(places)]
+    starts = np.searchsorted(np.sort(places), hash_uniform(rows["id"], f"recipient {seed}"))
     offered = _records(pool)
     chosen = []
     for row, start in zip(_records(rows), starts, strict=True):
         nearby = (start + np.arange(min(len(pool), DONOR_CANDIDATES))) % len(pool)
-        fitness = [_unlike(row, offered[index]) for index in nearby]
-        chosen.append(nearby[fitness.index(max(fitness))])
+        suitability = [_suitability(row, offered[index]) for index in nearby]
+        chosen.append(nearby[suitability.index(max(suitability))])
     return pool.iloc[chosen]
 
 
@@ -79,7 +106,7 @@ def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
     return table.filter(items=[*names, "context"]).to_dict("records")
 
 
-def _keys(row: dict[str, Any]) -> list[Key]:
+def _keys(row: dict[str, Any]) -> list[LinkKey]:
     """What links a row to others, ranked by how well each names a group. Passages rank below 0."""
     passage = _plain(row.get("context"))
     digest = hashlib.blake2b(passage.encode(), digest_size=8).hexdigest()
@@ -88,7 +115,7 @@ def _keys(row: dict[str, Any]) -> list[Key]:
     return [*((i, text) for i, text in enumerate(named, -1) if text), (2, _plain(row["question"]))]
 
 
-def _groups(keys: list[list[Key]]) -> list[str]:
+def _groups(keys: list[list[LinkKey]]) -> list[str]:
     """Each row's group, which is named by the best key of all the rows that are linked to it."""
     linked = DisjointSet(key for row in keys for key in row)
     for first, *others in keys:
@@ -98,7 +125,7 @@ def _groups(keys: list[list[Key]]) -> list[str]:
     return [names[linked[row[0]]] for row in keys]
 
 
-def _unlike(row: dict[str, Any], donor: dict[str, Any]) -> tuple[bool, bool, bool]:
+def _suitability(row: dict[str, Any], donor: dict[str, Any]) -> tuple[bool, bool, bool]:
     relation = _words(donor, "relation_spans")
     return (
         donor["group"] != row["group"],

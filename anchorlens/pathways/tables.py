@@ -32,7 +32,20 @@ TABLES = {
 
 
 def merge_tables(parts: Iterable[Mapping[str, pd.DataFrame]]) -> Tables:
-    """Join the tables of several stages or shards. Each of `TABLES` is there, empty or not."""
+    """Join the tables of several stages or shards.
+
+    Args:
+        parts: Dicts of tables by name, as `analyse` and `run_experiment` give them.
+
+    Returns:
+        Each of `TABLES` with its own columns, whether or not any part has lines for it.
+
+    Example:
+        >>> skipped = pd.DataFrame({"id": ["a"], "dataset": "toy", "reason": "too long"})
+        >>> tables = al.pathways.merge_tables([{"skipped": skipped}, {"skipped": skipped}])
+        >>> len(tables["skipped"]), len(tables["effects"])
+        (2, 0)
+    """
     parts = list(parts)
     if not all(isinstance(part, Mapping) for part in parts):
         raise AnchorlensError("merge_tables takes a list of dicts, such as [analysis.tables, ...].")

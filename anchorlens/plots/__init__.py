@@ -1,9 +1,6 @@
-"""Plotly figures from tables. Each is an ordinary figure that also gives back its data."""
+"""The figures of sweeps and studies. Each is an ordinary Plotly figure that keeps its data."""
 
-from anchorlens.drawing.canvas import to_figure
-from anchorlens.drawing.export import save, to_frame
-from anchorlens.plots.catalog import CHARTS
-from anchorlens.plots.figures import figure
-from anchorlens.sweeps.curves import plot_curve
+import lazy_loader
 
-__all__ = ["CHARTS", "figure", "plot_curve", "save", "to_figure", "to_frame"]
+# Names load on first use, so that drawing a sweep does not import the study's experiments.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

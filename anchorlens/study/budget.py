@@ -15,24 +15,31 @@ from anchorlens.models.checkpoints import choose_dtype, empty_module
 from anchorlens.models.hub import Checkpoint
 from anchorlens.models.placement import Placement
 from anchorlens.models.sizes import count_parameters, quantisation, weight_bytes
+from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.study.collection import positions, sample_sizes
 from anchorlens.study.settings import Settings, locate
 from anchorlens.study.storage.locking import RUNS, run_stem
 from anchorlens.study.storage.shards import SHARD_CHARACTERS, text_lengths
 from anchorlens.study.workers import local_device
 
+# The usual figure for English under a BPE vocabulary.
 CHARACTERS_PER_TOKEN = 4
 # The template's tokens after the question, and a short answer.
 TOKENS_AFTER_QUESTION = 12
 # Python, torch, the span finder and the probe solver's chunk.
 RUNTIME_BYTES = 1.5e9
-# Passes over a row's own tokens, for the experiments that take every row or every test row.
-PASSES = {"idk": 0.5, "random_knockout": 0.5, "answer_only": 0.2, "detectors": 0.5, "p_true": 1}
+# Forward passes for each row: answering, the knockout, and the detectors' two that can be skipped.
+PASSES, DETECTOR_PASSES = 2, {"detectors": 0.5, "p_true": 1}
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Estimates for one process of a study, and what this machine has. Sizes are in bytes."""
+    """Estimates for one process of a study, and what this machine has. Sizes are in bytes.
+
+    Example:
+        >>> print(al.dry_run("gpt2", "atlas", limit=100))
+        Model   gpt2: 0.12B parameters in ...
+    """
 
     model: str
     parameters: int
@@ -108,8 +115,9 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
         memory_at_hand=memory,
         disk=max(0, len(lengths) * row_values * dtype.itemsize - _stored(settings, tables)),
         disk_at_hand=_free(settings.out or RUNS),
-        tokens=tokens * (2 + sum(PASSES.get(name, 0) for name in settings.experiments))
-        + tokens / len(lengths) * len(tables) * _swept_rows(settings, text),
+        tokens=tokens
+        / len(lengths)
+        * sum(_passes(settings, len(t), text) for t in tables.values()),
         quantised=bool(quantisation(module.config)),
     )
 
@@ -121,13 +129,14 @@ def _cached_values(text: Any) -> int:
     return 2 * text.num_hidden_layers * getattr(text, "num_key_value_heads", heads) * width
 
 
-def _swept_rows(settings: Settings, text: Any) -> float:
-    """What the sampled experiments cost in one data set, as a number of whole passes of a row."""
-    # A sweep runs from each edited layer to the probe's, which is usually near the middle.
-    sweep = text.num_hidden_layers / 8
-    cost = {"token_patching": 4, "saliency": 2, "window": sweep}
-    cost["heads"] = sweep * text.num_attention_heads
-    return sum(cost.get(name, 0) * (rows or 0) for name, rows in sample_sizes(settings).items())
+def _passes(settings: Settings, rows: int, text: Any) -> float:
+    """What one data set costs, in forward passes of one row. Half of its rows are test rows."""
+    total = rows * (PASSES + sum(DETECTOR_PASSES.get(name, 0) for name in settings.experiments))
+    for name, sample in sample_sizes(settings).items():
+        if name in DEFINITIONS:
+            each = DEFINITIONS[name].passes(text.num_hidden_layers, text.num_attention_heads)
+            total += each * min(sample or rows, rows / 2)
+    return total
 
 
 def _memory(placement: Placement) -> tuple[str, float]:

@@ -44,7 +44,9 @@ def array_stages(kept: pd.DataFrame, settings: Settings) -> dict[str, str]:
     """The stages that store activations for a shard's usable rows, each with its key."""
     if kept.empty:
         return {}
-    stages = ["untouched", "knockout"] + ["detector_inputs"] * ("detectors" in settings.experiments)
+    stages = ["untouched", "knockout"]
+    if "detectors" in settings.experiments:
+        stages.append("detector_inputs")
     return dict.fromkeys(stages, digest(answers_key(kept), positions(settings)))
 
 
@@ -54,15 +56,6 @@ def is_collected(store: StageCache, settings: Settings) -> bool:
         return False
     stages = array_stages(usable(store.tables("answer")["answers"]), settings)
     return all(store.has(stage, key) for stage, key in stages.items())
-
-
-def ask_again(respondent: Respondent, stage: str, rows: pd.DataFrame) -> Outputs:
-    """Put a second prompt to the model about each row: `idk` or `p_true`."""
-    if stage == "idk":
-        values = qa.abstains(respondent.model, rows, respondent.prompt)
-    else:
-        values = qa.p_true(respondent.model, rows, respondent.prompt)
-    return {stage: rows[["id"]].assign(**{stage: values})}
 
 
 def positions(settings: Settings) -> list[str]:

@@ -64,7 +64,7 @@ class Dataset:
         return [(shard, rows) for shard, rows in zip(self.shards, parts, strict=True) if len(rows)]
 
     def asked_again(self, stage: str) -> pd.Series:
-        """The stored result of `ask_again`, by id."""
+        """What a follow-up question gave for each test row, by id."""
         parts = [shard.store(self.folder).tables(stage)[stage] for shard, _ in self.test_rows()]
         return pd.concat(parts).set_index("id")[stage]
 

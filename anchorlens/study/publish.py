@@ -12,8 +12,9 @@ import pandas as pd
 from anchorlens import detect, pathways, qa
 from anchorlens.detect import storage
 from anchorlens.files import atomic, checksum, digest, write_json, writing
+from anchorlens.pathways import summary
 from anchorlens.study import report
-from anchorlens.study.results import Study
+from anchorlens.study.saved import SavedRun
 from anchorlens.study.stages import Stages
 from anchorlens.study.storage.folder import (
     INFO,
@@ -28,7 +29,7 @@ from anchorlens.study.storage.locking import provenance_of
 # A table whose stage was left out still has the columns that a reader would select by.
 _COLUMNS = {
     "examples": ["id", "dataset"],
-    "summary": pathways.summary.COLUMNS,
+    "summary": summary.COLUMNS,
     "detectors": ["dataset", "method", "auroc", "low", "high"],
     "scores": ["id", "dataset", "correct", "group", "method", "score"],
     "transfer": ["fitted_on", "tested_on", "auroc", "low", "high"],
@@ -55,7 +56,7 @@ def publish(
             tables[name].to_parquet(scratch, index=False)
     for stages in datasets:
         _save_detector(folder, header, stages)
-    report.write_report(Study(folder, info), folder / REPORT)
+    report.write_report(SavedRun(folder, info), folder / REPORT)
     info["seconds"]["report"] = round(time.perf_counter() - start, 2)
     write_json(folder / INFO, info | {"complete": True} | _inventory(folder, datasets))
 

@@ -19,9 +19,10 @@ from anchorlens.models import (
     load_empty,
     token_site,
 )
+from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.answers import require_passages
-from anchorlens.qa.followups import verdict_batch, with_leave
+from anchorlens.qa.followups import verdict_batch
 from anchorlens.qa.spans.reader import check_reader
 from anchorlens.study.budget import Budget, estimate
 from anchorlens.study.collection import Respondent, positions
@@ -33,9 +34,9 @@ from anchorlens.study.settings import Settings, locate
 _SAMPLE = {"question": "What is the capital of Peru?", "response": "Lima", "context": "In Peru."}
 
 
-def checked_budget(request: Inputs, tables: Mapping[str, pd.DataFrame]) -> Budget:
+def checked_budget(inputs: Inputs, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget, after every refusal that the model's config and tokenizer are enough for."""
-    settings, name = request.settings, locate(request.settings.model)
+    settings, name = inputs.settings, locate(inputs.settings.model)
     files = [path.name for path in Path(name).iterdir()] if Path(name).is_dir() else []
     has_tokenizer = files != ["config.json"]
     model = load_empty(name, with_tokenizer=has_tokenizer, **settings.hub_options)
@@ -45,18 +46,18 @@ def checked_budget(request: Inputs, tables: Mapping[str, pd.DataFrame]) -> Budge
     if not has_tokenizer:
         verdict = "The architecture can run the study. The folder has no tokenizer to check."
         return replace(budget, verdict=verdict)
-    respondent = checked_respondent(request, model, tables)
+    respondent = checked_respondent(inputs, model, tables)
     verdict = "The model's architecture, tokenizer and template can run the study."
-    return replace(budget, verdict=f"{describe_inputs(request, tables, respondent)}\n\n{verdict}")
+    return replace(budget, verdict=f"{describe_inputs(inputs, tables, respondent)}\n\n{verdict}")
 
 
 def checked_respondent(
-    request: Inputs, model: Any, tables: Mapping[str, pd.DataFrame]
+    inputs: Inputs, model: Any, tables: Mapping[str, pd.DataFrame]
 ) -> Respondent:
     """A model, with or without its weights, and its prompt, if they can run the study."""
-    _check_family(model, request.settings)
-    respondent = request.respondent(model)
-    _check_prompts(model, respondent.prompt, request.settings)
+    _check_family(model, inputs.settings)
+    respondent = inputs.respondent(model)
+    _check_prompts(model, respondent.prompt, inputs.settings)
     for table in tables.values():
         require_passages(to_rows(table.filter(["question", "context"])), respondent.prompt)
     return respondent
@@ -78,8 +79,10 @@ def _check_prompts(model: Model, prompt: qa.Prompt, settings: Settings) -> None:
     with _naming(model, "tokenizer or template"):
         example = Example(question, response, context=context, subject="Peru")
         batches = [encode(model, [example], template=prompt.template)]
-        if "idk" in settings.experiments:
-            batches.append(encode(model, [example], template=with_leave(prompt, model).template))
+        for name, experiment in DEFINITIONS.items():
+            if experiment.prompt and name in settings.experiments:
+                template = experiment.prompt(prompt, model).template
+                batches.append(encode(model, [example], template=template))
         if "p_true" in settings.experiments:
             batches.append(verdict_batch(model, [_SAMPLE], prompt))
         vocabulary = describe(model).d_vocab

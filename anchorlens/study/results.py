@@ -1,79 +1,36 @@
 """A finished study, read from its folder."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import pandas as pd
 
 from anchorlens.arguments import flag
 from anchorlens.errors import AnchorlensError
 from anchorlens.study.destinations import check_writable, real_path
-from anchorlens.study.storage.folder import REPORT, TABLES, detector_folder, is_run_file, read_info
+from anchorlens.study.saved import SavedRun
+from anchorlens.study.storage.folder import REPORT, detector_folder, is_run_file, read_info
 
+# Opening a run needs neither torch nor Plotly, so the methods that do import them when called.
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from anchorlens.detect import Abstention, Detector
 
 
-class Tables(Mapping[str, pd.DataFrame]):
-    """A run's tables by name, each read when it is first used."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._read = folder, dict[str, pd.DataFrame]()
-
-    def __getitem__(self, name: str) -> pd.DataFrame:
-        if name not in TABLES:
-            raise KeyError(name)
-        if name not in self._read:
-            self._read[name] = _read_table(self._folder / f"{name}.parquet")
-        return self._read[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(TABLES)
-
-    def __len__(self) -> int:
-        return len(TABLES)
-
-
-def _table(name: str, doc: str) -> Any:
-    return property(lambda study: study.tables[name], doc=doc)
-
-
-@dataclass(frozen=True, eq=False)
-class Study:
+class Study(SavedRun):
     """The tables, figures and detectors of a run. A table is empty if its stage was left out.
 
     Attributes:
         folder: The run folder.
         info: Its `study.json`: settings, versions, exclusions and seconds by stage.
+
+    Example:
+        >>> study = al.load_study("runs/example")
+        >>> len(study.examples), study.figures[:3]
+        (160, ['probe_auroc', 'share', 'knockout'])
+        >>> figure = study.figure("knockout", depth=True)
     """
-
-    folder: Path
-    info: dict[str, Any] = field(repr=False)
-
-    examples = _table("examples", "One line per input row, with its response, grade and split.")
-    effects = _table("effects", "P(correct) before and after each experiment, by row and layer.")
-    positions = _table("positions", "The knockouts at every probe position, for test rows.")
-    skipped = _table("skipped", "The test rows that took no part in an experiment, and why.")
-    summary = _table("summary", "Every curve of the report, with its band.")
-    detectors = _table("detectors", "The AUROC of each detection method.")
-    scores = _table("scores", "Each method's score for each test row.")
-    transfer = _table("transfer", "The AUROC of each data set's detector on each data set.")
-
-    @cached_property
-    def tables(self) -> Mapping[str, pd.DataFrame]:
-        """All the tables, by name."""
-        return Tables(self.folder)
-
-    @property
-    def report(self) -> Path:
-        """The path of the report."""
-        return self.folder / REPORT
 
     @property
     def figures(self) -> list[str]:
@@ -139,10 +96,17 @@ class Study:
 
 
 def load_study(folder: str | Path) -> Study:
-    """Open a finished run. No model is loaded.
+    """Open the finished run in a `folder`. No model is loaded.
+
+    Returns:
+        The run's tables, figures and detectors.
 
     Raises:
         AnchorlensError: If the folder holds no run, an unfinished one, or one of a newer format.
+
+    Example:
+        >>> al.load_study("runs/example").info["datasets"]["atlas"]["rows"]
+        160
     """
     folder = Path(os.path.expanduser(folder))
     info = read_info(folder)
@@ -156,7 +120,7 @@ def load_study(folder: str | Path) -> Study:
 def report_studies(
     folders: Sequence[str | Path], out: str | Path | None = None, *, depth: bool = False
 ) -> Path:
-    """Write one report of several runs, with a panel for each, and return its path.
+    """Write one report of several runs, with a panel for each.
 
     Args:
         folders: The runs.
@@ -164,6 +128,16 @@ def report_studies(
             is one run, and otherwise `report.html` in the current folder. A file that is not an
             anchorlens report is never replaced.
         depth: Put relative depth on the x axis, in place of the layer.
+
+    Returns:
+        The path of the report.
+
+    Raises:
+        AnchorlensError: If a folder holds no finished run, or if `out` may not be replaced.
+
+    Example:
+        >>> al.report_studies(["runs/example"], "shared.html").name
+        'shared.html'
     """
     from anchorlens.study import report
 
@@ -187,12 +161,3 @@ def _check_report_path(studies: Sequence[Study], path: Path) -> None:
         what = "the report of one run" if path.name == REPORT else "part of a run"
         raise AnchorlensError(f"{path} is {what}. Name another file with --out.")
     check_writable(path, "an anchorlens report", lambda file: own or is_report(file))
-
-
-def _read_table(path: Path) -> pd.DataFrame:
-    try:
-        return pd.read_parquet(path)
-    except (OSError, ValueError) as error:
-        raise AnchorlensError(
-            f"{path} is missing or damaged. Rebuild it with `anchorlens analyse {path.parent}`."
-        ) from error

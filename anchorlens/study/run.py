@@ -1,6 +1,6 @@
 """A study from start to finish.
 
-1. Load the rows, check that the model can run the study, load it, and claim a run folder.
+1. Load the rows, check that the model can run the study, load it, and lock a run folder.
 2. Collect: for each shard, generate, grade and store the activations. Stop after the first if
    almost nothing is graded right.
 3. Fit the probes of each data set, from the shards alone.
@@ -23,7 +23,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 import anchorlens as al
-from anchorlens import pathways, qa
+from anchorlens import qa
 from anchorlens.engine.cpu import release_memory
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import load_tokenizer, tokenizer_of
@@ -36,7 +36,7 @@ from anchorlens.study.publish import publish
 from anchorlens.study.readiness import check_span_model, checked_budget, checked_respondent
 from anchorlens.study.results import Study, load_study
 from anchorlens.study.settings import ANALYSES, Settings, locate, validated
-from anchorlens.study.stages import Stages, Task
+from anchorlens.study.stages import STAGES, Stages
 from anchorlens.study.storage.folder import check_same_run, earlier_info, locked, read_info
 from anchorlens.study.storage.locking import claim, make_header
 from anchorlens.study.storage.shards import Shard, read_plan
@@ -64,25 +64,34 @@ def run_study(
         **settings: Any of `Settings`, such as `limit`, `out`, `columns`, `skip` and `seed`.
             `prompt` may also be a `qa.Prompt` or a `Template`.
 
+    Returns:
+        The finished study, as `load_study` gives it.
+
     Raises:
         AnchorlensError: For bad input, for a model that cannot run the study, for a folder that
             holds another run, and if no data set has enough right and wrong answers.
+
+    Example:
+        >>> skip = ["heads", "pathway_reweighting"]
+        >>> study = al.run_study("gpt2", "atlas", limit=160, skip=skip, out="runs/example")
+        >>> study.report.as_posix()
+        'runs/example/report.html'
     """
-    request = Inputs.of(config, {"model": model, "data": data, **settings})
-    tables = _checked_tables(request)
-    if request.held_model is None:
-        checked_budget(request, tables)
-    respondent, workers = checked_respondent(request, request.model(), tables), join_workers()
+    inputs = Inputs.of(config, {"model": model, "data": data, **settings})
+    tables = _checked_tables(inputs)
+    if inputs.held_model is None:
+        checked_budget(inputs, tables)
+    respondent, workers = checked_respondent(inputs, inputs.model(), tables), join_workers()
     if workers.leads:
-        print(describe_inputs(request, tables, respondent), end="\n\n", file=sys.stderr)
-    header = make_header(request.settings, respondent)
+        print(describe_inputs(inputs, tables, respondent), end="\n\n", file=sys.stderr)
+    header = make_header(inputs.settings, respondent)
     with ExitStack() as stack:
-        stack.enter_context(al.options(**request.settings.engine_options))
-        hold = partial(stack.enter_context, claim(request.settings, header, tables))
+        stack.enter_context(al.options(**inputs.settings.engine_options))
+        hold = partial(stack.enter_context, claim(inputs.settings, header, tables))
         folder = Path(workers.agree(lambda: str(hold())))
         # Each process has loaded a model of its own, perhaps on another kind of device.
         check_same_run(folder, header)
-        run = _Run(folder, request.settings, workers, progress)
+        run = _StudyRunner(folder, inputs.settings, workers, progress)
         run.collect(respondent, tables)
         stages = run.analyse(lambda: respondent)
         if workers.leads:
@@ -100,6 +109,17 @@ def analyse_study(
         folder: The run folder.
         redo: Which of `probes`, `detectors` and `summary` to compute again.
         progress: Whether to show progress bars.
+
+    Returns:
+        The study, read anew.
+
+    Raises:
+        AnchorlensError: If the folder lacks results that only the model can give.
+
+    Example:
+        >>> study = al.analyse_study("runs/example", redo="summary", progress=False)
+        >>> study.info["complete"]
+        True
     """
     folder, redo = Path(folder).expanduser(), (redo,) if isinstance(redo, str) else tuple(redo)
     info = read_info(folder)
@@ -110,7 +130,7 @@ def analyse_study(
         plan = read_plan(folder)
         if not plan or not all(is_collected(shard.store(folder), settings) for shard in plan):
             no_model()
-        stages = _Run(folder, settings, Workers(), progress).analyse(no_model, redo)
+        stages = _StudyRunner(folder, settings, Workers(), progress).analyse(no_model, redo)
         publish(folder, info, stages, again=True)
     return _require_probes(load_study(folder))
 
@@ -122,18 +142,32 @@ def dry_run(
     config: str | Path | None = None,
     **settings: Any,
 ) -> Budget:
-    """Whether `run_study` can run, and what it would need. No weights load; nothing is written.
+    """Check that `run_study` can run, and estimate its needs. No weights load; nothing is written.
+
+    Args:
+        model: A model's name or folder.
+        data: As in `run_study`.
+        config: A TOML file of settings.
+        **settings: Any of `Settings`.
+
+    Returns:
+        The memory, disk and work that the study would need. Print it.
 
     Raises:
         AnchorlensError: If the model's family, tokenizer or template cannot run the study, or if
             the study cannot fit on this machine.
+
+    Example:
+        >>> budget = al.dry_run("gpt2", "atlas", limit=100)
+        >>> budget.rows, round(budget.parameters / 1e6)
+        (100, 124)
     """
-    request = Inputs.of(config, {"model": model, "data": data, **settings})
-    if request.held_model is not None:
+    inputs = Inputs.of(config, {"model": model, "data": data, **settings})
+    if inputs.held_model is not None:
         raise AnchorlensError(
             "A dry run takes a model's name or folder, since it loads no weights."
         )
-    return checked_budget(request, _checked_tables(request))
+    return checked_budget(inputs, _checked_tables(inputs))
 
 
 def preview_study(
@@ -145,25 +179,38 @@ def preview_study(
     config: str | Path | None = None,
     **settings: Any,
 ) -> dict[str, "qa.Preview"]:
-    """The prompt and anchors of the first `rows` rows of each data set of a study.
+    """Show the prompts and anchors that a study would use, before it runs.
 
-    With `answers`, the model is loaded and answers them. Otherwise only its tokenizer is.
+    Args:
+        model: As in `run_study`.
+        data: As in `run_study`.
+        rows: How many rows of each data set to show.
+        answers: Load the model and have it answer them. Otherwise only its tokenizer is loaded.
+        config: A TOML file of settings.
+        **settings: Any of `Settings`.
+
+    Returns:
+        A preview of each data set, by name. Print it, or show it in Jupyter.
+
+    Example:
+        >>> "Q:" in str(al.preview_study("gpt2", "atlas", rows=1)["atlas"])
+        True
     """
-    request = Inputs.of(config, {"model": model, "data": data, **settings})
-    tables = request.tables()
+    inputs = Inputs.of(config, {"model": model, "data": data, **settings})
+    tables = inputs.tables()
     if answers:
-        reader = request.model()
-    elif request.held_model is not None:
-        reader = tokenizer_of(request.held_model)
+        reader = inputs.model()
+    elif inputs.held_model is not None:
+        reader = tokenizer_of(inputs.held_model)
     else:
-        reader = load_tokenizer(locate(request.settings.model), **request.settings.hub_options)
-    respondent = request.respondent(reader)
+        reader = load_tokenizer(locate(inputs.settings.model), **inputs.settings.hub_options)
+    respondent = inputs.respondent(reader)
     show = partial(qa.preview, reader, prompt=respondent.prompt, judge=respondent.judge, limit=rows)
     return {name: show(table.reset_index(drop=True)) for name, table in tables.items()}
 
 
-class _Run:
-    """The stored steps of a study, as one process of a workers goes through them."""
+class _StudyRunner:
+    """The stored steps of a study, as one of its workers goes through them."""
 
     def __init__(self, folder: Path, settings: Settings, workers: Workers, progress: bool) -> None:
         self.folder, self.settings, self.workers, self.progress = (
@@ -212,8 +259,8 @@ class _Run:
         datasets = [
             Stages(c, respondent) for c in stored_datasets(self.folder, self.plan, self.settings)
         ]
-        for stage, list_tasks in _ORDER.items():
-            tasks = [task for stages in datasets for task in list_tasks(stages)]
+        for stage in STAGES:
+            tasks = [task for stages in datasets for task in stages.tasks(stage)]
             for task in self._share(stage, [t for t in tasks if stage in redo or not t.done]):
                 task.run(again=stage in redo)
         return datasets
@@ -228,21 +275,11 @@ class _Run:
         self.workers.wait()
 
 
-_ORDER: dict[str, Callable[[Stages], Iterator[Task]]] = {
-    "probes": Stages.probes,
-    **{name: partial(Stages.second_questions, stage=name) for name in ("idk", "p_true")},
-    **{name: partial(Stages.experiment, name=name) for name in pathways.EXPERIMENTS},
-    "pathway_reweighting": Stages.reweighting,
-    "detectors": Stages.detectors,
-    "summary": Stages.summary,
-}
-
-
-def _checked_tables(request: Inputs) -> dict[str, pd.DataFrame]:
+def _checked_tables(inputs: Inputs) -> dict[str, pd.DataFrame]:
     """The rows, after the refusals that need no model and so need not wait for one to load."""
-    if request.settings.out:
-        earlier_info(request.settings.out)
-    check_span_model(tables := request.tables())
+    if inputs.settings.out:
+        earlier_info(inputs.settings.out)
+    check_span_model(tables := inputs.tables())
     return tables
 
 

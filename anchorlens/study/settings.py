@@ -2,8 +2,9 @@
 
 import difflib
 import tomllib
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,36 +18,41 @@ from pydantic import (
     PositiveInt,
     ValidationError,
 )
+from pydantic_core import PydanticCustomError
 
+from anchorlens import pathways
 from anchorlens.errors import AnchorlensError
+from anchorlens.pathways import experiments
 
 DEFAULT_DATA = "atlas"
+#: Enough for all four main figures, in a few minutes on a laptop.
 DEFAULT_ROWS = 500
 ANALYSES = ("probes", "detectors", "summary")
 
-Experiment = Literal[
+#: What `skip` can name: the probes at eight further positions, the experiments, and the detectors.
+EXPERIMENTS = (
     "positions",
-    "idk",
-    "random_knockout",
-    "answer_only",
-    "token_patching",
-    "saliency",
-    "window",
-    "heads",
-    "refitted",
-    "baselines",
-    "self_awareness",
-    "dependence",
-    "stability",
-    "detectors",
-    "p_true",
-    "pathway_reweighting",
-]
-Sampled = Literal["random_knockout", "answer_only", "token_patching", "saliency", "window", "heads"]
-EXPERIMENTS: tuple[Experiment, ...] = get_args(Experiment)
+    *(name for name in experiments.NAMES if name not in experiments.ALWAYS_RUN),
+    *("detectors", "p_true", "pathway_reweighting"),
+)
 
 Options = TypeVar("Options", bound=BaseModel)
 _one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def _among(choices: Callable[[], Collection[str]]) -> AfterValidator:
+    """Checks a name. The choices are fetched only then, since that may have to import torch."""
+
+    def check(name: str) -> str:
+        if name not in choices():
+            raise PydanticCustomError("choice", f"Choose from {', '.join(choices())}")
+        return name
+
+    return AfterValidator(check)
+
+
+Skippable = Annotated[str, _among(lambda: EXPERIMENTS)]
+Sampled = Annotated[str, _among(lambda: pathways.EXPERIMENTS)]
 
 
 def _literal(value: Any) -> Any:
@@ -91,7 +97,15 @@ class ModelOptions(BaseModel):
 
 
 class Settings(ModelOptions):
-    """The settings of a study. Each is also a key of a TOML file and a flag of the command."""
+    """The settings of a study. Each is also a key of a TOML file and a flag of the command.
+
+    `run_study` takes them as keyword arguments.
+
+    Example:
+        >>> settings = al.study.Settings(model="gpt2", skip=["heads", "detectors"])
+        >>> "p_true" in settings.experiments
+        False
+    """
 
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face model id, or a local folder."""
@@ -113,7 +127,7 @@ class Settings(ModelOptions):
     """Stop after the first shard if a smaller share of its answers is right."""
     seed: NonNegativeInt = 0
     """Seeds the sample, the split and the random controls."""
-    skip: Annotated[tuple[Experiment, ...], _one_or_many] = ()
+    skip: Annotated[tuple[Skippable, ...], _one_or_many] = ()
     """Experiments to leave out."""
     sample: dict[Sampled, PositiveInt] = {}
     """How many test rows of each data set an experiment takes, such as heads=64."""
@@ -127,7 +141,7 @@ class Settings(ModelOptions):
     """The most rows in one shard, which is the work that a kill can cost."""
 
     @property
-    def experiments(self) -> tuple[Experiment, ...]:
+    def experiments(self) -> tuple[str, ...]:
         """The experiments that run. Skipping `detectors` also skips its two costly methods."""
         methods = ("p_true", "pathway_reweighting") if "detectors" in self.skip else ()
         skipped = {*self.skip, *methods}

@@ -15,9 +15,21 @@ from anchorlens import detect, pathways, qa
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.errors import AnchorlensError
 from anchorlens.files import digest
-from anchorlens.study.collection import Respondent, answers_key, ask_again, positions, sample_sizes
+from anchorlens.pathways.definition import FollowUp
+from anchorlens.pathways.registry import FOLLOW_UPS
+from anchorlens.pathways.tables import skip
+from anchorlens.study.collection import Respondent, answers_key, positions, sample_sizes
 from anchorlens.study.dataset import Dataset
 from anchorlens.study.storage.cache import Outputs, StageCache
+
+_FOLLOW_UPS: dict[str, FollowUp] = {**FOLLOW_UPS, "p_true": qa.p_true}
+#: In the order in which they run.
+STAGES: tuple[str, ...] = (
+    "probes",
+    *_FOLLOW_UPS,
+    *pathways.EXPERIMENTS,
+    *("pathway_reweighting", "detectors", "summary"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,15 +66,29 @@ class Stages:
     data: Dataset
     respondent: Callable[[], Respondent]
 
+    def tasks(self, stage: str) -> Iterator[Task]:
+        """The tasks of one of `STAGES`, or none if that stage is left out."""
+        if stage in _FOLLOW_UPS:
+            return self.follow_up(stage)
+        if stage in pathways.EXPERIMENTS:
+            return self.experiment(stage)
+        others = {
+            "probes": self.probes,
+            "pathway_reweighting": self.reweighting,
+            "detectors": self.detectors,
+            "summary": self.summary,
+        }
+        return others[stage]()
+
     def probes(self) -> Iterator[Task]:
         yield self._probes
 
-    def second_questions(self, stage: str) -> Iterator[Task]:
-        """`idk` or `p_true`, kept with the shards, since more rows do not change them."""
-        if self._runs(stage):
+    def follow_up(self, name: str) -> Iterator[Task]:
+        """A second prompt about each test row. It is stored with the row's shard."""
+        if self._runs(name):
             for shard, rows in self.data.test_rows():
                 store = partial(shard.store, self.data.folder)
-                yield Task(stage, answers_key(rows), store, partial(self._ask_again, stage, rows))
+                yield Task(name, answers_key(rows), store, partial(self._ask_again, name, rows))
 
     def experiment(self, name: str) -> Iterator[Task]:
         """One of `pathways.EXPERIMENTS`, in pieces no larger than a shard."""
@@ -79,12 +105,15 @@ class Stages:
 
     def detectors(self) -> Iterator[Task]:
         if self._runs("detectors"):
-            inputs = [task.key for task in (*self.second_questions("p_true"), *self.reweighting())]
+            inputs = [task.key for task in (*self.follow_up("p_true"), *self.reweighting())]
             yield self._task("detectors", self._compare, inputs)
 
     def summary(self) -> Iterator[Task]:
         if not self.problem:
-            tasks = [*self._table_tasks(), *self.second_questions("idk")]
+            tasks = [
+                *self._table_tasks(),
+                *(t for name in FOLLOW_UPS for t in self.follow_up(name)),
+            ]
             yield self._task("summary", self._summarize, [(t.stage, t.key) for t in tasks])
 
     @cached_property
@@ -121,11 +150,11 @@ class Stages:
         if self.problem:
             return {"examples": examples}
         left_out = [{"skipped": skipped} for _, skipped in self._selected.values()]
-        if self._runs("idk"):
-            idk = self.data.asked_again("idk")
-            examples = examples.assign(idk=examples["id"].map(idk).astype("boolean"))
-            silent = examples.loc[examples["id"].isin(idk.index[idk.isna()]), ["id", "dataset"]]
-            left_out.append({"skipped": silent.assign(experiment="idk", reason="no response")})
+        for name in filter(self._runs, FOLLOW_UPS):
+            found = self.data.asked_again(name)
+            examples = examples.assign(**{name: examples["id"].map(found).astype("boolean")})
+            silent = examples[examples["id"].isin(found.index[found.isna()])]
+            left_out.append(skip(silent, name, "no response"))
         parts = [*(task.tables() for task in self._table_tasks()), *left_out]
         return {"examples": examples, **pathways.merge_tables(parts)}
 
@@ -170,8 +199,10 @@ class Stages:
         names = filter(self._runs, pathways.EXPERIMENTS)
         return {n: pathways.select_rows(n, self.data.kept, sizes[n], seed) for n in names}
 
-    def _ask_again(self, stage: str, rows: pd.DataFrame) -> Outputs:
-        return ask_again(self.respondent(), stage, rows)
+    def _ask_again(self, name: str, rows: pd.DataFrame) -> Outputs:
+        respondent = self.respondent()
+        values = _FOLLOW_UPS[name](respondent.model, rows, respondent.prompt)
+        return {name: rows[["id"]].assign(**{name: values})}
 
     def _experiment(self, name: str, rows: pd.DataFrame) -> Outputs:
         respondent = self.respondent()

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from anchorlens import pathways
+from anchorlens.pathways.bands import Band, LayerSummary
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
-from anchorlens.pathways.reading import Band, Reading
 from anchorlens.pathways.tables import where
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.printing import printable
 from anchorlens.study.opening import show_wrong_answers
 
-if TYPE_CHECKING:
-    from anchorlens.study.results import Study
+from anchorlens.study.saved import SavedRun
 
 # The lines of the table that compares the pathways: each measure's label, format and unit.
 _BY_PATHWAY = {
@@ -27,20 +26,20 @@ _BY_PATHWAY = {
 _TABLE_LINE = "{:<19}{:>12}{:>12}"
 
 
-def describe_study(study: "Study") -> str:
+def describe_study(study: SavedRun) -> str:
     """A few lines for each data set, and the report's path."""
     model, report = printable(study.info["model"]["name"]), printable(f"Report: {study.report}")
     return "\n\n".join([model, *_datasets(study), report])
 
 
-def describe_failure(study: "Study") -> str:
+def describe_failure(study: SavedRun) -> str:
     """Why no data set has a probe, with the exclusions and some answers, which may explain it."""
     answers = study.folder / "examples.parquet"
     shown = show_wrong_answers(to_rows(study.examples))
     return "\n".join([*_datasets(study), *shown, printable(f"The answers are in {answers}.")])
 
 
-def _datasets(study: "Study") -> Iterator[str]:
+def _datasets(study: SavedRun) -> Iterator[str]:
     """A paragraph for each data set: its counts, and then its results or its problem."""
     for name, facts in study.info["datasets"].items():
         right = "" if facts["accuracy"] is None else f", {facts['accuracy']:.0%} answered right"
@@ -59,9 +58,9 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} ({n:,})" for name, n in counts.items())
 
 
-def _results(study: "Study", name: str, layer: int) -> Iterator[str]:
+def _results(study: SavedRun, name: str, layer: int) -> Iterator[str]:
     lines = where(study.summary, dataset=name, position=pathways.DEFAULT_POSITION, layer=layer)
-    at_layer = Reading(lines, layer)
+    at_layer = LayerSummary(lines, layer)
     auroc = at_layer("probe_auroc", "untouched")
     yield f"Probe at layer {layer}: AUROC {auroc.full('.2f')}"
     if math.isnan(auroc.value):

@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 import anchorlens as al
 from anchorlens import pathways, qa
-from anchorlens.pathways.analysis import Probed
+from anchorlens.pathways.probing import ProbeData
 from anchorlens.pathways.tables import to_array, where
 from anchorlens.study.collection import Respondent
 from anchorlens.study.dataset import stored_datasets
@@ -58,8 +58,8 @@ class Given:
         return self.stages.data.kept
 
     @property
-    def probed(self) -> Probed:
-        return Probed(self.kept, self.stages.data.arrays, pathways.DEFAULT_POSITION, seed=0)
+    def probed(self) -> ProbeData:
+        return ProbeData(self.kept, self.stages.data.arrays, pathways.DEFAULT_POSITION, seed=0)
 
     @property
     def test(self) -> pd.DataFrame:

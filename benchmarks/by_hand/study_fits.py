@@ -12,7 +12,7 @@ from jaxtyping import Float
 from anchorlens import pathways
 from anchorlens.detect import baselines, features, scorer
 from anchorlens.detect.comparison import SEEDS
-from anchorlens.pathways.analysis import OTHER_SEEDS
+from anchorlens.pathways.experiments.stability import OTHER_SEEDS
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS
 from anchorlens.pathways.split import hash_uniform
 from anchorlens.probes.folds import assign_folds

@@ -16,7 +16,7 @@ from anchorlens import pathways, qa
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.detect.features import KNOCKED_OUT
 from anchorlens.detect.reweighting import STEPS, Reweighted, minibatches
-from anchorlens.pathways import experiments
+from anchorlens.pathways.experiments import token_patching
 from anchorlens.pathways.positions import TOKENS
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.followups import verdict_batch, with_leave
@@ -116,11 +116,11 @@ def interventions(given: Given) -> Iterator[Stage]:
     yield Stage(("answer_only",), len(rows), expected, [run])
 
     runs, expected = [], []
-    for kind in (*experiments.PATCHES, "random"):
+    for kind in token_patching.PARTS:
         rows, after = taking_part(f"patch_{kind}")
         if len(rows):
             donors = given.encode(pathways.choose_donors(rows, given.test, 0))
-            swapped = experiments.swap_tokens(given.encode(rows), donors, kind)
+            swapped = token_patching.swap_tokens(given.encode(rows), donors, kind)
             runs.append(_over(given, partial(probed, None), _up_to_probe(swapped)))
             expected.append(after)
     joined = np.concatenate(expected)

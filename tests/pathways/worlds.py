@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from anchorlens import pathways
-from anchorlens.pathways.reading import Reading
+from anchorlens.pathways.bands import LayerSummary
 
 LAYERS, WIDTH = 2, 8
 EVIDENCE, SPARE, MARK = np.eye(WIDTH)[:3]
@@ -26,7 +26,7 @@ class World:
 
     def reading(self, checks=()):
         """The curves at the last layer, and the densities at whichever layer was chosen."""
-        return Reading(self.summary(checks).query("layer == 1 or x.notna()"), 1)
+        return LayerSummary(self.summary(checks).query("layer == 1 or x.notna()"), 1)
 
     def statuses(self, checks=()):
         found = pathways.findings(self.summary(checks))

@@ -7,7 +7,8 @@ import plotly.io as pio
 import pytest
 
 from anchorlens import AnchorlensError, plots
-from anchorlens.drawing.style import PALETTE, dataset_colours, plain
+from anchorlens.drawing.style import PALETTE, plain
+from anchorlens.plots.catalog import dataset_colours
 
 Q, A = "Q-Anchored", "A-Anchored"
 

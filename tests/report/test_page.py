@@ -13,8 +13,7 @@ from sklearn.metrics import roc_auc_score
 from anchorlens import AnchorlensError, pathways, plots
 from anchorlens.study import report
 from anchorlens.study.report import page
-from anchorlens.study.report.behind import ABSENT, percent
-from anchorlens.study.report.examples import pieces
+from anchorlens.study.report.examples import ABSENT, percent, pieces
 from tests.report.made_up import ODD_DATASET, ODD_MODEL, made_up_study
 
 

@@ -1,12 +1,11 @@
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
 from anchorlens import AnchorlensError, pathways, qa
+from anchorlens.pathways.registry import FOLLOW_UPS
 from anchorlens.study import settings
 from anchorlens.study.settings import Settings, make_settings
-from anchorlens.study.storage.folder import TABLES
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,9 +45,9 @@ def test_the_papers_four_models_have_a_file_with_its_four_data_sets():
 
 
 def test_the_names_kept_free_of_torch_match_those_of_the_experiments():
-    assert {*pathways.EXPERIMENTS, *pathways.CHECKS} <= set(settings.EXPERIMENTS)
-    assert set(get_args(settings.Sampled)) == set(pathways.EXPERIMENTS)
-    assert set(pathways.TABLES) <= set(TABLES)
+    costly = {*pathways.EXPERIMENTS, *pathways.CHECKS, *FOLLOW_UPS}
+    others = {"positions", "detectors", "p_true", "pathway_reweighting"}
+    assert set(settings.EXPERIMENTS) == costly | others
 
 
 def test_every_setting_and_experiment_is_in_the_manual():

@@ -1,33 +1,37 @@
-"""The examples as the page holds them: text cut at the anchors, and arrays in one run of bytes."""
+"""The rows behind each point, as the page holds them: their text, and arrays packed as bytes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Float, Int, Shaped, UInt8
 
-from anchorlens.pathways.rows import each_rows
-from anchorlens.pathways.tables import where
-from anchorlens.study.report.behind import Listing, detector_listings, probe_listings
-from anchorlens.study.report.runs import Run
+from anchorlens.detect.figures import score_curves
+from anchorlens.pathways.held_out import Curve, held_out_rows
+from anchorlens.pathways.measures import verdict
+from anchorlens.pathways.summary import all_curves
+from anchorlens.study.saved import SavedRun
 
+# A list shows this many gold answers, and this many characters between two anchors.
 MOST_ALIASES, LONGEST_STRETCH = 3, 600
+#: The code of a missing probability.
+ABSENT = 255
 # Where anchors overlap, the earlier one gives the colour.
 _QUESTION_ANCHORS = {"s": "subject_spans", "r": "relation_spans", "q": "exact_question_spans"}
 
 
 @dataclass
-class Bytes:
+class ArrayBuffer:
     """Arrays end to end. One that recurs is stored once."""
 
     offsets: dict[bytes, int] = field(default_factory=dict)
     size: int = 0
 
-    def add(self, array: np.ndarray) -> int:
-        """StageCache an array, and return where it starts."""
+    def add(self, array: Shaped[np.ndarray, "..."]) -> int:
+        """Store an array, and return where it starts."""
         content = array.tobytes()
         if content not in self.offsets:
             self.offsets[content] = self.size
@@ -38,39 +42,29 @@ class Bytes:
         return b"".join(self.offsets)
 
 
-@dataclass(frozen=True)
-class Examples:
-    """The test rows of one model on one data set, and the listings that point into them."""
-
-    model: str
-    dataset: str
-    table: pd.DataFrame
-    listings: list[Listing]
-
-    def pack(self, store: Bytes, share: float) -> dict[str, Any]:
-        """What the page needs, for an evenly spread `share` of the rows."""
-        total = len(self.table)
+def pack_examples(
+    model: str, study: SavedRun, buffer: ArrayBuffer, share: float
+) -> Iterator[dict[str, Any]]:
+    """For each data set, an evenly spread `share` of its test rows, and those behind each curve."""
+    packed: dict[str, dict[str, Any]] = {}
+    for dataset, rows in held_out_rows(study.tables):
+        total = len(rows.examples)
         kept = np.linspace(0, total - 1, max(1, int(total * share))).round().astype(int)
-        return {
-            "model": self.model,
-            "dataset": self.dataset,
-            "total": total,
-            "rows": [_row(row) for row in _records(self.table.iloc[kept])],
-            "listings": {"|".join(item.key): _listing(item, kept, store) for item in self.listings},
+        if dataset not in packed:
+            shown = rows.examples.iloc[kept]
+            packed[dataset] = {"model": model, "dataset": dataset, "total": total}
+            packed[dataset]["rows"] = [_row(row) for row in _records(shown)]
+            packed[dataset]["listings"] = dict(_detector_listings(study, shown, buffer))
+        packed[dataset]["listings"] |= {
+            _key(rows.position, curve): _listing(curve, kept, buffer) for curve in all_curves(rows)
         }
+    yield from packed.values()
 
 
-def collect(run: Run) -> Iterator[Examples]:
-    """The examples of each data set of a run that has curves."""
-    found: dict[str, Examples] = {}
-    scores = run.study.tables["scores"]
-    for dataset, rows in each_rows(run.study.tables):
-        if dataset not in found:
-            own = where(scores, dataset=dataset) if len(scores) else scores
-            listings = list(detector_listings(own, rows.examples["id"]))
-            found[dataset] = Examples(run.model, dataset, rows.examples, listings)
-        found[dataset].listings.extend(probe_listings(rows))
-    yield from found.values()
+def percent(p_correct: Float[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
+    """Whole percent, plus one if judged correct: rounding must not move a row across 50%."""
+    codes = np.round(100 * p_correct) + verdict(p_correct)
+    return np.where(np.isnan(p_correct), ABSENT, codes).astype(np.uint8)
 
 
 def pieces(text: str, anchors: Mapping[str, Any]) -> list[str]:
@@ -125,19 +119,34 @@ def _items(cell: Any) -> list[Any]:
     return list(cell) if np.iterable(cell) else []
 
 
-def _listing(listing: Listing, kept: Int[np.ndarray, " kept"], store: Bytes) -> dict[str, Any]:
-    outcome = listing.outcome
-    planes = [plane for plane in (outcome.before, outcome.after) if plane is not None]
-    return {
-        "change": outcome.name,
-        "layers": outcome.before.shape[1],
-        "planes": [store.add(plane[kept]) for plane in planes],
-        **_members(listing.members[kept], store),
-    }
+def _detector_listings(
+    study: SavedRun, shown: pd.DataFrame, buffer: ArrayBuffer
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    scores = study.scores
+    own = scores[scores["dataset"] == shown["dataset"].iat[0]] if len(scores) else scores
+    for rows, curve in score_curves(own):
+        found = pd.Index(rows["id"]).get_indexer(shown["id"])
+        score = np.where(found[:, None] >= 0, curve.shown[0][found], np.nan)
+        aligned = replace(curve, members=curve.members[found], shown=(score,))
+        yield _key("", curve), _listing(aligned, np.arange(len(shown)), buffer)
 
 
-def _members(members: Bool[np.ndarray, "example point"], store: Bytes) -> dict[str, int]:
+def _key(position: str, curve: Curve) -> str:
+    """What the page finds a curve by. A map of heads has a curve for each head."""
+    head = [f"{curve.x:.0f}"] if isinstance(curve.x, float) and not np.isnan(curve.x) else []
+    return "|".join([position, curve.measure, curve.series, *head])
+
+
+def _listing(curve: Curve, kept: Int[np.ndarray, " kept"], buffer: ArrayBuffer) -> dict[str, Any]:
+    members = curve.members[kept]
     # Flipping every mask to start with a zero lets a group and its complement share their bytes.
     flip = members[0, 0]
     bits = np.packbits(members.T ^ flip, axis=1, bitorder="little")
-    return {"members": store.add(bits), "points": len(bits), "flip": int(flip)}
+    return {
+        "change": curve.label,
+        "layers": curve.shown[0].shape[1],
+        "planes": [buffer.add(percent(plane[kept])) for plane in curve.shown],
+        "members": buffer.add(bits),
+        "points": len(bits),
+        "flip": int(flip),
+    }

@@ -3,27 +3,28 @@
 import base64
 import gzip
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.resources import files
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from anchorlens.drawing.chart import View
 from anchorlens.drawing.style import TEMPLATE
 from anchorlens.files import atomic
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS
+from anchorlens.plots import CHARTS
 from anchorlens.study.report import facts
-from anchorlens.study.report.cards import draw_cards
-from anchorlens.study.report.examples import Bytes, Examples, collect
+from anchorlens.study.report.examples import ArrayBuffer, pack_examples
 from anchorlens.study.report.runs import Runs, figure_names
+from anchorlens.study.report.variants import draw_variants
+from anchorlens.study.saved import SavedRun
 
-if TYPE_CHECKING:
-    from anchorlens.study.results import Study
-
+#: The page stays under 15 MB, unless its figures alone leave the examples less than the next.
 MOST_BYTES = 14_500_000
 FEWEST_EXAMPLE_BYTES = 2_000_000
 _MARKUP_BYTES = 700_000  # a generous allowance for findings, tables, style and script
@@ -37,7 +38,7 @@ _TEMPLATES = jinja2.Environment(
 
 
 def write_report(
-    studies: "Study | Iterable[Study]", path: str | PathLike[str], *, depth: bool = False
+    studies: SavedRun | Iterable[SavedRun], path: str | PathLike[str], *, depth: bool = False
 ) -> Path:
     """Write one page that opens offline, with a panel for each model in every figure.
 
@@ -48,18 +49,28 @@ def write_report(
         studies: One study or several.
         path: The file to write.
         depth: Put relative depth on the x axes instead of the layer.
+
+    Returns:
+        The path of the file.
+
+    Example:
+        >>> from anchorlens.study import report
+        >>> report.write_report(al.load_study("runs/example"), "copy.html").name
+        'copy.html'
     """
-    runs = Runs.of(studies)
-    context = _opening(runs, _positions(runs))
-    sections = draw_cards(runs, View.of(runs.table("summary"), depth, runs.colours))
-    variants = {card.name: card.variants for cards in sections.values() for card in cards}
-    figures, plotly = _squeeze(_json({"template": TEMPLATE, "cards": variants})), get_plotlyjs()
+    runs = Runs(studies)
+    variants = draw_variants(runs, depth)
+    figures, plotly = _compress(_json({"template": TEMPLATE, "cards": variants})), get_plotlyjs()
     room = max(MOST_BYTES - len(plotly) - len(figures) - _MARKUP_BYTES, FEWEST_EXAMPLE_BYTES)
-    examples, arrays = _pack([examples for run in runs.runs for examples in collect(run)], room)
+    examples, arrays = _pack(runs, room)
+    sections = groupby(variants, key=lambda name: CHARTS[name].section)
     page = _TEMPLATES.get_template("page.html").render(
-        **context,
-        **_closing(runs),
-        sections=sections,
+        **_opening(runs, _positions(runs)),
+        detectors=_records(runs, facts.detectors),
+        exclusions=_records(runs, facts.exclusions),
+        skipped=_records(runs, facts.skipped),
+        settings=[(study, facts.settings(study)) for _, study in runs.named],
+        sections={title: {name: CHARTS[name] for name in names} for title, names in sections},
         drawn=variants,
         data={"figures": figures, "examples": examples, "arrays": arrays},
         scripts=[plotly, _asset("figures.js"), _asset("examples.js"), _asset("page.js")],
@@ -77,10 +88,17 @@ def is_report(path: Path) -> bool:
         return "· anchorlens</title>".encode() in file.read(2**16)
 
 
-def notebook_html(study: "Study") -> str:
-    """A study's data sets and findings as HTML without scripts, and the names of its figures."""
+def notebook_html(study: SavedRun) -> str:
+    """Returns a `study`'s data sets, findings and figure names as HTML without scripts.
+
+    Example:
+        >>> from anchorlens.study import report
+        >>> "A linear probe" in report.notebook_html(al.load_study("runs/example"))
+        True
+    """
     return _TEMPLATES.get_template("notebook.html").render(
-        **_opening(Runs.of(study), [DEFAULT_POSITION]),
+        **_opening(Runs(study), [DEFAULT_POSITION]),
+        study=study,
         names=figure_names(study),
         drawn={},
         style=_asset("findings.css"),
@@ -88,25 +106,20 @@ def notebook_html(study: "Study") -> str:
 
 
 def _opening(runs: Runs, positions: list[str]) -> dict[str, Any]:
+    """What the page and the notebook view have in common."""
+    judged = (partial(facts.judged, position=position) for position in positions)
     return {
-        "runs": runs.runs,
-        "models": list(dict.fromkeys(run.model for run in runs.runs)),
+        "models": list(dict.fromkeys(model for model, _ in runs.named)),
         "colours": runs.colours,
-        "overview": [line for run in runs.runs for line in facts.overview(run)],
+        "overview": _records(runs, facts.overview),
         "positions": positions,
         "default_position": DEFAULT_POSITION,
-        "findings": [f for at in positions for run in runs.runs for f in facts.judge(run, at)],
-        "figure_of": facts.figure_of,
+        "findings": [record for make in judged for record in _records(runs, make)],
     }
 
 
-def _closing(runs: Runs) -> dict[str, Any]:
-    return {
-        "detectors": [line for run in runs.runs for line in facts.detectors(run)],
-        "exclusions": [line for run in runs.runs for line in facts.exclusions(run)],
-        "skipped": [line for run in runs.runs for line in facts.skipped(run)],
-        "settings": [(run, facts.settings(run)) for run in runs.runs],
-    }
+def _records(runs: Runs, make: Callable[[SavedRun], Iterable[facts.Record]]) -> list[facts.Record]:
+    return [record | {"model": model} for model, study in runs.named for record in make(study)]
 
 
 def _positions(runs: Runs) -> list[str]:
@@ -115,16 +128,17 @@ def _positions(runs: Runs) -> list[str]:
     return [name for name in POSITIONS if name in measured]
 
 
-def _pack(examples: list[Examples], room: int) -> tuple[str, str]:
+def _pack(runs: Runs, room: int) -> tuple[str, str]:
     """The text and the arrays of as many examples as fit in `room` bytes."""
     share = 1.0
     while True:
-        store = Bytes()
-        text = _squeeze(_json([part.pack(store, share) for part in examples]))
-        arrays = _squeeze(bytes(store))
+        buffer = ArrayBuffer()
+        parts = [part for run in runs.named for part in pack_examples(*run, buffer, share)]
+        text, arrays = _compress(_json(parts)), _compress(bytes(buffer))
         size = len(text) + len(arrays)
-        if size <= room or all(len(part.table) * share < 2 for part in examples):
+        if size <= room or all(len(part["rows"]) == 1 for part in parts):
             return text, arrays
+        # Size is not quite in proportion to the rows, so aim a little lower.
         share *= 0.95 * room / size
 
 
@@ -132,7 +146,7 @@ def _json(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
 
 
-def _squeeze(content: bytes) -> str:
+def _compress(content: bytes) -> str:
     """Small, and in an alphabet that cannot close a tag whatever a question holds."""
     return base64.b64encode(gzip.compress(content, compresslevel=4, mtime=0)).decode()
 

@@ -2,73 +2,60 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from anchorlens import plots
-from anchorlens.drawing.style import dataset_colours
+from anchorlens.detect.figures import SCORE_CURVES, score_curves
 from anchorlens.errors import AnchorlensError
-from anchorlens.plots.figures import find_chart
-from anchorlens.study.report.scores import SCORE_CURVES, score_curves
-
-if TYPE_CHECKING:
-    from anchorlens.study.results import Study
+from anchorlens.plots import catalog
+from anchorlens.study.saved import SavedRun
 
 
-@dataclass(frozen=True)
-class Run:
-    """A study, and the title of its panel."""
-
-    study: "Study"
-    model: str
-
-    @cached_property
-    def score_curves(self) -> pd.DataFrame:
-        """The detectors' ROC, calibration and risk, as further lines of the summary."""
-        return score_curves(self.study.tables["scores"])
-
-
-@dataclass(frozen=True)
 class Runs:
-    """Studies of one model share a panel, unless they also share a data set."""
+    """Studies of one model share a panel, unless they also share a data set.
 
-    runs: list[Run]
+    Attributes:
+        named: Each study after the title of its panel. A folder that is given twice counts once.
+        colours: The colour of each data set, whichever of the tables hold it.
+    """
 
-    @classmethod
-    def of(cls, studies: "Study | Iterable[Study]") -> Self:
-        """Name the panel of each study. A folder that is given twice counts once."""
+    def __init__(self, studies: SavedRun | Iterable[SavedRun]) -> None:
         given = studies if isinstance(studies, Iterable) else [studies]
         unique = list({study.folder.resolve(): study for study in given}.values())
         if not unique:
             raise AnchorlensError("A report needs at least one study.")
-        return cls([Run(study, _label(study, unique)) for study in unique])
-
-    @property
-    def colours(self) -> dict[str, str]:
-        """The colour of each data set, whichever of the tables hold it."""
-        return dataset_colours(name for run in self.runs for name in run.study.info["datasets"])
+        self.named = [(_label(study, unique), study) for study in unique]
+        self.colours = catalog.dataset_colours(n for run in unique for n in run.info["datasets"])
 
     def table(self, name: str, scores: bool = True) -> pd.DataFrame:
         """A table of all the runs, with a `model` column. `scores` adds to the summary."""
-        parts = [(run.study.tables[name], run) for run in self.runs]
-        parts += [(run.score_curves, run) for run in self.runs if scores and name == "summary"]
-        found = [table.assign(model=run.model) for table, run in parts if len(table)]
+        parts = [study.tables[name].assign(model=model) for model, study in self.named]
+        if scores and name == "summary":
+            parts += self._score_curves
+        found = [table for table in parts if len(table)]
         return pd.concat(found, ignore_index=True) if found else pd.DataFrame()
+
+    @cached_property
+    def _score_curves(self) -> list[pd.DataFrame]:
+        """The detectors' ROC, calibration and risk, as further lines of the summary."""
+        return [
+            curve.table().assign(dataset=rows["dataset"].iat[0], model=model)
+            for model, study in self.named
+            for rows, curve in score_curves(study.scores)
+        ]
 
 
 def figure(
-    studies: "Study | Iterable[Study]",
+    studies: SavedRun | Iterable[SavedRun],
     name: str,
     *,
     dataset: str | None = None,
     position: str | None = None,
     depth: bool = False,
 ) -> go.Figure:
-    """One figure of the report, with a panel for each model.
+    """Draw one figure of the report, with a panel for each model.
 
     Args:
         studies: One study or several.
@@ -76,22 +63,39 @@ def figure(
         dataset: Draw this data set alone.
         position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
         depth: Put relative depth on the x axis instead of the layer.
+
+    Returns:
+        The figure.
+
+    Raises:
+        AnchorlensError: If there is no such figure, or if the studies lack its data.
+
+    Example:
+        >>> from anchorlens.study import report
+        >>> report.figure([al.load_study("runs/example")], "roc").layout.title.text
+        'ROC'
     """
-    runs = Runs.of(studies)
-    table = runs.table(find_chart(name).source, scores=name in SCORE_CURVES)
-    return plots.figure(
+    runs = Runs(studies)
+    table = runs.table(catalog.find_chart(name).source, scores=name in SCORE_CURVES)
+    return catalog.figure(
         name, table, dataset=dataset, position=position, depth=depth, colours=runs.colours
     )
 
 
-def figure_names(studies: "Study | Iterable[Study]") -> list[str]:
-    """The figures that the studies hold the data for, in the report's order."""
-    runs = Runs.of(studies)
-    tables = {source: runs.table(source) for source in {c.source for c in plots.CHARTS.values()}}
-    return [name for name, chart in plots.CHARTS.items() if len(chart.rows(tables[chart.source]))]
+def figure_names(studies: SavedRun | Iterable[SavedRun]) -> list[str]:
+    """Returns the figures that one or several `studies` hold the data for, in the report's order.
+
+    Example:
+        >>> from anchorlens.study import report
+        >>> "knockout" in report.figure_names(al.load_study("runs/example"))
+        True
+    """
+    runs, charts = Runs(studies), catalog.CHARTS
+    tables = {source: runs.table(source) for source in {chart.source for chart in charts.values()}}
+    return [name for name, chart in charts.items() if len(chart.rows(tables[chart.source]))]
 
 
-def _label(study: "Study", studies: list["Study"]) -> str:
+def _label(study: SavedRun, studies: list[SavedRun]) -> str:
     """The model's name, and the run's folder too if the name alone would mix two runs."""
     name = _short_name(study)
     namesakes = [other for other in studies if _short_name(other) == name]
@@ -104,7 +108,7 @@ def _label(study: "Study", studies: list["Study"]) -> str:
     return f"{name} ({study.folder.resolve().name if apart else study.folder})"
 
 
-def _short_name(study: "Study") -> str:
+def _short_name(study: SavedRun) -> str:
     """A hub id without its owner, or a path without its parents. Any other name stays whole."""
     name = study.info["model"]["name"]
     path = re.fullmatch(r"[\w./-]*/([\w.-]+)/?", name)

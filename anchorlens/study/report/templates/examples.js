@@ -77,7 +77,7 @@ class ExampleSheet {
     const part = this.parts.find((part) => part.model === model && part.dataset === dataset);
     const layer = point.customdata[3];
     const head = point.data.type === "heatmap" ? [point.y] : [];
-    const listing = part.listings[[position, measure, series, ...head].join("|")] ?? part.listings[`${position}|${measure}`];
+    const listing = part.listings[[position, measure, series, ...head].join("|")];
     this.rows = rowsBehind(part, listing, this.arrays, head.length ? layer : point.pointNumber, layer ?? 0);
     this.measure = measure;
     this.labels = layer === null ? [`Score of ${listing.change}`] : ["Verdict before", `After ${listing.change}`];

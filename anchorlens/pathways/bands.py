@@ -1,7 +1,5 @@
 """Points of a summary, and whether their bands settle a claim."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,8 +11,9 @@ from anchorlens.pathways.tables import where
 Status = Literal["held", "failed", "could not be told"]
 HELD: Status = "held"
 FAILED: Status = "failed"
-UNTOLD: Status = "could not be told"
+INCONCLUSIVE: Status = "could not be told"
 
+#: A bootstrap over fewer rows gives no band to judge by.
 FEWEST_ROWS = 10
 
 
@@ -26,6 +25,10 @@ class Band(NamedTuple):
     high: float = np.nan
     n: int = 0
 
+    @property
+    def is_known(self) -> bool:
+        return bool(np.isfinite(self.value))
+
     def __format__(self, spec: str) -> str:
         return _number(self.value, spec)
 
@@ -34,31 +37,32 @@ class Band(NamedTuple):
         band = f" (95% band {_number(self.low, spec)} to {_number(self.high, spec)})"
         return format(self, spec) + (band if np.isfinite(self.low) else "")
 
-    def above(self, level: float, slight: float = 0) -> Status:
-        """Whether the truth exceeds `level`. It fails if it cannot do so by `slight`."""
+    def above(self, level: float, smallest: float = 0) -> Status:
+        """Whether the true value exceeds `level`. It fails if it cannot do so by `smallest`."""
         if self.n < FEWEST_ROWS:
-            return UNTOLD
-        return HELD if self.low > level else FAILED if self.high < level + slight else UNTOLD
+            return INCONCLUSIVE
+        if self.low > level:
+            return HELD
+        return FAILED if self.high < level + smallest else INCONCLUSIVE
 
-    def below(self, level: float, slight: float = 0) -> Status:
+    def below(self, level: float, smallest: float = 0) -> Status:
         """The mirror image of `above`."""
-        return Band(-self.value, -self.high, -self.low, self.n).above(-level, slight)
+        return Band(-self.value, -self.high, -self.low, self.n).above(-level, smallest)
 
 
-@dataclass(frozen=True)
-class Reading:
-    """The summary of one data set and position, at the chosen layer."""
+class LayerSummary:
+    """The summary of one data set and position at one layer. Call it to look up a point."""
 
-    lines: pd.DataFrame
-    layer: int
+    def __init__(self, lines: pd.DataFrame, layer: int) -> None:
+        self.lines, self.layer = lines, layer
+        points = lines[["measure", "series", *Band._fields]].to_numpy(object)
+        self._bands = {(measure, series): Band(*band) for measure, series, *band in points}
 
     def __call__(self, measure: str, series: str = ALL) -> Band:
         return self._bands.get((measure, series), Band())
 
-    @cached_property
-    def _bands(self) -> dict[tuple[str, str], Band]:
-        lines = self.lines[["measure", "series", *Band._fields]].to_numpy(object)
-        return {(measure, series): Band(*band) for measure, series, *band in lines}
+    def has(self, measure: str) -> bool:
+        return any(name == measure for name, _ in self._bands)
 
     def pair(self, measure: str) -> tuple[Band, Band]:
         """A measure for Q-Anchored rows, and for A-Anchored ones."""
@@ -71,11 +75,13 @@ class Reading:
         return bool(((bins["high"] < left) & (bins["high"] < right)).any())
 
 
+def all_of(*statuses: Status) -> Status:
+    """The status of a claim that needs every one of its parts."""
+    if FAILED in statuses:
+        return FAILED
+    return INCONCLUSIVE if INCONCLUSIVE in statuses else HELD
+
+
 def _number(value: float, spec: str) -> str:
     # The z option keeps a small negative value from showing as -0.
     return format(value, spec.replace("+", "+z")) if np.isfinite(value) else "n/a"
-
-
-def all_of(*statuses: Status) -> Status:
-    """The status of a claim that needs every one of its parts."""
-    return FAILED if FAILED in statuses else UNTOLD if UNTOLD in statuses else HELD

@@ -1,4 +1,4 @@
-"""Figures of the detector tables: the comparison of methods, and transfer between data sets."""
+"""Figures of tables of AUROCs: methods ranked, and a matrix of transfer between data sets."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ import pandas as pd
 
 from anchorlens.drawing import marks
 from anchorlens.drawing.canvas import CELLS, Panel, Spec, axis, compose, named_ticks
-from anchorlens.drawing.chart import Chart, View, facet
+from anchorlens.drawing.chart import Chart, ChartOptions, facet
 from anchorlens.drawing.lines import origin
 from anchorlens.drawing.style import GRID, SEQUENTIAL, plain
 
 
 @dataclass(frozen=True)
-class Comparison(Chart):
+class RankingChart(Chart):
     """The AUROC of each method with its interval, the best on average at the top."""
 
     source: ClassVar[str] = "detectors"
@@ -25,26 +25,26 @@ class Comparison(Chart):
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.dropna(subset="auroc")
 
-    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+    def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
         methods = list(rows.groupby("method")["auroc"].mean().sort_values(kind="stable").index)
-        facets = facet(rows.rename(columns={"auroc": "value"}), {})
+        cells, columns = facet(rows.rename(columns={"auroc": "value"}), {})
         chance = {"x0": 0.5, "x1": 0.5}
         between = {"tickvals": [i + 0.5 for i in range(len(methods))], "gridcolor": GRID}
         rules = {"showgrid": False, "minor": {**between, "showgrid": True, "ticks": ""}}
         ends = np.nanmin([0.5, *rows["low"], *rows["auroc"]]) - 0.02, 1.005
         return compose(
-            [Panel(title, [*_dots(part, methods, view)], chance) for title, part in facets.cells],
+            [Panel(title, [*_dots(part, methods, options)], chance) for title, part in cells],
             rows,
             title=self.title,
             x=axis("AUROC on test", showgrid=True, range=ends),
             y={**named_ticks(methods), "range": [-0.6, len(methods) - 0.4], **rules},
-            columns=facets.columns,
+            columns=columns,
             height=max(250, len(methods) * (14 + 6 * rows["dataset"].nunique())),
         )
 
 
 @dataclass(frozen=True)
-class Transfer(Chart):
+class TransferMatrix(Chart):
     """The AUROC of a detector fitted on one data set and tested on another, as a matrix."""
 
     source: ClassVar[str] = "transfer"
@@ -54,26 +54,26 @@ class Transfer(Chart):
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         return table if table["tested_on"].nunique() > 1 else table.iloc[:0]
 
-    def draw(self, rows: pd.DataFrame, view: View) -> Spec:
+    def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
         names = pd.Index(pd.concat([rows["fitted_on"], rows["tested_on"]]).unique())
-        facets = facet(rows.rename(columns={"auroc": "value"}), {})
+        cells, columns = facet(rows.rename(columns={"auroc": "value"}), {})
         ticks = {**named_ticks(list(names)), **CELLS}
         scale = {"colorscale": SEQUENTIAL, "cmin": 0.5, "cmax": 1}
         return compose(
-            [Panel(title, [_matrix(part, names)]) for title, part in facets.cells],
+            [Panel(title, [_matrix(part, names)]) for title, part in cells],
             rows,
             title=self.title,
             x=axis("Tested on", **ticks),
             y=axis("Fitted on", **ticks, autorange="reversed"),
-            columns=facets.columns,
+            columns=columns,
             height=max(250, 40 * len(names)),
             coloraxis={**scale, "colorbar": marks.colour_bar("AUROC")},
         )
 
 
-def _dots(panel: pd.DataFrame, methods: list[str], view: View) -> Iterator[Spec]:
+def _dots(panel: pd.DataFrame, methods: list[str], options: ChartOptions) -> Iterator[Spec]:
     groups = dict(iter(panel.groupby("dataset", sort=False)))
-    for i, dataset in enumerate(name for name in view.colours if name in groups):
+    for i, dataset in enumerate(name for name in options.colours if name in groups):
         rows = groups[dataset]
         aside = 0.7 * (0.5 - (i + 0.5) / len(groups))
         places = pd.Index(methods).get_indexer(rows["method"]) + aside
@@ -84,8 +84,8 @@ def _dots(panel: pd.DataFrame, methods: list[str], view: View) -> Iterator[Spec]
             "legendgroup": name,
             "text": [plain(m) for m in rows["method"]],
         }
-        words["legendrank"] = list(view.colours).index(dataset)
-        yield marks.whiskers(places, rows, view.colours[dataset]) | hover | words | origin(rows)
+        words["legendrank"] = list(options.colours).index(dataset)
+        yield marks.whiskers(places, rows, options.colours[dataset]) | hover | words | origin(rows)
 
 
 def _matrix(rows: pd.DataFrame, names: pd.Index) -> Spec:

@@ -1,0 +1,51 @@
+"""How often the answers of each pathway are right."""
+
+from collections.abc import Iterator
+
+from anchorlens.drawing.lines import LineChart
+from anchorlens.pathways.bands import (
+    LayerSummary,
+)
+from anchorlens.pathways.claims import Claim, Judgement, judge_gap
+from anchorlens.pathways.definition import Experiment
+from anchorlens.pathways.held_out import Curve, HeldOutRows
+from anchorlens.pathways.style import (
+    BY_PATHWAY,
+    MAIN_SECTION,
+    percent_axis,
+)
+
+
+def curves(rows: HeldOutRows) -> Iterator[Curve]:
+    yield from rows.percents("accuracy", rows.column("correct"), rows.pathways())
+    yield from rows.gaps("accuracy", 100 * rows.column("correct"))
+
+
+def judge(at: LayerSummary) -> Judgement:
+    q, a = at.pair("accuracy")
+    sentence = f"{q:.0f}% of Q-Anchored answers are right, and {a:.0f}% of A-Anchored ones."
+    return judge_gap(at, "accuracy", sentence, larger=True)
+
+
+EXPERIMENT = Experiment(
+    curves=curves,
+    every_position=True,
+    claims=[
+        Claim(
+            "Q-Anchored answers are more often right.",
+            measure="accuracy",
+            figure="accuracy",
+            judge=judge,
+        )
+    ],
+    figures={
+        "accuracy": LineChart(
+            "Answer accuracy",
+            "The share of each pathway's answers that are right.",
+            MAIN_SECTION,
+            {"accuracy": ""},
+            percent_axis("Right answers"),
+            BY_PATHWAY,
+        )
+    },
+)

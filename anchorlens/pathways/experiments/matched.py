@@ -1,0 +1,41 @@
+"""A check on the gaps between the pathways: the probe's score may explain them.
+
+It draws together the curves that other experiments take with `HeldOutRows.gaps`.
+"""
+
+from anchorlens.drawing.lines import LineChart, Scale
+from anchorlens.drawing.style import DOTS, Stroke
+from anchorlens.pathways.definition import Experiment
+from anchorlens.pathways.style import CHECK_SECTION
+
+GAPS = {
+    "raw": Stroke("all rows", DOTS, "diamond-open"),
+    "matched": Stroke("similar probe score", symbol="diamond"),
+}
+
+EXPERIMENT = Experiment(
+    figures={
+        "matched": LineChart(
+            "Gaps at matched probe score",
+            "Q-Anchored minus A-Anchored, over all rows and among rows that the probe scored "
+            "alike. If a gap closes when the rows are matched, the score explains it.",
+            CHECK_SECTION,
+            {
+                "matched_accuracy": "Accuracy",
+                "matched_idk": "I-don't-know rate",
+                "matched_answer_only": "ΔP, answer alone",
+                "matched_patch_both": "Flips by patching",
+            },
+            Scale("Q minus A (points)", guide=0),
+            GAPS,
+        ),
+        "matched_popularity": LineChart(
+            "Popularity at matched probe score",
+            "The same comparison for the subject's popularity. A gap of 1 is a factor of ten.",
+            CHECK_SECTION,
+            {"matched_popularity": ""},
+            Scale("Q minus A (log₁₀)", ".2f", guide=0),
+            GAPS,
+        ),
+    },
+)

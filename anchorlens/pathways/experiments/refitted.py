@@ -1,0 +1,74 @@
+"""A check on the knockout: a frozen probe also fails when the activations have merely moved."""
+
+from collections.abc import Iterator
+
+from numpy.typing import ArrayLike
+
+from anchorlens.drawing.lines import LineChart
+from anchorlens.drawing.style import DASH_DOT, DOTS, GREY, INK, Stroke
+from anchorlens.pathways.bands import (
+    LayerSummary,
+)
+from anchorlens.pathways.claims import SMALLEST_AUROC, Claim, Judgement
+from anchorlens.pathways.definition import Experiment
+from anchorlens.pathways.held_out import Curve, HeldOutRows
+from anchorlens.pathways.probing import ProbeData
+from anchorlens.pathways.style import (
+    AUROC_AXIS,
+    CHECK_SECTION,
+)
+
+
+def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
+    yield "refitted", data.scores(data.runs[1], data.correct)
+
+
+def curves(rows: HeldOutRows) -> Iterator[Curve]:
+    correct, refitted = rows.column("correct"), rows.check("refitted")
+    _, untouched, frozen = rows.knockout
+    yield from rows.aurocs("probe_auroc", "refitted", refitted, correct)
+    yield from rows.aurocs("contrast", "probe_over_refitted", untouched, correct, refitted)
+    yield from rows.aurocs("contrast", "refitted_over_frozen", refitted, correct, frozen)
+
+
+def judge(at: LayerSummary) -> Judgement:
+    regained, lost = at("contrast", "refitted_over_frozen"), at("contrast", "probe_over_refitted")
+    return Judgement(
+        f"Under knockout the frozen probe goes from AUROC {at('probe_auroc', 'untouched'):.2f} to "
+        f"{at('probe_auroc', 'frozen'):.2f}, and a refitted one reaches "
+        f"{at('probe_auroc', 'refitted'):.2f}.",
+        f"Refitting wins back {regained:+.2f}, which was shift. "
+        f"What stays lost is {lost.full('+.2f')}.",
+        lost.above(0, SMALLEST_AUROC),
+        [regained, lost],
+    )
+
+
+EXPERIMENT = Experiment(
+    check=check,
+    curves=curves,
+    claims=[
+        Claim(
+            "Knockout removes information that refitting cannot bring back.",
+            measure="probe_auroc",
+            figure="refitted",
+            judge=judge,
+            source="ours",
+        )
+    ],
+    figures={
+        "refitted": LineChart(
+            "Frozen and refitted probes under knockout",
+            "What refitting wins back was only a shift of the activations. What stays lost is "
+            "information that came from the question.",
+            CHECK_SECTION,
+            {"probe_auroc": ""},
+            AUROC_AXIS,
+            {
+                "untouched": Stroke("untouched"),
+                "refitted": Stroke("knockout, refitted", DASH_DOT, "square", INK),
+                "frozen": Stroke("knockout, frozen", DOTS, "diamond", GREY),
+            },
+        )
+    },
+)

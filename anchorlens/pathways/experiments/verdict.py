@@ -1,0 +1,82 @@
+"""A check on the pathways: knockout may push every row towards "wrong".
+
+Q-Anchored would then only mean that the probe had judged the answer correct.
+"""
+
+from collections.abc import Iterator
+
+from anchorlens.drawing.lines import LineChart
+from anchorlens.pathways.bands import (
+    Band,
+    LayerSummary,
+    all_of,
+)
+from anchorlens.pathways.claims import Claim, Judgement
+from anchorlens.pathways.definition import Experiment
+from anchorlens.pathways.held_out import Curve, HeldOutRows
+from anchorlens.pathways.measures import (
+    Q_ANCHORED,
+    verdict,
+)
+from anchorlens.pathways.style import (
+    BY_PATHWAY,
+    BY_VERDICT,
+    CHECK_SECTION,
+    percent_axis,
+)
+
+#: Each verdict must make up this percentage of the Q-Anchored rows.
+SMALLEST_MINORITY = 15
+#: The two verdicts' rates of flipping must differ by fewer points than this.
+LARGEST_GAP = 50
+
+
+def curves(rows: HeldOutRows) -> Iterator[Curve]:
+    yield from rows.percents("verdict", verdict(rows.knockout.before), rows.pathways())
+    yield from rows.percents("share_by_verdict", rows.q_anchored, rows.verdicts())
+
+
+def judge(at: LayerSummary) -> Judgement:
+    right, wrong = (at("share_by_verdict", side) for side in BY_VERDICT)
+    dependent = [at("dependence_share", side) for side in BY_VERDICT]
+    judged = at("verdict", Q_ANCHORED)
+    gap = Band(right.value - wrong.value, right.low - wrong.high, right.high - wrong.low, judged.n)
+    return Judgement(
+        f"Knockout flips {right:.0f}% of the verdicts 'correct' and {wrong:.0f}% of the verdicts "
+        f"'wrong'; {judged:.0f}% of Q-Anchored rows had been judged correct.",
+        f"With the common shift removed, {dependent[0]:.0f}% and {dependent[1]:.0f}% of them lose "
+        "more than half of their margin.",
+        all_of(
+            judged.above(SMALLEST_MINORITY),
+            judged.below(100 - SMALLEST_MINORITY),
+            gap.above(-LARGEST_GAP),
+            gap.below(LARGEST_GAP),
+        ),
+        dependent,
+    )
+
+
+EXPERIMENT = Experiment(
+    curves=curves,
+    every_position=True,
+    claims=[
+        Claim(
+            "The pathway is more than the probe's own verdict.",
+            measure="verdict",
+            figure="verdict",
+            judge=judge,
+            source="ours",
+        )
+    ],
+    figures={
+        "verdict": LineChart(
+            "Pathway against verdict",
+            "The share of each pathway that the untouched probe had judged correct. Near 100 and "
+            "0, the pathway is the probe's verdict under another name.",
+            CHECK_SECTION,
+            {"verdict": ""},
+            percent_axis("Judged correct"),
+            BY_PATHWAY,
+        )
+    },
+)

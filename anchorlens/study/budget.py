@@ -17,10 +17,10 @@ from anchorlens.models.placement import Placement
 from anchorlens.models.sizes import count_parameters, quantisation, weight_bytes
 from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.study.collection import positions, sample_sizes
+from anchorlens.study.resume import RUNS, default_folder_prefix
 from anchorlens.study.settings import Settings, locate
-from anchorlens.study.storage.locking import RUNS, run_stem
 from anchorlens.study.storage.shards import SHARD_CHARACTERS, text_lengths
-from anchorlens.study.workers import local_device
+from anchorlens.study.workers import worker_device
 
 # The usual figure for English under a BPE vocabulary.
 CHARACTERS_PER_TOKEN = 4
@@ -90,7 +90,7 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget of a study of these rows. Only the model's config is read."""
     module = empty_module(Checkpoint.of(locate(settings.model), **settings.hub_options))
     placement = Placement.of(
-        settings.device or (None if settings.device_map else local_device()),
+        settings.device or (None if settings.device_map else worker_device()),
         settings.device_map,
         {place: int(size) for place, size in settings.max_memory.items()},
         settings.offload_folder,
@@ -154,7 +154,9 @@ def _memory(placement: Placement) -> tuple[str, float]:
 
 def _stored(settings: Settings, names: Iterable[str]) -> int:
     """What an earlier start of this study has already put on the disk."""
-    folders = [settings.out] if settings.out else RUNS.glob(f"{run_stem(settings, names)}-*")
+    folders = (
+        [settings.out] if settings.out else RUNS.glob(f"{default_folder_prefix(settings, names)}-*")
+    )
     return sum(f.stat().st_size for out in folders for f in out.glob("shards/*/*.safetensors"))
 
 

@@ -16,7 +16,7 @@ from anchorlens.study.storage.cache import Outputs, StageCache
 
 
 @dataclass(frozen=True)
-class Respondent:
+class PromptedModel:
     """The model under study, and how it is asked and graded."""
 
     model: Any
@@ -25,14 +25,14 @@ class Respondent:
 
 
 def collect(
-    respondent: Respondent, store: StageCache, rows: pd.DataFrame, settings: Settings
+    prompted: PromptedModel, store: StageCache, rows: pd.DataFrame, settings: Settings
 ) -> None:
     """Answer a shard's questions and store their activations, as far as that is still to do."""
-    model, key = respondent.model, store.folder.name
+    model, key = prompted.model, store.folder.name
     with al.reuse(model, fixed_weights=True):
-        store.run("answer", key, partial(_answer, respondent, rows))
+        store.run("answer", key, partial(_answer, prompted, rows))
         kept = usable(store.tables("answer")["answers"])
-        batch = cache(partial(qa.encode_answers, model, kept, respondent.prompt))
+        batch = cache(partial(qa.encode_answers, model, kept, prompted.prompt))
         for stage, stage_key in array_stages(kept, settings).items():
             store.run(stage, stage_key, partial(_read, stage, model, batch, store, settings))
     # One commit for all: these passes share keys and values with the generation, so a shard
@@ -77,9 +77,9 @@ def answers_key(rows: pd.DataFrame) -> str:
     return digest(rows.filter([*columns, "exact_question_spans"]).to_json(orient="values"))
 
 
-def _answer(respondent: Respondent, rows: pd.DataFrame) -> Outputs:
+def _answer(prompted: PromptedModel, rows: pd.DataFrame) -> Outputs:
     rows = rows.reset_index(drop=True)
-    return {"answers": qa.answer(respondent.model, rows, respondent.prompt, respondent.judge).table}
+    return {"answers": qa.answer(prompted.model, rows, prompted.prompt, prompted.judge).table}
 
 
 def _read(

@@ -13,8 +13,9 @@ from anchorlens.files import digest, folder_name
 from anchorlens.pathways.tables import usable
 from anchorlens.study.collection import answers_key, array_stages
 from anchorlens.study.settings import Settings
-from anchorlens.study.storage.cache import DiskArray, StageCache
-from anchorlens.study.storage.input_rows import DIGEST
+from anchorlens.study.storage.cache import StageCache
+from anchorlens.study.storage.disk_array import DiskArray
+from anchorlens.study.storage.input_rows import DIGEST_COLUMN
 from anchorlens.study.storage.shards import Shard
 
 
@@ -34,7 +35,7 @@ class Dataset:
         split = pathways.split_by_subject(table, self.settings.seed)
         table.insert(1, "dataset", self.name)
         digests = [row for shard in self.shards for row in shard.rows]
-        return table.join(split).assign(**{DIGEST: digests})
+        return table.join(split).assign(**{DIGEST_COLUMN: digests})
 
     @cached_property
     def kept(self) -> pd.DataFrame:
@@ -51,7 +52,10 @@ class Dataset:
         """The stored activations, by name."""
         files = defaultdict(list)
         for shard, answers in zip(self.shards, self._answers, strict=True):
-            store, stages = shard.store(self.folder), array_stages(usable(answers), self.settings)
+            store, stages = (
+                shard.stage_cache(self.folder),
+                array_stages(usable(answers), self.settings),
+            )
             found = {n: f for stage in stages for n, f in store.tensor_files(stage).items()}
             for name, file in found.items():
                 files[name].append(file)
@@ -65,7 +69,9 @@ class Dataset:
 
     def asked_again(self, stage: str) -> pd.Series:
         """What a follow-up question gave for each test row, by id."""
-        parts = [shard.store(self.folder).tables(stage)[stage] for shard, _ in self.test_rows()]
+        parts = [
+            shard.stage_cache(self.folder).tables(stage)[stage] for shard, _ in self.test_rows()
+        ]
         return pd.concat(parts).set_index("id")[stage]
 
     def store(self, stage: str) -> StageCache:
@@ -75,7 +81,7 @@ class Dataset:
     def stores(self) -> list[StageCache]:
         """Everything stored for this data set."""
         later = [StageCache(folder) for folder in sorted(self._analysis.iterdir())]
-        return [*(shard.store(self.folder) for shard in self.shards), *later]
+        return [*(shard.stage_cache(self.folder) for shard in self.shards), *later]
 
     @property
     def _analysis(self) -> Path:
@@ -83,7 +89,7 @@ class Dataset:
 
     @cached_property
     def _answers(self) -> list[pd.DataFrame]:
-        return [shard.store(self.folder).tables("answer")["answers"] for shard in self.shards]
+        return [shard.stage_cache(self.folder).tables("answer")["answers"] for shard in self.shards]
 
 
 def stored_datasets(folder: Path, plan: Sequence[Shard], settings: Settings) -> list[Dataset]:

@@ -11,10 +11,10 @@ import pandas as pd
 from anchorlens import qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, input_device, load_model
-from anchorlens.study.collection import Respondent
+from anchorlens.study.collection import PromptedModel
 from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
 from anchorlens.study.storage.shards import index_rows
-from anchorlens.study.workers import local_device
+from anchorlens.study.workers import worker_device
 from anchorlens.tokens.templates import Template
 
 
@@ -35,7 +35,7 @@ class Inputs:
     held_prompt: qa.Prompt | Template | None = None
 
     @classmethod
-    def of(cls, config: str | Path | None, given: Mapping[str, Any]) -> "Inputs":
+    def from_arguments(cls, config: str | Path | None, given: Mapping[str, Any]) -> "Inputs":
         """Inputs from a settings file and a call's arguments. An argument of None is ignored."""
         values = {key: value for key, value in given.items() if value is not None}
         model = prompt = sources = None
@@ -74,7 +74,7 @@ class Inputs:
             return self.held_model
         return open_model(self.settings.model, self.settings)
 
-    def respondent(self, model: Any) -> Respondent:
+    def with_prompt(self, model: Any) -> PromptedModel:
         """The model, or just its tokenizer, with the prompt and judge that the settings ask for."""
         settings, judge = self.settings, None
         style = self.held_prompt or settings.prompt
@@ -82,7 +82,7 @@ class Inputs:
         prompt = replace(prompt, max_new_tokens=settings.max_new_tokens or prompt.max_new_tokens)
         if settings.judge:
             judge = qa.Judge(settings.judge, settings.judge_url, api_key_env=settings.judge_key_env)
-        return Respondent(model, prompt, judge)
+        return PromptedModel(model, prompt, judge)
 
 
 def open_model(name: str, options: ModelOptions) -> Any:
@@ -90,7 +90,7 @@ def open_model(name: str, options: ModelOptions) -> Any:
     memory = {int(k) if k.isdigit() else k: int(size) for k, size in options.max_memory.items()}
     return load_model(
         locate(name),
-        device=options.device or (None if options.device_map else local_device()),
+        device=options.device or (None if options.device_map else worker_device()),
         max_memory=memory or None,
         **options.model_dump(include={"dtype", "device_map", "offload_folder"}),
         **options.hub_options,

@@ -14,6 +14,7 @@ from anchorlens.detect import storage
 from anchorlens.files import atomic, checksum, digest, write_json, writing
 from anchorlens.pathways import summary
 from anchorlens.study import report
+from anchorlens.study.header import provenance_of
 from anchorlens.study.saved import SavedRun
 from anchorlens.study.stages import Stages
 from anchorlens.study.storage.folder import (
@@ -24,7 +25,6 @@ from anchorlens.study.storage.folder import (
     detector_folder,
     read_info,
 )
-from anchorlens.study.storage.locking import provenance_of
 
 # A table whose stage was left out still has the columns that a reader would select by.
 _COLUMNS = {

@@ -25,9 +25,9 @@ from anchorlens.qa.answers import require_passages
 from anchorlens.qa.followups import verdict_batch
 from anchorlens.qa.spans.reader import check_reader
 from anchorlens.study.budget import Budget, estimate
-from anchorlens.study.collection import Respondent, positions
+from anchorlens.study.collection import PromptedModel, positions
 from anchorlens.study.inputs import Inputs
-from anchorlens.study.opening import describe_inputs
+from anchorlens.study.sanity_checks import describe_inputs
 from anchorlens.study.settings import Settings, locate
 
 # Its passage also suits a template that has a place for one.
@@ -46,21 +46,19 @@ def checked_budget(inputs: Inputs, tables: Mapping[str, pd.DataFrame]) -> Budget
     if not has_tokenizer:
         verdict = "The architecture can run the study. The folder has no tokenizer to check."
         return replace(budget, verdict=verdict)
-    respondent = checked_respondent(inputs, model, tables)
+    prompted = checked_model(inputs, model, tables)
     verdict = "The model's architecture, tokenizer and template can run the study."
-    return replace(budget, verdict=f"{describe_inputs(inputs, tables, respondent)}\n\n{verdict}")
+    return replace(budget, verdict=f"{describe_inputs(inputs, tables, prompted)}\n\n{verdict}")
 
 
-def checked_respondent(
-    inputs: Inputs, model: Any, tables: Mapping[str, pd.DataFrame]
-) -> Respondent:
+def checked_model(inputs: Inputs, model: Any, tables: Mapping[str, pd.DataFrame]) -> PromptedModel:
     """A model, with or without its weights, and its prompt, if they can run the study."""
     _check_family(model, inputs.settings)
-    respondent = inputs.respondent(model)
-    _check_prompts(model, respondent.prompt, inputs.settings)
+    prompted = inputs.with_prompt(model)
+    _check_prompts(model, prompted.prompt, inputs.settings)
     for table in tables.values():
-        require_passages(to_rows(table.filter(["question", "context"])), respondent.prompt)
-    return respondent
+        require_passages(to_rows(table.filter(["question", "context"])), prompted.prompt)
+    return prompted
 
 
 def _check_family(model: Model, settings: Settings) -> None:

@@ -28,17 +28,18 @@ from anchorlens.engine.cpu import release_memory
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import load_tokenizer, tokenizer_of
 from anchorlens.study.budget import Budget
-from anchorlens.study.collection import Respondent, collect, is_collected
+from anchorlens.study.collection import PromptedModel, collect, is_collected
 from anchorlens.study.dataset import stored_datasets
+from anchorlens.study.header import make_header
 from anchorlens.study.inputs import Inputs
-from anchorlens.study.opening import FEWEST_ROWS, check_accuracy, describe_inputs
 from anchorlens.study.publish import publish
-from anchorlens.study.readiness import check_span_model, checked_budget, checked_respondent
+from anchorlens.study.readiness import check_span_model, checked_budget, checked_model
 from anchorlens.study.results import Study, load_study
+from anchorlens.study.resume import open_run_folder
+from anchorlens.study.sanity_checks import FEWEST_CHECKED_ROWS, check_accuracy, describe_inputs
 from anchorlens.study.settings import ANALYSES, Settings, locate, validated
 from anchorlens.study.stages import STAGES, Stages
-from anchorlens.study.storage.folder import check_same_run, earlier_info, locked, read_info
-from anchorlens.study.storage.locking import claim, make_header
+from anchorlens.study.storage.folder import check_same_run, existing_run_info, locked, read_info
 from anchorlens.study.storage.shards import Shard, read_plan
 from anchorlens.study.terminal import describe_failure
 from anchorlens.study.workers import Workers, join_workers
@@ -77,26 +78,26 @@ def run_study(
         >>> study.report.as_posix()
         'runs/example/report.html'
     """
-    inputs = Inputs.of(config, {"model": model, "data": data, **settings})
+    inputs = Inputs.from_arguments(config, {"model": model, "data": data, **settings})
     tables = _checked_tables(inputs)
     if inputs.held_model is None:
         checked_budget(inputs, tables)
-    respondent, workers = checked_respondent(inputs, inputs.model(), tables), join_workers()
-    if workers.leads:
-        print(describe_inputs(inputs, tables, respondent), end="\n\n", file=sys.stderr)
-    header = make_header(inputs.settings, respondent)
+    prompted, workers = checked_model(inputs, inputs.model(), tables), join_workers()
+    if workers.is_main:
+        print(describe_inputs(inputs, tables, prompted), end="\n\n", file=sys.stderr)
+    header = make_header(inputs.settings, prompted)
     with ExitStack() as stack:
         stack.enter_context(al.options(**inputs.settings.engine_options))
-        hold = partial(stack.enter_context, claim(inputs.settings, header, tables))
-        folder = Path(workers.agree(lambda: str(hold())))
+        hold = partial(stack.enter_context, open_run_folder(inputs.settings, header, tables))
+        folder = Path(workers.broadcast_path(lambda: str(hold())))
         # Each process has loaded a model of its own, perhaps on another kind of device.
         check_same_run(folder, header)
         run = _StudyRunner(folder, inputs.settings, workers, progress)
-        run.collect(respondent, tables)
-        stages = run.analyse(lambda: respondent)
-        if workers.leads:
+        run.collect(prompted, tables)
+        stages = run.analyse(lambda: prompted)
+        if workers.is_main:
             publish(folder, header, stages)
-        workers.wait()
+        workers.barrier()
     return _require_probes(load_study(folder))
 
 
@@ -128,7 +129,7 @@ def analyse_study(
     settings, no_model = validated(Settings, info["settings"]), partial(_needs_model, folder)
     with locked(folder):
         plan = read_plan(folder)
-        if not plan or not all(is_collected(shard.store(folder), settings) for shard in plan):
+        if not plan or not all(is_collected(shard.stage_cache(folder), settings) for shard in plan):
             no_model()
         stages = _StudyRunner(folder, settings, Workers(), progress).analyse(no_model, redo)
         publish(folder, info, stages, again=True)
@@ -162,7 +163,7 @@ def dry_run(
         >>> budget.rows, round(budget.parameters / 1e6)
         (100, 124)
     """
-    inputs = Inputs.of(config, {"model": model, "data": data, **settings})
+    inputs = Inputs.from_arguments(config, {"model": model, "data": data, **settings})
     if inputs.held_model is not None:
         raise AnchorlensError(
             "A dry run takes a model's name or folder, since it loads no weights."
@@ -196,7 +197,7 @@ def preview_study(
         >>> "Q:" in str(al.preview_study("gpt2", "atlas", rows=1)["atlas"])
         True
     """
-    inputs = Inputs.of(config, {"model": model, "data": data, **settings})
+    inputs = Inputs.from_arguments(config, {"model": model, "data": data, **settings})
     tables = inputs.tables()
     if answers:
         reader = inputs.model()
@@ -204,8 +205,8 @@ def preview_study(
         reader = tokenizer_of(inputs.held_model)
     else:
         reader = load_tokenizer(locate(inputs.settings.model), **inputs.settings.hub_options)
-    respondent = inputs.respondent(reader)
-    show = partial(qa.preview, reader, prompt=respondent.prompt, judge=respondent.judge, limit=rows)
+    prompted = inputs.with_prompt(reader)
+    show = partial(qa.preview, reader, prompt=prompted.prompt, judge=prompted.judge, limit=rows)
     return {name: show(table.reset_index(drop=True)) for name, table in tables.items()}
 
 
@@ -221,43 +222,49 @@ class _StudyRunner:
         )
         self.plan = read_plan(folder)
 
-    def collect(self, respondent: Respondent, tables: Mapping[str, pd.DataFrame]) -> None:
-        todo = [s for s in self.plan if not is_collected(s.store(self.folder), self.settings)]
+    def collect(self, prompted: PromptedModel, tables: Mapping[str, pd.DataFrame]) -> None:
+        todo = [s for s in self.plan if not is_collected(s.stage_cache(self.folder), self.settings)]
         leading = {name: self._leading(name) for name in tables}
         first = [shard for shard in todo if shard in leading[shard.dataset]]
-        self._collect("first answers", first, respondent, tables)
+        self._collect("first answers", first, prompted, tables)
         rest = [shard for shard in todo if shard not in first]
         # With only a few rows left, stopping would save nothing.
-        if sum(len(shard.rows) for shard in rest) >= FEWEST_ROWS:
+        if sum(len(shard.rows) for shard in rest) >= FEWEST_CHECKED_ROWS:
             answers = {
-                name: pd.concat(s.store(self.folder).tables("answer")["answers"] for s in shards)
+                name: pd.concat(
+                    s.stage_cache(self.folder).tables("answer")["answers"] for s in shards
+                )
                 for name, shards in leading.items()
             }
             check_accuracy(answers, self.settings.min_accuracy)
-        self._collect("answers", rest, respondent, tables)
+        self._collect("answers", rest, prompted, tables)
 
     def _leading(self, dataset: str) -> list[Shard]:
         """A data set's first shard, and the next ones while there are too few rows to judge by."""
         shards = [shard for shard in self.plan if shard.dataset == dataset]
         earlier = accumulate((len(shard.rows) for shard in shards), initial=0)
-        return [shard for shard, rows in zip(shards, earlier, strict=False) if rows < FEWEST_ROWS]
+        return [
+            shard
+            for shard, rows in zip(shards, earlier, strict=False)
+            if rows < FEWEST_CHECKED_ROWS
+        ]
 
     def _collect(
         self,
         title: str,
         shards: Sequence[Shard],
-        respondent: Respondent,
+        prompted: PromptedModel,
         tables: Mapping[str, pd.DataFrame],
     ) -> None:
         for shard in self._share(title, shards):
             rows = tables[shard.dataset].loc[list(shard.rows)]
-            collect(respondent, shard.store(self.folder), rows, self.settings)
+            collect(prompted, shard.stage_cache(self.folder), rows, self.settings)
 
     def analyse(
-        self, respondent: Callable[[], Respondent], redo: Sequence[str] = ()
+        self, prompted: Callable[[], PromptedModel], redo: Sequence[str] = ()
     ) -> list[Stages]:
         datasets = [
-            Stages(c, respondent) for c in stored_datasets(self.folder, self.plan, self.settings)
+            Stages(c, prompted) for c in stored_datasets(self.folder, self.plan, self.settings)
         ]
         for stage in STAGES:
             tasks = [task for stages in datasets for task in stages.tasks(stage)]
@@ -267,23 +274,23 @@ class _StudyRunner:
 
     def _share(self, title: str, todo: Sequence[T]) -> Iterator[T]:
         # Nobody starts until all have listed what is left, so that all share out the same list.
-        self.workers.wait()
-        shown = self.progress and self.workers.leads and len(todo) > 0
-        for part in tqdm(self.workers.share(todo), f"{title:<19}", unit="part", disable=not shown):
+        self.workers.barrier()
+        shown = self.progress and self.workers.is_main and len(todo) > 0
+        for part in tqdm(self.workers.split(todo), f"{title:<19}", unit="part", disable=not shown):
             yield part
             release_memory()
-        self.workers.wait()
+        self.workers.barrier()
 
 
 def _checked_tables(inputs: Inputs) -> dict[str, pd.DataFrame]:
     """The rows, after the refusals that need no model and so need not wait for one to load."""
     if inputs.settings.out:
-        earlier_info(inputs.settings.out)
+        existing_run_info(inputs.settings.out)
     check_span_model(tables := inputs.tables())
     return tables
 
 
-def _needs_model(folder: Path) -> Respondent:
+def _needs_model(folder: Path) -> PromptedModel:
     raise AnchorlensError(
         f"{folder} lacks results that only the model can give. Run its study command again."
     )

@@ -18,7 +18,7 @@ from anchorlens.files import digest
 from anchorlens.pathways.definition import FollowUp
 from anchorlens.pathways.registry import FOLLOW_UPS
 from anchorlens.pathways.tables import skip
-from anchorlens.study.collection import Respondent, answers_key, positions, sample_sizes
+from anchorlens.study.collection import PromptedModel, answers_key, positions, sample_sizes
 from anchorlens.study.dataset import Dataset
 from anchorlens.study.storage.cache import Outputs, StageCache
 
@@ -34,7 +34,7 @@ STAGES: tuple[str, ...] = (
 
 @dataclass(frozen=True)
 class Task:
-    """One stored step. `open` reads its ledger anew, since another process may have run it."""
+    """One stored step. `open` reads its manifest anew, since another process may have run it."""
 
     stage: str
     key: str
@@ -61,10 +61,10 @@ class Task:
 
 @dataclass(frozen=True)
 class Stages:
-    """The tasks of one data set. `respondent` is called only by those that need the model."""
+    """The tasks of one data set. `prompted` is called only by those that need the model."""
 
     data: Dataset
-    respondent: Callable[[], Respondent]
+    prompted: Callable[[], PromptedModel]
 
     def tasks(self, stage: str) -> Iterator[Task]:
         """The tasks of one of `STAGES`, or none if that stage is left out."""
@@ -87,7 +87,7 @@ class Stages:
         """A second prompt about each test row. It is stored with the row's shard."""
         if self._runs(name):
             for shard, rows in self.data.test_rows():
-                store = partial(shard.store, self.data.folder)
+                store = partial(shard.stage_cache, self.data.folder)
                 yield Task(name, answers_key(rows), store, partial(self._ask_again, name, rows))
 
     def experiment(self, name: str) -> Iterator[Task]:
@@ -200,26 +200,26 @@ class Stages:
         return {n: pathways.select_rows(n, self.data.kept, sizes[n], seed) for n in names}
 
     def _ask_again(self, name: str, rows: pd.DataFrame) -> Outputs:
-        respondent = self.respondent()
-        values = _FOLLOW_UPS[name](respondent.model, rows, respondent.prompt)
+        prompted = self.prompted()
+        values = _FOLLOW_UPS[name](prompted.model, rows, prompted.prompt)
         return {name: rows[["id"]].assign(**{name: values})}
 
     def _experiment(self, name: str, rows: pd.DataFrame) -> Outputs:
-        respondent = self.respondent()
+        prompted = self.prompted()
         return pathways.run_experiment(
             name,
-            respondent.model,
+            prompted.model,
             rows,
             examples=self.data.kept,
-            prompt=respondent.prompt,
+            prompt=prompted.prompt,
             analysis=self.analysis,
             seed=self.data.settings.seed,
         )
 
     def _reweight(self) -> Outputs:
-        respondent = self.respondent()
-        batch = qa.encode_answers(respondent.model, self.data.kept, respondent.prompt)
-        scores = detect.reweight(respondent.model, batch, self.evidence(), seeds=self._seeds())
+        prompted = self.prompted()
+        batch = qa.encode_answers(prompted.model, self.data.kept, prompted.prompt)
+        scores = detect.reweight(prompted.model, batch, self.evidence(), seeds=self._seeds())
         return {"scores": torch.as_tensor(scores)}
 
     def _compare(self) -> Outputs:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from anchorlens import pathways
 from anchorlens.pathways.bands import Band, LayerSummary
@@ -10,8 +9,7 @@ from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.tables import where
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.printing import printable
-from anchorlens.study.opening import show_wrong_answers
-
+from anchorlens.study.sanity_checks import show_wrong_answers
 from anchorlens.study.saved import SavedRun
 
 # The lines of the table that compares the pathways: each measure's label, format and unit.

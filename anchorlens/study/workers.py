@@ -32,27 +32,27 @@ class Workers:
     """This process's rank, the number of workers, and their process group."""
 
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     group: Any = None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the main process, which holds the lock and writes the final tables."""
         return self.rank == 0
 
-    def share(self, work: Sequence[T]) -> Sequence[T]:
+    def split(self, work: Sequence[T]) -> Sequence[T]:
         """This process's part of the work."""
-        return work[self.rank :: self.size]
+        return work[self.rank :: self.world_size]
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Block until every worker has reached this call."""
-        if self.size > 1:
+        if self.world_size > 1:
             dist.barrier(self.group)
 
-    def agree(self, decide: Callable[[], str]) -> str:
+    def broadcast_path(self, decide: Callable[[], str]) -> str:
         """Call `decide` in the main process only, and give every worker the path it returns."""
-        path = decide() if self.leads else ""
-        if self.size == 1:
+        path = decide() if self.is_main else ""
+        if self.world_size == 1:
             return path
         # Sent as bytes, because torch broadcasts objects with pickle.
         padded = os.fsencode(path).ljust(_MAX_PATH_BYTES, b"\0")
@@ -75,7 +75,7 @@ def join_workers() -> Workers:
     return Workers(dist.get_rank(), dist.get_world_size(), group)
 
 
-def local_device() -> str | None:
+def worker_device() -> str | None:
     """This worker's GPU, if the launcher started several workers on this machine."""
     if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > 1 and torch.cuda.is_available():
         return f"cuda:{int(os.environ['LOCAL_RANK']) % torch.cuda.device_count()}"

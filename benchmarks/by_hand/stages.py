@@ -17,7 +17,7 @@ import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.pathways.probing import ProbeData
 from anchorlens.pathways.tables import to_array, where
-from anchorlens.study.collection import Respondent
+from anchorlens.study.collection import PromptedModel
 from anchorlens.study.dataset import stored_datasets
 from anchorlens.study.results import Study
 from anchorlens.study.settings import Settings
@@ -51,7 +51,7 @@ class Given:
     def stages(self) -> Stages:
         folder, settings = self.study.folder, Settings(**self.study.info["settings"])
         (cohort,) = stored_datasets(folder, read_plan(folder), settings)
-        return Stages(cohort, lambda: Respondent(self.model, self.prompt))
+        return Stages(cohort, lambda: PromptedModel(self.model, self.prompt))
 
     @property
     def kept(self) -> pd.DataFrame:

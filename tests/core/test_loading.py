@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 
 def budget(folder, **settings):
-    request = Inputs.of(None, {"model": folder, "data": QUESTIONS, **settings})
+    request = Inputs.from_arguments(None, {"model": folder, "data": QUESTIONS, **settings})
     return estimate(request.settings, request.tables())
 
 

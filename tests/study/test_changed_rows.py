@@ -7,7 +7,7 @@ import pytest
 
 import anchorlens as al
 from anchorlens import AnchorlensError
-from anchorlens.study.storage.input_rows import DIGEST
+from anchorlens.study.storage.input_rows import DIGEST_COLUMN
 from tests.study import toy
 from tests.study.make_fixture import FIXTURES
 
@@ -60,7 +60,7 @@ def archive(folder, digests=True):
         shutil.rmtree(folder / name)
     if not digests:
         examples = folder / "examples.parquet"
-        pd.read_parquet(examples).drop(columns=DIGEST).to_parquet(examples)
+        pd.read_parquet(examples).drop(columns=DIGEST_COLUMN).to_parquet(examples)
     return folder
 
 

@@ -171,10 +171,10 @@ def test_a_study_json_that_lacks_a_part_is_named(rerun, copied, key):
 
 def test_a_run_without_checksums_resumes_and_redoes_what_cannot_be_read(rerun, copied, study):
     for path in copied.glob("**/done.json"):
-        ledger = json.loads(path.read_text())
-        for entry in ledger.values():
+        manifest = json.loads(path.read_text())
+        for entry in manifest.values():
             del entry["checksum"]
-        path.write_text(json.dumps(ledger))
+        path.write_text(json.dumps(manifest))
     damage(copied, "shards/*/answer*", blank)
     damage(copied, "analysis/*/summary/*.parquet", blank)
     before = toy.snapshot(copied, "[as]*/**/*.safetensors")

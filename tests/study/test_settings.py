@@ -6,6 +6,7 @@ from anchorlens import AnchorlensError, pathways, qa
 from anchorlens.pathways.registry import FOLLOW_UPS
 from anchorlens.study import settings
 from anchorlens.study.settings import Settings, make_settings
+from anchorlens.study.storage.folder import TABLES
 
 ROOT = Path(__file__).parents[2]
 
@@ -48,6 +49,7 @@ def test_the_names_kept_free_of_torch_match_those_of_the_experiments():
     costly = {*pathways.EXPERIMENTS, *pathways.CHECKS, *FOLLOW_UPS}
     others = {"positions", "detectors", "p_true", "pathway_reweighting"}
     assert set(settings.EXPERIMENTS) == costly | others
+    assert set(pathways.TABLES) <= set(TABLES)
 
 
 def test_every_setting_and_experiment_is_in_the_manual():

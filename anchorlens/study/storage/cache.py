@@ -19,7 +19,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from anchorlens.files import atomic, checksum, digest, scratch_target, write_json
-from anchorlens.study.storage.disk_array import DiskArray as DiskArray
 
 Outputs = Mapping[str, Tensor | pd.DataFrame]
 _MANIFEST = "done.json"

@@ -55,7 +55,7 @@ def read_info(folder: Path) -> dict[str, Any]:
     return info
 
 
-def earlier_info(folder: Path) -> dict[str, Any] | None:
+def existing_run_info(folder: Path) -> dict[str, Any] | None:
     """The `study.json` in a folder that a study will write to, or None if it holds no run yet.
 
     Raises:
@@ -89,7 +89,7 @@ def detector_folder(folder: Path, dataset: str) -> Path:
 
 def check_same_run(folder: Path, header: dict[str, Any]) -> None:
     """Refuse a folder whose run has other settings, or results that this study would drop."""
-    earlier = earlier_info(folder)
+    earlier = existing_run_info(folder)
     if earlier is None:
         return
     for key, value in header["identity"].items():

@@ -15,7 +15,7 @@ from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.prompts import after_thought
 from anchorlens.study.storage.folder import OtherRunError
 
-DIGEST = "input_digest"
+DIGEST_COLUMN = "input_digest"
 
 # What version 0.1.0 did with its input. It copied some columns, filled the empty cells of others,
 # and excluded rows for the reasons below.
@@ -43,8 +43,8 @@ def changed_datasets(folder: Path, tables: Mapping[str, pd.DataFrame]) -> list[s
     for number, (name, stored) in enumerate(datasets):
         if name not in tables:
             same = False
-        elif DIGEST in stored:
-            same = bool(stored[DIGEST].isin(tables[name].index).all())
+        elif DIGEST_COLUMN in stored:
+            same = bool(stored[DIGEST_COLUMN].isin(tables[name].index).all())
         else:
             # The order of the table's columns shows only which ones the first data set had.
             needed = _input_columns(list(stored)) if number == 0 else set()

@@ -32,7 +32,7 @@ class Shard:
         """The name of the shard's folder."""
         return digest(self.dataset, self.rows)
 
-    def store(self, folder: Path) -> StageCache:
+    def stage_cache(self, folder: Path) -> StageCache:
         """The shard's stored results in the run folder `folder`."""
         return StageCache(folder / _PLAN.parent / self.name)
 

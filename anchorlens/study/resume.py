@@ -17,11 +17,9 @@ from anchorlens.study.storage.folder import (
     OtherRunError,
     check_same_run,
     detector_folder,
-    earlier_info,
+    existing_run_info,
     locked,
 )
-from anchorlens.study.storage.header import make_header as make_header
-from anchorlens.study.storage.header import provenance_of as provenance_of
 from anchorlens.study.storage.input_rows import changed_datasets
 from anchorlens.study.storage.shards import Shard, plan_shards, read_plan, write_plan
 
@@ -29,7 +27,7 @@ RUNS = Path("runs")
 
 
 @contextmanager
-def claim(
+def open_run_folder(
     settings: Settings, header: dict[str, Any], tables: Mapping[str, pd.DataFrame]
 ) -> Iterator[Path]:
     """Lock the study's folder, write its header and its plan of shards, and yield its path.
@@ -44,14 +42,14 @@ def claim(
     _checked_plan(folder, settings, header, tables)
     with locked(folder):
         shards = _checked_plan(folder, settings, header, tables)
-        if "datasets" not in (earlier_info(folder) or {}):
+        if "datasets" not in (existing_run_info(folder) or {}):
             write_json(folder / INFO, header)
         if shards != read_plan(folder):
             write_plan(folder, shards)
         yield folder
 
 
-def run_stem(settings: Settings, datasets: Iterable[str]) -> str:
+def default_folder_prefix(settings: Settings, datasets: Iterable[str]) -> str:
     """The start of the name of a study's default folder."""
     return f"{slug(Path(settings.model).name)}-{slug('-'.join(datasets))}"
 
@@ -60,7 +58,7 @@ def _default_folder(
     settings: Settings, header: dict[str, Any], tables: Mapping[str, pd.DataFrame]
 ) -> Path:
     """The first of `runs/<name>`, `runs/<name>-2` and so on that does not hold another run."""
-    name = f"{run_stem(settings, tables)}-{short_digest(header['identity'])}"
+    name = f"{default_folder_prefix(settings, tables)}-{short_digest(header['identity'])}"
     for number in count(1):
         folder = RUNS / (name if number == 1 else f"{name}-{number}")
         with suppress(OtherRunError):
@@ -74,7 +72,7 @@ def _checked_plan(
 ) -> list[Shard]:
     """The study's shards, if it can run in this folder. Otherwise raises `OtherRunError`."""
     check_same_run(folder, header)
-    published = (earlier_info(folder) or {}).get("datasets", {})
+    published = (existing_run_info(folder) or {}).get("datasets", {})
     old_plan = read_plan(folder)
     plan = plan_shards(old_plan, tables, settings.shard_rows)
     kept = set(plan)
@@ -83,7 +81,7 @@ def _checked_plan(
     # A shard may be dropped only if no work was done on it. The shards of a finished run may have
     # been deleted, so its rows are looked up in its `examples` table too.
     changed = changed_datasets(folder, tables) if published and (dropped or not old_plan) else []
-    changed += [shard.dataset for shard in dropped if shard.store(folder).seconds]
+    changed += [shard.dataset for shard in dropped if shard.stage_cache(folder).seconds]
     if changed:
         holds = f"results for rows of {changed[0]} that this study lacks, or that have changed"
         remedy = "Keep the same --data and at least the same --limit, or choose another --out"

@@ -15,20 +15,20 @@ from anchorlens.qa.prompts import STYLES, auto_style
 from anchorlens.study.settings import Settings
 
 if TYPE_CHECKING:
-    from anchorlens.study.collection import Respondent
+    from anchorlens.study.collection import PromptedModel
     from anchorlens.study.inputs import Inputs
 
 # Accuracy is checked on at least this many rows. In fewer, a weak model often has none right.
-FEWEST_ROWS = 16
+FEWEST_CHECKED_ROWS = 16
 # These keep a message to about one screen.
 _SHOWN_ROWS, _SHOWN_GOLDS, _SHOWN_CHARACTERS = 5, 5, 200
 
 
 def describe_inputs(
-    inputs: "Inputs", tables: Mapping[str, pd.DataFrame], respondent: "Respondent"
+    inputs: "Inputs", tables: Mapping[str, pd.DataFrame], prompted: "PromptedModel"
 ) -> str:
     """For each data set, the columns that are used, and one whole prompt with its gold answer."""
-    tokenizer, prompt, parts = tokenizer_of(respondent.model), respondent.prompt, []
+    tokenizer, prompt, parts = tokenizer_of(prompted.model), prompted.prompt, []
     for name, table in tables.items():
         roles = (f"{role}={','.join(names)}" for role, names in table.attrs["columns"].items())
         lines = [f"{name}: {len(table):,} rows", f"  Columns  {'  '.join(roles)}"]
@@ -46,7 +46,7 @@ def check_accuracy(answers: Mapping[str, pd.DataFrame], least: float) -> None:
     for name, table in answers.items():
         asked = table[table["response"].notna()]
         right = int(asked["correct"].sum())
-        if len(asked) < FEWEST_ROWS or right >= least * len(asked):
+        if len(asked) < FEWEST_CHECKED_ROWS or right >= least * len(asked):
             return
         lines.append(printable(f"{name}: {right} of the first {len(asked)} answers are right."))
         lines += show_wrong_answers(to_rows(asked))

@@ -8,17 +8,17 @@ from typing import Any
 
 from anchorlens.detect import Provenance
 from anchorlens.models import describe
-from anchorlens.study.collection import Respondent, sample_sizes
+from anchorlens.study.collection import PromptedModel, sample_sizes
 from anchorlens.study.settings import Settings
 from anchorlens.study.storage.folder import FORMAT
 
 _LIBRARIES = ("anchorlens", "torch", "transformers", "transformer-lens")
 
 
-def make_header(settings: Settings, respondent: Respondent) -> dict[str, Any]:
+def make_header(settings: Settings, prompted: PromptedModel) -> dict[str, Any]:
     """The header of a study with these settings, model and prompt."""
-    model, prompt = describe(respondent.model), json.loads(respondent.prompt.to_json())
-    provenance = Provenance.of(respondent.model, respondent.prompt)
+    model, prompt = describe(prompted.model), json.loads(prompted.prompt.to_json())
+    provenance = Provenance.of(prompted.model, prompted.prompt)
     return {
         "format": FORMAT,
         "complete": False,

@@ -15,8 +15,6 @@ from numpy.typing import ArrayLike
 from scipy import sparse, special
 
 from anchorlens.arguments import integer
-
-from anchorlens.arrays import as_array, as_booleans, as_probabilities  # noqa: F401  # isort: skip
 from anchorlens.arrays import as_numbers, group_labels, require_same_order
 from anchorlens.errors import AnchorlensError
 

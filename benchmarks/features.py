@@ -11,7 +11,7 @@ import anchorlens as al
 from anchorlens import pathways, qa, stats
 from anchorlens.probes.fit import TOLERANCE
 from anchorlens.probes.folds import assign_folds
-from anchorlens.probes.task import STRENGTHS
+from anchorlens.probes.training import STRENGTHS
 from benchmarks.bench import Bench
 from benchmarks.by_hand import fits, generation
 from benchmarks.table import Contest

@@ -117,6 +117,7 @@ def _share(
     """The share of hits among the rows inside, with a band if there are groups to resample."""
     if groups is not None:
         return stats.bootstrap_share(np.where(inside, hit, np.nan), groups)
-    n, unknown = inside.sum(0), np.full((hit & inside).shape[1], np.nan)
+    unknown = np.full((hit & inside).shape[1], np.nan)
+    n = np.broadcast_to(inside.sum(0), unknown.shape)
     share = np.divide((hit & inside).sum(0), n, out=unknown.copy(), where=n > 0)
     return stats.Interval(share, unknown, unknown, n)

@@ -27,8 +27,8 @@ from anchorlens.detect.comparison import SEEDS
 from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.mixture import gate
 from anchorlens.errors import AnchorlensError
-from anchorlens.pathways.probing import ProbeData
 from anchorlens.pathways.positions import position
+from anchorlens.pathways.probing import ProbeData
 from anchorlens.probes.stored import one_layer
 
 # There are only two α in each layer, so they need few steps, however many rows there are.
@@ -46,7 +46,7 @@ MIN_SCALE = 1e-12
 READ_ROWS = 128
 
 
-class Reweighted(nn.Module):
+class ReweightedProbe(nn.Module):
     """One seed's trainable parameters: α, and a probe on standardised activations."""
 
     def __init__(self, data: ProbeData) -> None:
@@ -119,7 +119,7 @@ def reweight(
     if not (seeds := integers(per_row(seeds, "seeds"), "seeds")):
         raise AnchorlensError("Give at least one seed.")
     steps = integer(steps, "steps", least=0)
-    probes = [Reweighted(evidence.blind(seed)) for seed in seeds]
+    probes = [ReweightedProbe(evidence.blind(seed)) for seed in seeds]
     with al.reuse(model, fixed_weights=True):
         # The tokens before the exact answer are the same in each epoch and in the final reading.
         if len(trained_on := minibatches(probes[0].data, steps).unique()):
@@ -133,7 +133,7 @@ def reweight(
 
 
 @torch.enable_grad()
-def train(model: Any, batch: al.Batch, probes: Sequence[Reweighted], steps: int) -> None:
+def train(model: Any, batch: al.Batch, probes: Sequence[ReweightedProbe], steps: int) -> None:
     """Minimise each probe's own objective over the probe and α. All see the same minibatches."""
     linear = [parameter for probe in probes for parameter in (probe.weight, probe.bias)]
     optimiser = torch.optim.Adam(linear, lr=PROBE_RATE)
@@ -158,7 +158,7 @@ def minibatches(data: ProbeData, steps: int) -> Int[Tensor, "step row"]:
 
 @torch.no_grad()
 def _read(
-    model: Any, batch: al.Batch, probes: Sequence[Reweighted], rows: Int[Tensor, " row"]
+    model: Any, batch: al.Batch, probes: Sequence[ReweightedProbe], rows: Int[Tensor, " row"]
 ) -> Float[Tensor, "seed row d_model"]:
     """The activations at each probe's own layer, under its trained α."""
     values = al.read(model, **_run_arguments(batch, probes, rows)).unflatten(0, (len(probes), -1))
@@ -166,7 +166,7 @@ def _read(
 
 
 def _run_arguments(
-    batch: al.Batch, probes: Sequence[Reweighted], rows: Int[Tensor, " row"]
+    batch: al.Batch, probes: Sequence[ReweightedProbe], rows: Int[Tensor, " row"]
 ) -> dict[str, Any]:
     """The arguments of `read` or `backward` that run a copy of the rows under each probe's α."""
     readout, layers = position(probes[0].data.position), _layers(probes)
@@ -179,13 +179,13 @@ def _run_arguments(
     }
 
 
-def _layers(probes: Sequence[Reweighted]) -> list[int]:
+def _layers(probes: Sequence[ReweightedProbe]) -> list[int]:
     """The layers that any of the probes reads."""
     return sorted({probe.layer for probe in probes})
 
 
 def _loss(
-    probes: Sequence[Reweighted],
+    probes: Sequence[ReweightedProbe],
     rows: Int[Tensor, " row"],
     values: Float[Tensor, "copy layer d_model"],
     copies: Int[Tensor, " copy"],

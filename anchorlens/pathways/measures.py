@@ -4,8 +4,14 @@ import numpy as np
 from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 
+from anchorlens.arrays import (
+    as_array,
+    as_booleans,
+    as_numbers,
+    as_probabilities,
+    require_same_order,
+)
 from anchorlens.errors import AnchorlensError
-from anchorlens.stats import as_array, as_booleans, as_numbers, as_probabilities, require_same_order
 
 Q_ANCHORED, A_ANCHORED, ALL = "Q-Anchored", "A-Anchored", "all"
 

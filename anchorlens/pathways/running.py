@@ -4,6 +4,7 @@ import pandas as pd
 
 from anchorlens import qa
 from anchorlens.arguments import integer
+from anchorlens.arrays import as_booleans
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model
 from anchorlens.pathways.definition import Experiment, Sample
@@ -11,7 +12,6 @@ from anchorlens.pathways.probing import Analysis
 from anchorlens.pathways.registry import EXPERIMENTS
 from anchorlens.pathways.split import hash_uniform
 from anchorlens.pathways.tables import Tables, merge_tables, skip, where
-from anchorlens.stats import as_booleans
 
 
 def select_rows(

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from anchorlens.arguments import instance
+from anchorlens.arrays import as_booleans
 from anchorlens.errors import AnchorlensError
-from anchorlens.stats import as_booleans
 
 Tables = dict[str, pd.DataFrame]
 Grid = Float[np.ndarray, "example layer"]

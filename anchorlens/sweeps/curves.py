@@ -49,7 +49,7 @@ class EffectCurve:
 
     def to_frame(self) -> "DataFrame":
         """A row for each example and step, with `baseline`, `intervened` and `effect`."""
-        from anchorlens.stats import as_array
+        from anchorlens.arrays import as_array
 
         columns = {n: as_array(getattr(self, n), n) for n in ("baseline", "intervened", "effect")}
         return self._table(("example", *self.axes), columns)

@@ -61,7 +61,10 @@ def saliency(
 
 
 def reweight(
-    peer: Transformers, batch: al.Batch, net: reweighting.Reweighted, steps: Int[Tensor, "step row"]
+    peer: Transformers,
+    batch: al.Batch,
+    net: reweighting.ReweightedProbe,
+    steps: Int[Tensor, "step row"],
 ) -> Float[np.ndarray, " example"]:
     """Train and read one seed's Pathway Reweighting. Its parameters and refit are ours."""
     optimiser = torch.optim.Adam([net.weight, net.bias], lr=reweighting.PROBE_RATE)

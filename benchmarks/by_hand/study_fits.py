@@ -16,7 +16,7 @@ from anchorlens.pathways.experiments.stability import OTHER_SEEDS
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS
 from anchorlens.pathways.split import hash_uniform
 from anchorlens.probes.folds import assign_folds
-from anchorlens.probes.task import STRENGTHS
+from anchorlens.probes.training import STRENGTHS
 from benchmarks.by_hand import fits
 from benchmarks.by_hand.stages import Given, Stage
 

@@ -15,7 +15,7 @@ import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.detect.features import KNOCKED_OUT
-from anchorlens.detect.reweighting import STEPS, Reweighted, minibatches
+from anchorlens.detect.reweighting import STEPS, ReweightedProbe, minibatches
 from anchorlens.pathways.experiments import token_patching
 from anchorlens.pathways.positions import TOKENS
 from anchorlens.qa.annotation import to_rows
@@ -163,7 +163,7 @@ def reweighting(given: Given) -> Iterator[Stage]:
     batch, evidence = _up_to_probe(given.encode(given.kept)), given.stages.evidence()
 
     def run() -> Float[np.ndarray, "row seed"]:
-        nets = [Reweighted(evidence.blind(seed)) for seed in SEEDS]
+        nets = [ReweightedProbe(evidence.blind(seed)) for seed in SEEDS]
         steps = minibatches(nets[0].data, STEPS)
         return np.stack([gradients.reweight(given.peer, batch, net, steps) for net in nets], 1)
 

@@ -134,10 +134,12 @@ def test_no_test_label_reaches_a_parameter_or_a_score(model, answers, evidence):
 
 def test_reweighting_trains_its_strengths_through_the_frozen_model(model, answers, evidence):
     data, batch = evidence.blind(), answers.batch
-    start, net, alone = (reweighting.Reweighted(data) for _ in range(3))
+    start, net, alone = (reweighting.ReweightedProbe(data) for _ in range(3))
     before = [(p.clone(), p.requires_grad) for p in model.parameters()]
     with torch.no_grad():
-        reweighting.train(model, batch, [net, reweighting.Reweighted(evidence.blind(1))], steps=4)
+        reweighting.train(
+            model, batch, [net, reweighting.ReweightedProbe(evidence.blind(1))], steps=4
+        )
         reweighting.train(model, batch, [alone], steps=4)
     torch.testing.assert_close(net.raw_alpha, alone.raw_alpha, atol=1e-3, rtol=0)
     moved = (net.raw_alpha != start.raw_alpha).all(0)

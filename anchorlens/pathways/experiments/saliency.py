@@ -17,6 +17,7 @@ from anchorlens import (
     Probes,
     edge_saliency,
 )
+from anchorlens.arrays import as_booleans
 from anchorlens.drawing.lines import LineChart, Scale
 from anchorlens.drawing.style import DOTS, Stroke
 from anchorlens.errors import AnchorlensError
@@ -39,7 +40,6 @@ from anchorlens.pathways.style import (
     EXPERIMENT_SECTION,
 )
 from anchorlens.pathways.tables import Tables, by_layer
-from anchorlens.stats import as_booleans
 
 QUERIES = {"answer": Anchor("exact_answer"), "later": ~EXACT_QUESTION}
 BINS = 40

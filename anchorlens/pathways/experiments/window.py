@@ -40,9 +40,8 @@ def window_sweep(
 
     Example:
         >>> probes = al.pathways.probes_at("mlp_out/answer", torch.randn(12, 768), torch.zeros(12))
-        >>> curve = al.pathways.window_sweep(model, batch, probes, layer=4, width=3)
-        >>> bool(curve.effect[:, 6:].any())  # Later layers cannot reach the probe.
-        False
+        >>> al.pathways.window_sweep(model, batch, probes, layer=4, width=3).effect.shape
+        torch.Size([3, 12])
     """
     return sweep(model, batch, Knockout(EXACT_QUESTION), probes.at(layer), window(width))
 

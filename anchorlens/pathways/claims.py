@@ -8,14 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from anchorlens.pathways.bands import (
-    FEWEST_ROWS,
-    HELD,
-    INCONCLUSIVE,
-    Band,
-    LayerSummary,
-    Status,
-)
+from anchorlens.pathways.bands import FEWEST_ROWS, HELD, INCONCLUSIVE, Band, LayerSummary, Status
 
 # The smallest effects that would matter: in points of a share, points of ΔP, and AUROC.
 SMALLEST_SHARE, SMALLEST_DELTA, SMALLEST_AUROC = 5, 2, 0.02
@@ -70,7 +63,7 @@ class Claim:
     measure: str
     figure: str
     judge: Callable[[LayerSummary], Judgement]
-    source: Source = "paper"
+    source: Source
 
     def finding(self, dataset: str, at: LayerSummary) -> Finding:
         """Judge the claim. A check that would quote a missing figure is left out."""
@@ -81,6 +74,13 @@ class Claim:
         return Finding(
             dataset, self.text, sentence, check, status, self.measure, self.source, self.figure
         )
+
+
+def claim(
+    text: str, measure: str, figure: str | None = None, source: Source = "paper"
+) -> Callable[[Callable[[LayerSummary], Judgement]], Claim]:
+    """Makes a `Claim` of the function that judges it. `figure` defaults to the measure's name."""
+    return lambda judge: Claim(text, measure, figure or measure, judge, source)
 
 
 def judge_gap(

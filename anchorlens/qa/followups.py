@@ -62,7 +62,7 @@ def abstains(model: Model, questions: Any, prompt: Prompt) -> pd.arrays.BooleanA
         rows = to_rows(questions)
     else:
         rows = [{"question": question} for question in per_row(questions, "questions")]
-    prompt = with_leave(prompt, model)
+    prompt = allow_abstention(prompt, model)
     responses = generate_responses(model, prompt, rows) if rows else []
     abstained = [
         None if cells["excluded"] else is_abstention(cells["response"], row["question"])
@@ -71,7 +71,7 @@ def abstains(model: Model, questions: Any, prompt: Prompt) -> pd.arrays.BooleanA
     return pd.array(abstained, "boolean")
 
 
-def with_leave(prompt: Prompt, model: Model) -> Prompt:
+def allow_abstention(prompt: Prompt, model: Model) -> Prompt:
     """The prompt, changed so that it allows the answer "I don't know"."""
     system = " ".join(filter(None, [prompt.template.system, _MAY_ABSTAIN]))
     template = place_instruction(replace(prompt.template, system=system), tokenizer_of(model))
@@ -102,7 +102,7 @@ def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarra
     values = np.full(len(rows), np.nan)
     if not rows:
         return values
-    batch = verdict_batch(model, rows, prompt)
+    batch = p_true_batch(model, rows, prompt)
     fits = (batch.lengths <= describe(model).n_ctx).view(-1, 2).all(dim=1)
     if fits.any():
         log_probs = read(model, batch[fits.repeat_interleave(2)], LogProb("exact_answer"))
@@ -110,7 +110,7 @@ def p_true(model: Model, table: pd.DataFrame, prompt: Prompt) -> Float[np.ndarra
     return values
 
 
-def verdict_batch(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
+def p_true_batch(model: Model, rows: Sequence[Row], prompt: Prompt) -> Batch:
     """The prompts of `p_true`. Each row is there twice, with the answers "True" and "False"."""
     given = prompt.template
     text = _P_TRUE_TEXT if given.chat else f"{_P_TRUE_TEXT}\nA:"

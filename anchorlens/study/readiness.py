@@ -22,7 +22,7 @@ from anchorlens.models import (
 from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.answers import require_passages
-from anchorlens.qa.followups import verdict_batch
+from anchorlens.qa.followups import p_true_batch
 from anchorlens.qa.spans.reader import check_reader
 from anchorlens.study.budget import Budget, estimate
 from anchorlens.study.collection import PromptedModel, positions
@@ -82,7 +82,7 @@ def _check_prompts(model: Model, prompt: qa.Prompt, settings: Settings) -> None:
                 template = experiment.prompt(prompt, model).template
                 batches.append(encode(model, [example], template=template))
         if "p_true" in settings.experiments:
-            batches.append(verdict_batch(model, [_SAMPLE], prompt))
+            batches.append(p_true_batch(model, [_SAMPLE], prompt))
         vocabulary = describe(model).d_vocab
         if (largest := max(int(batch.tokens.max()) for batch in batches)) >= vocabulary:
             raise AnchorlensError(

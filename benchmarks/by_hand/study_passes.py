@@ -19,7 +19,7 @@ from anchorlens.detect.reweighting import STEPS, ReweightedProbe, minibatches
 from anchorlens.pathways.experiments import token_patching
 from anchorlens.pathways.positions import TOKENS
 from anchorlens.qa.annotation import to_rows
-from anchorlens.qa.followups import verdict_batch, with_leave
+from anchorlens.qa.followups import allow_abstention, p_true_batch
 from anchorlens.qa.prompts import first_line
 from benchmarks.by_hand import generation, gradients
 from benchmarks.by_hand.parts import Part, in_parts
@@ -36,7 +36,7 @@ def answers(given: Given) -> Iterator[Stage]:
         ("answer",), len(rows), list(rows["response"]), _ask(given, rows, given.prompt, str)
     )
     expected = list(test["id"].map(given.stages.data.asked_again("idk")))
-    forms = _ask(given, test, with_leave(given.prompt, given.model), qa.is_abstention)
+    forms = _ask(given, test, allow_abstention(given.prompt, given.model), qa.is_abstention)
     yield Stage(("idk",), len(test), expected, forms)
 
 
@@ -56,7 +56,7 @@ def _ask(
 
 def p_true(given: Given) -> Iterator[Stage]:
     """Each verdict is one token, so one pass gives both."""
-    both = verdict_batch(given.model, to_rows(given.test), given.prompt)
+    both = p_true_batch(given.model, to_rows(given.test), given.prompt)
     words = both.tokens[both.anchors["exact_answer"]][:2]
 
     def chance(part: Part) -> Float[Tensor, " row"]:

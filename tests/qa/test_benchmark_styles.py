@@ -97,7 +97,7 @@ def test_ways_to_pick_an_option_from_a_loaded_row(response, gold):
     options = ["tin", "neon", "salt", "wax"]
     (row,) = to_rows(qa.load([{"question": "Which is a gas?", "choices": options, "answer": gold}]))
     row |= {"response": response, "answer_span": [0, len(response)]}
-    mark_responses([row])
+    (row,) = mark_responses([row])
     assert row["correct"] is (gold == 1)
 
 

@@ -45,6 +45,6 @@ def test_question_spans_agree_with_people():
 @pytest.mark.parametrize("name", ["popqa.tsv", "triviaqa.jsonl", "hotpotqa.json", "nq_open.jsonl"])
 def test_nearly_every_real_question_gets_anchors(name):
     rows = to_rows(qa.load(os.path.join(os.environ["ANCHORLENS_DATA"], name), limit=1000))
-    mark_questions(rows)
+    rows = mark_questions(rows)
     assert len(usable(rows)) >= 995
     assert all(row["subject_spans"] and row["exact_question_spans"] for row in usable(rows))

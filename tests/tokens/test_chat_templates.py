@@ -14,7 +14,7 @@ import anchorlens as al
 from anchorlens import qa
 from anchorlens.detect import Provenance
 from anchorlens.qa import responses
-from anchorlens.qa.followups import verdict_batch
+from anchorlens.qa.followups import p_true_batch
 from anchorlens.qa.prompts import first_line, response_marks
 from anchorlens.tokens.chats import end_of_turn
 from anchorlens.tokens.thoughts import ends_in_thought
@@ -136,7 +136,7 @@ def test_a_template_that_drops_plain_text_is_refused(name):
 def test_p_true_reads_the_verdict_where_the_template_puts_it(name, today):
     model = under(name)
     rows = [{"question": QUESTION, "response": ANSWER}]
-    batch = verdict_batch(model, rows, qa.choose_prompt(model))[:1]
+    batch = p_true_batch(model, rows, qa.choose_prompt(model))[:1]
     text = said(model, batch, "question.after")
     plain = model.tokenizer.decode(own(model, [ASKED, turn("assistant", "True")]))
     assert text.partition("false?")[2] == re.search(r"Kenya\?(.*True)", plain, re.DOTALL)[1]

@@ -2,18 +2,11 @@
 
 from collections.abc import Iterator
 
-from anchorlens.drawing.lines import LineChart
-from anchorlens.pathways.bands import (
-    LayerSummary,
-)
-from anchorlens.pathways.claims import Claim, Judgement, judge_gap
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary
+from anchorlens.pathways.claims import Judgement, claim, judge_gap
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    MAIN_SECTION,
-    percent_axis,
-)
 
 
 def curves(rows: HeldOutRows) -> Iterator[Curve]:
@@ -21,6 +14,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.gaps("accuracy", 100 * rows.column("correct"))
 
 
+@claim("Q-Anchored answers are more often right.", "accuracy")
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("accuracy")
     sentence = f"{q:.0f}% of Q-Anchored answers are right, and {a:.0f}% of A-Anchored ones."
@@ -30,22 +24,14 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "Q-Anchored answers are more often right.",
-            measure="accuracy",
-            figure="accuracy",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "accuracy": LineChart(
+        "accuracy": style.lines(
+            "accuracy",
             "Answer accuracy",
             "The share of each pathway's answers that are right.",
-            MAIN_SECTION,
-            {"accuracy": ""},
-            percent_axis("Right answers"),
-            BY_PATHWAY,
+            style.percent_axis("Right answers"),
+            style.MAIN,
         )
     },
 )

@@ -3,24 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from anchorlens import (
-    Anchor,
-    Batch,
-    read,
-)
-from anchorlens.drawing.lines import LineChart
+from anchorlens import Anchor, Batch, read
 from anchorlens.models import Model
-from anchorlens.pathways.bands import (
-    LayerSummary,
-)
-from anchorlens.pathways.claims import SMALLEST_DELTA, Claim, Judgement, judge_gap
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary
+from anchorlens.pathways.claims import SMALLEST_DELTA, Judgement, claim, judge_gap
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    DELTA_AXIS,
-    EXPERIMENT_SECTION,
-)
 from anchorlens.pathways.tables import Tables
 
 
@@ -58,6 +47,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.gaps("answer_only", effect.delta, effect)
 
 
+@claim("Dropping the question moves Q-Anchored rows more.", "answer_only")
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("answer_only")
     sentence = (
@@ -70,22 +60,13 @@ EXPERIMENT = Experiment(
     run=run,
     passes=lambda n_layers, n_heads: 0.4,  # The response is the shorter part of a row.
     curves=curves,
-    claims=[
-        Claim(
-            "Dropping the question moves Q-Anchored rows more.",
-            measure="answer_only",
-            figure="answer_only",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "answer_only": LineChart(
+        "answer_only": style.lines(
+            "answer_only",
             "ΔP with the answer alone",
             "The question is dropped, and the probe reads the response by itself.",
-            EXPERIMENT_SECTION,
-            {"answer_only": ""},
-            DELTA_AXIS,
-            BY_PATHWAY,
+            style.DELTA_AXIS,
         )
     },
 )

@@ -5,15 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorlens.drawing.lines import LineChart
 from anchorlens.drawing.style import DASH_DOT, DOTS, GREY, INK, LONG_DASHES, Stroke
+from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.probing import ProbeData
-from anchorlens.pathways.style import (
-    AUROC_AXIS,
-    CHECK_SECTION,
-)
 
 
 def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
@@ -38,13 +34,13 @@ EXPERIMENT = Experiment(
     check=check,
     curves=curves,
     figures={
-        "baselines": LineChart(
+        "baselines": style.lines(
+            "probe_auroc",
             "The probe beside its baselines",
             "A probe on the question alone measures difficulty, not the truth of the answer. "
             "Shuffled labels should stay at chance.",
-            CHECK_SECTION,
-            {"probe_auroc": ""},
-            AUROC_AXIS,
+            style.AUROC_AXIS,
+            style.CHECKS,
             {
                 "untouched": Stroke("probe"),
                 "question_only": Stroke("question only", DASH_DOT, "square", INK),

@@ -5,19 +5,11 @@ from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
-from anchorlens.drawing.lines import LineChart
+from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows, has_values
-from anchorlens.pathways.measures import (
-    question_dependence,
-)
+from anchorlens.pathways.measures import question_dependence
 from anchorlens.pathways.probing import ProbeData
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    BY_VERDICT,
-    DEPENDENCE_SECTION,
-    percent_axis,
-)
 
 #: By this measure a row is Q-Anchored if it loses more than this share of its margin.
 DEPENDENT_ABOVE = 0.5
@@ -46,34 +38,33 @@ EXPERIMENT = Experiment(
     check=check,
     curves=curves,
     figures={
-        "dependence": LineChart(
+        "dependence": style.lines(
+            "dependence",
             "Dependence on the question",
             "The share of the probe's margin that knockout takes away, once the shift that all "
             "rows have in common is removed.",
-            DEPENDENCE_SECTION,
-            {"dependence": ""},
-            percent_axis("Margin lost"),
-            BY_VERDICT,
+            style.percent_axis("Margin lost"),
+            style.DEPENDENCE,
+            style.BY_VERDICT,
         ),
-        "dependence_share": LineChart(
-            "Who is Q-Anchored, by each measure",
-            "A measure that is more than the verdict finds Q-Anchored rows on both sides of it.",
-            DEPENDENCE_SECTION,
+        "dependence_share": style.lines(
             {
                 "share_by_verdict": "Verdict flips (the paper's)",
                 "dependence_share": "Half the margin lost",
             },
-            percent_axis("Q-Anchored"),
-            BY_VERDICT,
+            "Who is Q-Anchored, by each measure",
+            "A measure that is more than the verdict finds Q-Anchored rows on both sides of it.",
+            style.percent_axis("Q-Anchored"),
+            style.DEPENDENCE,
+            style.BY_VERDICT,
         ),
-        "dependence_groups": LineChart(
+        "dependence_groups": style.lines(
+            {"dependence_accuracy": "Right answers", "dependence_idk": "Abstentions"},
             "Accuracy and abstention, grouped by dependence",
             "The paper's two comparisons again. Here a row is Q-Anchored if it loses over half of "
             "its margin.",
-            DEPENDENCE_SECTION,
-            {"dependence_accuracy": "Right answers", "dependence_idk": "Abstentions"},
-            percent_axis("Rows"),
-            BY_PATHWAY,
+            style.percent_axis("Rows"),
+            style.DEPENDENCE,
         ),
     },
 )

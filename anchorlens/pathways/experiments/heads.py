@@ -3,26 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from anchorlens import (
-    Batch,
-    EffectCurve,
-    Knockout,
-    Probes,
-    each_head,
-    sweep,
-)
+from anchorlens import Batch, EffectCurve, Knockout, Probes, each_head, sweep
 from anchorlens.drawing.lines import HeadMap
 from anchorlens.models import Model
+from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.measures import (
-    ALL,
-)
+from anchorlens.pathways.measures import ALL
 from anchorlens.pathways.positions import EXACT_QUESTION
-from anchorlens.pathways.style import (
-    DELTA_AXIS,
-    EXPERIMENT_SECTION,
-)
 from anchorlens.pathways.tables import Tables, where
 
 
@@ -69,9 +57,9 @@ EXPERIMENT = Experiment(
             "Knockout in one head at a time, read by the probe of the chosen layer. Without a "
             "blue head the verdict weakens, and without a red one it hardens. Heads above that "
             "layer cannot reach it.",
-            EXPERIMENT_SECTION,
+            style.EXPERIMENTS,
             "heads",
-            DELTA_AXIS.title,
+            style.DELTA_AXIS.title,
         )
     },
 )

@@ -2,22 +2,13 @@
 
 from collections.abc import Iterator
 
-from anchorlens import (
-    qa,
-)
-from anchorlens.drawing.lines import LineChart
-from anchorlens.pathways.bands import (
-    LayerSummary,
-)
-from anchorlens.pathways.claims import Claim, Judgement, judge_gap
+from anchorlens import qa
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary
+from anchorlens.pathways.claims import Judgement, claim, judge_gap
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    MAIN_SECTION,
-    percent_axis,
-)
-from anchorlens.qa.followups import with_leave
+from anchorlens.qa.followups import allow_abstention
 
 
 def curves(rows: HeldOutRows) -> Iterator[Curve]:
@@ -25,6 +16,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.gaps("idk", 100 * rows.column("idk"))
 
 
+@claim("The model abstains less on Q-Anchored questions.", "idk")
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("idk")
     sentence = f"The model abstains on {q:.0f}% of Q-Anchored rows and {a:.0f}% of the rest."
@@ -33,27 +25,19 @@ def judge(at: LayerSummary) -> Judgement:
 
 EXPERIMENT = Experiment(
     ask=qa.abstains,
-    prompt=with_leave,
+    prompt=allow_abstention,
     passes=lambda n_layers, n_heads: 1,
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "The model abstains less on Q-Anchored questions.",
-            measure="idk",
-            figure="idk",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "idk": LineChart(
+        "idk": style.lines(
+            "idk",
             "I-don't-know rate",
             "How often the model abstains when it is asked again, and allowed to say “I don't "
             "know”.",
-            MAIN_SECTION,
-            {"idk": ""},
-            percent_axis("Abstentions"),
-            BY_PATHWAY,
+            style.percent_axis("Abstentions"),
+            style.MAIN,
         )
     },
 )

@@ -9,21 +9,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import Batch, Knockout, read
-from anchorlens.drawing.lines import Histogram, LineChart, Scale
+from anchorlens.drawing.lines import Histogram, Scale
 from anchorlens.models import Model
+from anchorlens.pathways import style
 from anchorlens.pathways.bands import LayerSummary, all_of
-from anchorlens.pathways.claims import Claim, Judgement
+from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.positions import EXACT_QUESTION, POSITIONS, names, position
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    CHECK_SECTION,
-    DELTA_AXIS,
-    MAIN_SECTION,
-    percent_axis,
-)
 
 #: The centres of the histogram's bins. A verdict has at least 50%, so ΔP is at most +50.
 DELTA_BINS = np.arange(-100, 51, 10)
@@ -88,6 +82,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
             yield replace(share, members=pathways[name])
 
 
+@claim("Knockout moves Q-Anchored rows far, and A-Anchored rows little.", "knockout")
 def judge(at: LayerSummary) -> Judgement:
     (q, a), ungrouped = at.pair("knockout"), at("knockout")
     peaks = "two peaks" if at.has_two_peaks("knockout_distribution") else "no clear second peak"
@@ -104,41 +99,32 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "Knockout moves Q-Anchored rows far, and A-Anchored rows little.",
-            measure="knockout",
-            figure="knockout",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "share": LineChart(
+        "share": style.lines(
+            "share",
             "Size of each pathway",
             "A row is Q-Anchored at a layer if knocking out attention to the exact question tokens "
             "flips that layer's verdict, and A-Anchored if it does not.",
-            MAIN_SECTION,
-            {"share": ""},
-            percent_axis("Test rows"),
-            BY_PATHWAY,
+            style.percent_axis("Test rows"),
+            style.MAIN,
         ),
-        "knockout": LineChart(
+        "knockout": style.lines(
+            "knockout",
             "ΔP under knockout",
             "The change in the probability of the probe's first verdict. The groups are defined by "
             "a flip, so part of their gap is built in: see the ungrouped distribution.",
-            MAIN_SECTION,
-            {"knockout": ""},
-            DELTA_AXIS,
-            BY_PATHWAY,
+            style.DELTA_AXIS,
+            style.MAIN,
         ),
         "knockout_distribution": Histogram(
             "ΔP before grouping",
             "All test rows at the chosen layer. Two peaks point to two kinds of row; one peak with "
             "a tail means that the flip cuts a single population in two.",
-            CHECK_SECTION,
+            style.CHECKS,
             {"knockout_distribution": ""},
             Scale("Test rows (%)"),
-            BY_PATHWAY,
+            style.BY_PATHWAY,
             x=Scale("ΔP (points)", ".0f"),
         ),
     },

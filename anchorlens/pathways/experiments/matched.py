@@ -3,10 +3,10 @@
 It draws together the curves that other experiments take with `HeldOutRows.gaps`.
 """
 
-from anchorlens.drawing.lines import LineChart, Scale
+from anchorlens.drawing.lines import Scale
 from anchorlens.drawing.style import DOTS, Stroke
+from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment
-from anchorlens.pathways.style import CHECK_SECTION
 
 GAPS = {
     "raw": Stroke("all rows", DOTS, "diamond-open"),
@@ -15,26 +15,26 @@ GAPS = {
 
 EXPERIMENT = Experiment(
     figures={
-        "matched": LineChart(
-            "Gaps at matched probe score",
-            "Q-Anchored minus A-Anchored, over all rows and among rows that the probe scored "
-            "alike. If a gap closes when the rows are matched, the score explains it.",
-            CHECK_SECTION,
+        "matched": style.lines(
             {
                 "matched_accuracy": "Accuracy",
                 "matched_idk": "I-don't-know rate",
                 "matched_answer_only": "ΔP, answer alone",
                 "matched_patch_both": "Flips by patching",
             },
+            "Gaps at matched probe score",
+            "Q-Anchored minus A-Anchored, over all rows and among rows that the probe scored "
+            "alike. If a gap closes when the rows are matched, the score explains it.",
             Scale("Q minus A (points)", guide=0),
+            style.CHECKS,
             GAPS,
         ),
-        "matched_popularity": LineChart(
+        "matched_popularity": style.lines(
+            "matched_popularity",
             "Popularity at matched probe score",
             "The same comparison for the subject's popularity. A gap of 1 is a factor of ten.",
-            CHECK_SECTION,
-            {"matched_popularity": ""},
             Scale("Q minus A (log₁₀)", ".2f", guide=0),
+            style.CHECKS,
             GAPS,
         ),
     },

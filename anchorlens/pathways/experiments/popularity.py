@@ -5,21 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorlens import (
-    stats,
-)
-from anchorlens.drawing.lines import LineChart, Scale
-from anchorlens.pathways.bands import (
-    LayerSummary,
-)
-from anchorlens.pathways.claims import Claim, Judgement, judge_gap
+from anchorlens import stats
+from anchorlens.drawing.lines import Scale
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary
+from anchorlens.pathways.claims import Judgement, claim, judge_gap
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.positions import DEFAULT_POSITION
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    EXPERIMENT_SECTION,
-)
 from anchorlens.pathways.tables import Grid
 
 #: The smallest gap in log10 that would matter, which is a factor of 1.26.
@@ -41,6 +34,7 @@ def _geometric_mean(logs: Grid, subjects: ArrayLike, seed: int) -> stats.Interva
     return stats.Interval(value, low, high, mean.n)
 
 
+@claim("Q-Anchored subjects are more popular.", "popularity")
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("popularity")
     return judge_gap(
@@ -57,22 +51,13 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "Q-Anchored subjects are more popular.",
-            measure="popularity",
-            figure="popularity",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "popularity": LineChart(
+        "popularity": style.lines(
+            "popularity",
             "Popularity of the subject",
             "The geometric mean in each pathway, on a logarithmic axis.",
-            EXPERIMENT_SECTION,
-            {"popularity": ""},
             Scale("Popularity", ",.4~r", settings={"type": "log", "tickformat": "~s"}),
-            BY_PATHWAY,
         )
     },
 )

@@ -8,15 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import Activations, Anchor, Batch, read, stats
-from anchorlens.drawing.lines import LineChart
 from anchorlens.drawing.style import Stroke
 from anchorlens.models import Model
+from anchorlens.pathways import style
 from anchorlens.pathways.bands import LayerSummary
-from anchorlens.pathways.claims import SMALLEST_AUROC, Claim, Judgement
+from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.positions import POSITIONS, names, position
-from anchorlens.pathways.style import AUROC_AXIS, MAIN_SECTION
 
 
 def read_untouched(
@@ -51,6 +50,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.aurocs("probe_auroc", "untouched", rows.knockout.before, rows.column("correct"))
 
 
+@claim("A linear probe tells right answers from wrong ones.", "probe_auroc")
 def judge(at: LayerSummary) -> Judgement:
     auroc = at("probe_auroc", "untouched")
     question, length, shuffled = baselines = [
@@ -68,21 +68,14 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "A linear probe tells right answers from wrong ones.",
-            measure="probe_auroc",
-            figure="probe_auroc",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "probe_auroc": LineChart(
+        "probe_auroc": style.lines(
+            "probe_auroc",
             "Probe AUROC",
             "How well a linear probe on each layer tells right answers from wrong. Chance is 0.5.",
-            MAIN_SECTION,
-            {"probe_auroc": ""},
-            AUROC_AXIS,
+            style.AUROC_AXIS,
+            style.MAIN,
             {"untouched": Stroke("")},
         )
     },

@@ -9,16 +9,15 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from anchorlens import Anchor, Batch, Knockout, read
-from anchorlens.drawing.lines import LineChart
 from anchorlens.drawing.style import Stroke
 from anchorlens.models import Model
+from anchorlens.pathways import style
 from anchorlens.pathways.bands import LayerSummary
-from anchorlens.pathways.claims import SMALLEST_DELTA, Claim, Judgement
+from anchorlens.pathways.claims import SMALLEST_DELTA, Judgement, claim
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.measures import ALL, Q_ANCHORED
 from anchorlens.pathways.positions import DEFAULT_POSITION, EXACT_QUESTION
-from anchorlens.pathways.style import BY_PATHWAY, CHECK_SECTION, DELTA_AXIS, MAIN_SECTION
 from anchorlens.pathways.tables import Tables
 from anchorlens.tokens.splicing import starts_with_a_mark
 
@@ -102,6 +101,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.means("contrast", excess, {"knockout_over_random": rows.everyone})
 
 
+@claim("The exact question tokens matter more than others.", "random_knockout")
 def judge(at: LayerSummary) -> Judgement:
     excess = at("contrast", "knockout_over_random")
     return Judgement(
@@ -119,31 +119,23 @@ EXPERIMENT = Experiment(
     passes=lambda n_layers, n_heads: 1,
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "The exact question tokens matter more than others.",
-            measure="random_knockout",
-            figure="random_knockout",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "random_knockout": LineChart(
+        "random_knockout": style.lines(
+            "random_knockout",
             "ΔP under the random control",
             "The same groups, with other tokens of the question knocked out instead. The vertical "
             "scale is its own: compare the numbers, not the slopes.",
-            MAIN_SECTION,
-            {"random_knockout": ""},
-            DELTA_AXIS,
-            BY_PATHWAY,
+            style.DELTA_AXIS,
+            style.MAIN,
         ),
-        "ungrouped": LineChart(
+        "ungrouped": style.lines(
+            {"knockout": "Exact question tokens", "random_knockout": "Random tokens"},
             "Mean ΔP without grouping",
             "Over all test rows, so that the exact knockout gains nothing from having chosen them. "
             "Rows that move in opposite directions cancel here, so read it with the distribution.",
-            CHECK_SECTION,
-            {"knockout": "Exact question tokens", "random_knockout": "Random tokens"},
-            DELTA_AXIS,
+            style.DELTA_AXIS,
+            style.CHECKS,
             {ALL: Stroke("")},
         ),
     },

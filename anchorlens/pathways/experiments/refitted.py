@@ -4,19 +4,13 @@ from collections.abc import Iterator
 
 from numpy.typing import ArrayLike
 
-from anchorlens.drawing.lines import LineChart
 from anchorlens.drawing.style import DASH_DOT, DOTS, GREY, INK, Stroke
-from anchorlens.pathways.bands import (
-    LayerSummary,
-)
-from anchorlens.pathways.claims import SMALLEST_AUROC, Claim, Judgement
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary
+from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.probing import ProbeData
-from anchorlens.pathways.style import (
-    AUROC_AXIS,
-    CHECK_SECTION,
-)
 
 
 def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
@@ -31,6 +25,12 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.aurocs("contrast", "refitted_over_frozen", refitted, correct, frozen)
 
 
+@claim(
+    "Knockout removes information that refitting cannot bring back.",
+    "probe_auroc",
+    "refitted",
+    source="ours",
+)
 def judge(at: LayerSummary) -> Judgement:
     regained, lost = at("contrast", "refitted_over_frozen"), at("contrast", "probe_over_refitted")
     return Judgement(
@@ -47,23 +47,15 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     check=check,
     curves=curves,
-    claims=[
-        Claim(
-            "Knockout removes information that refitting cannot bring back.",
-            measure="probe_auroc",
-            figure="refitted",
-            judge=judge,
-            source="ours",
-        )
-    ],
+    claims=[judge],
     figures={
-        "refitted": LineChart(
+        "refitted": style.lines(
+            "probe_auroc",
             "Frozen and refitted probes under knockout",
             "What refitting wins back was only a shift of the activations. What stays lost is "
             "information that came from the question.",
-            CHECK_SECTION,
-            {"probe_auroc": ""},
-            AUROC_AXIS,
+            style.AUROC_AXIS,
+            style.CHECKS,
             {
                 "untouched": Stroke("untouched"),
                 "refitted": Stroke("knockout, refitted", DASH_DOT, "square", INK),

@@ -10,35 +10,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from anchorlens import (
-    Activations,
-    Anchor,
-    Batch,
-    Probes,
-    edge_saliency,
-)
+from anchorlens import Activations, Anchor, Batch, Probes, edge_saliency
 from anchorlens.arrays import as_booleans
-from anchorlens.drawing.lines import LineChart, Scale
+from anchorlens.drawing.lines import Scale
 from anchorlens.drawing.style import DOTS, Stroke
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model
-from anchorlens.pathways.bands import (
-    FAILED,
-    HELD,
-    INCONCLUSIVE,
-    LayerSummary,
-)
-from anchorlens.pathways.claims import Claim, Judgement
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import FAILED, HELD, INCONCLUSIVE, LayerSummary
+from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, HeldOutRows, has_values
-from anchorlens.pathways.measures import (
-    ALL,
-)
+from anchorlens.pathways.measures import ALL
 from anchorlens.pathways.positions import EXACT_QUESTION
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    EXPERIMENT_SECTION,
-)
 from anchorlens.pathways.tables import Tables, by_layer
 
 QUERIES = {"answer": Anchor("exact_answer"), "later": ~EXACT_QUESTION}
@@ -118,6 +102,7 @@ def _smooth_bins(
     return mass / mass.sum(1, keepdims=True), bins
 
 
+@claim("Saliency falls into two groups.", "saliency_answer", "saliency")
 def judge(at: LayerSummary) -> Judgement:
     rows, two_peaks = at("saliency_answer").n, at.has_two_peaks("saliency_answer")
     otherwise = FAILED if rows >= ROWS_TO_FAIL else INCONCLUSIVE
@@ -134,24 +119,16 @@ EXPERIMENT = Experiment(
     sample=64,
     passes=lambda n_layers, n_heads: 2,  # One forward and one backward.
     curves=curves,
-    claims=[
-        Claim(
-            "Saliency falls into two groups.",
-            measure="saliency_answer",
-            figure="saliency",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "saliency": LineChart(
+        "saliency": style.lines(
+            {"saliency_answer": "To the exact answer", "saliency_later": "To all later tokens"},
             "Saliency of the exact question tokens",
             "Attention times the gradient of the probe's loss, at the chosen layer, as a smoothed "
             "density. The pathways add up to all rows; two peaks there would suggest two "
             "mechanisms.",
-            EXPERIMENT_SECTION,
-            {"saliency_answer": "To the exact answer", "saliency_later": "To all later tokens"},
             Scale("Rows in the bin (%)", ".2f", settings={"rangemode": "tozero"}),
-            {**BY_PATHWAY, ALL: Stroke("all rows", DOTS, "diamond")},
+            series={**style.BY_PATHWAY, ALL: Stroke("all rows", DOTS, "diamond")},
             x=Scale("log₁₀ saliency", ".2f"),
             marker=0,
         )

@@ -6,25 +6,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from anchorlens.drawing.lines import LineChart
 from anchorlens.drawing.style import DOTS, Stroke
-from anchorlens.pathways.bands import (
-    FEWEST_ROWS,
-    INCONCLUSIVE,
-    LayerSummary,
-)
-from anchorlens.pathways.claims import SMALLEST_AUROC, Claim, Judgement
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import FEWEST_ROWS, INCONCLUSIVE, LayerSummary
+from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.measures import (
-    flipped,
-    verdict,
-)
+from anchorlens.pathways.measures import flipped, verdict
 from anchorlens.pathways.probing import ProbeData
-from anchorlens.pathways.style import (
-    AUROC_AXIS,
-    EXPERIMENT_SECTION,
-)
 
 
 def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
@@ -44,6 +33,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.aurocs("contrast", "awareness_over_score", probe, rows.q_anchored, score)
 
 
+@claim("Activations show which pathway a row is on.", "self_awareness")
 def judge(at: LayerSummary) -> Judgement:
     probe, score = at("self_awareness", "probe"), at("self_awareness", "score_alone")
     gain = at("contrast", "awareness_over_score")
@@ -59,23 +49,15 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     check=check,
     curves=curves,
-    claims=[
-        Claim(
-            "Activations show which pathway a row is on.",
-            measure="self_awareness",
-            figure="self_awareness",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "self_awareness": LineChart(
+        "self_awareness": style.lines(
+            "self_awareness",
             "Self-awareness",
             "A second probe predicts the pathway from untouched activations. It knows something "
             "new only where it beats the first probe's score.",
-            EXPERIMENT_SECTION,
-            {"self_awareness": ""},
-            AUROC_AXIS,
-            {
+            style.AUROC_AXIS,
+            series={
                 "probe": Stroke("second probe"),
                 "score_alone": Stroke("score alone", DOTS, "diamond"),
             },

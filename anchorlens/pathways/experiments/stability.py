@@ -5,24 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anchorlens.drawing.lines import LineChart
-from anchorlens.pathways.bands import (
-    LayerSummary,
-    all_of,
-)
-from anchorlens.pathways.claims import Claim, Judgement
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary, all_of
+from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.measures import (
-    flipped,
-)
+from anchorlens.pathways.measures import flipped
 from anchorlens.pathways.probing import ProbeData
 from anchorlens.pathways.split import hash_uniform
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    CHECK_SECTION,
-    percent_axis,
-)
 from anchorlens.probes.folds import can_fit
 
 #: How many further splits are tried. Each costs one more fit of the probes.
@@ -50,6 +40,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.means("stability_seeds", 100 * rows.check("same_pathway"), rows.pathways())
 
 
+@claim("A row keeps its pathway under another seed.", "stability_seeds", "stability", source="ours")
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("stability_seeds")
     (q_lower, a_lower), (q_chance, a_chance) = at.pair("stability_layers"), at.pair("share")
@@ -66,24 +57,15 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     check=check,
     curves=curves,
-    claims=[
-        Claim(
-            "A row keeps its pathway under another seed.",
-            measure="stability_seeds",
-            figure="stability",
-            judge=judge,
-            source="ours",
-        )
-    ],
+    claims=[judge],
     figures={
-        "stability": LineChart(
+        "stability": style.lines(
+            {"stability_layers": "Across layers", "stability_seeds": "Across seeds"},
             "Stability of the pathways",
             "The share of each pathway's rows that are in it one layer lower too, and under probes "
             "fitted with another seed.",
-            CHECK_SECTION,
-            {"stability_layers": "Across layers", "stability_seeds": "Across seeds"},
-            percent_axis("Same pathway"),
-            BY_PATHWAY,
+            style.percent_axis("Same pathway"),
+            style.CHECKS,
         )
     },
 )

@@ -7,30 +7,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool
 
-from anchorlens import (
-    Anchor,
-    Batch,
-    qa,
-    read,
-    splice,
-)
+from anchorlens import Anchor, Batch, qa, read, splice
 from anchorlens.arguments import one_of
-from anchorlens.drawing.lines import LineChart
 from anchorlens.models import Model, describe
-from anchorlens.pathways.bands import (
-    LayerSummary,
-)
-from anchorlens.pathways.claims import Claim, Judgement, judge_gap
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import LayerSummary
+from anchorlens.pathways.claims import Judgement, claim, judge_gap
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.experiments.random_knockout import other_tokens, random_tokens
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.positions import EXACT_QUESTION
 from anchorlens.pathways.split import choose_donors
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    EXPERIMENT_SECTION,
-    percent_axis,
-)
 from anchorlens.pathways.tables import Tables, where
 
 ANCHORS = {"subject": Anchor("subject"), "relation": Anchor("relation"), "both": EXACT_QUESTION}
@@ -115,6 +102,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.means("contrast", excess, {"patch_over_random": rows.everyone})
 
 
+@claim("Token patching flips more Q-Anchored verdicts.", "patch_both", "token_patching")
 def judge(at: LayerSummary) -> Judgement:
     (q, a), control = at.pair("patch_both"), at("patch_random")
     sentence = (
@@ -132,23 +120,14 @@ EXPERIMENT = Experiment(
     right_only=True,
     passes=lambda n_layers, n_heads: len(PARTS),
     curves=curves,
-    claims=[
-        Claim(
-            "Token patching flips more Q-Anchored verdicts.",
-            measure="patch_both",
-            figure="token_patching",
-            judge=judge,
-        )
-    ],
+    claims=[judge],
     figures={
-        "token_patching": LineChart(
+        "token_patching": style.lines(
+            {f"patch_{part}": PARTS[part].removeprefix("the ").capitalize() for part in PARTS},
             "Token patching",
             "On right answers, words of the question are swapped for another question's while the "
             "answer stays. Swapping random tokens is the control.",
-            EXPERIMENT_SECTION,
-            {f"patch_{part}": PARTS[part].removeprefix("the ").capitalize() for part in PARTS},
-            percent_axis("Verdicts flipped"),
-            BY_PATHWAY,
+            style.percent_axis("Verdicts flipped"),
         )
     },
 )

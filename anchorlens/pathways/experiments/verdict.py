@@ -5,25 +5,12 @@ Q-Anchored would then only mean that the probe had judged the answer correct.
 
 from collections.abc import Iterator
 
-from anchorlens.drawing.lines import LineChart
-from anchorlens.pathways.bands import (
-    Band,
-    LayerSummary,
-    all_of,
-)
-from anchorlens.pathways.claims import Claim, Judgement
+from anchorlens.pathways import style
+from anchorlens.pathways.bands import Band, LayerSummary, all_of
+from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
-from anchorlens.pathways.measures import (
-    Q_ANCHORED,
-    verdict,
-)
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    BY_VERDICT,
-    CHECK_SECTION,
-    percent_axis,
-)
+from anchorlens.pathways.measures import Q_ANCHORED, verdict
 
 #: Each verdict must make up this percentage of the Q-Anchored rows.
 SMALLEST_MINORITY = 15
@@ -36,9 +23,10 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.percents("share_by_verdict", rows.q_anchored, rows.verdicts())
 
 
+@claim("The pathway is more than the probe's own verdict.", "verdict", source="ours")
 def judge(at: LayerSummary) -> Judgement:
-    right, wrong = (at("share_by_verdict", side) for side in BY_VERDICT)
-    dependent = [at("dependence_share", side) for side in BY_VERDICT]
+    right, wrong = (at("share_by_verdict", side) for side in style.BY_VERDICT)
+    dependent = [at("dependence_share", side) for side in style.BY_VERDICT]
     judged = at("verdict", Q_ANCHORED)
     gap = Band(right.value - wrong.value, right.low - wrong.high, right.high - wrong.low, judged.n)
     return Judgement(
@@ -59,24 +47,15 @@ def judge(at: LayerSummary) -> Judgement:
 EXPERIMENT = Experiment(
     curves=curves,
     every_position=True,
-    claims=[
-        Claim(
-            "The pathway is more than the probe's own verdict.",
-            measure="verdict",
-            figure="verdict",
-            judge=judge,
-            source="ours",
-        )
-    ],
+    claims=[judge],
     figures={
-        "verdict": LineChart(
+        "verdict": style.lines(
+            "verdict",
             "Pathway against verdict",
             "The share of each pathway that the untouched probe had judged correct. Near 100 and "
             "0, the pathway is the probe's verdict under another name.",
-            CHECK_SECTION,
-            {"verdict": ""},
-            percent_axis("Judged correct"),
-            BY_PATHWAY,
+            style.percent_axis("Judged correct"),
+            style.CHECKS,
         )
     },
 )

@@ -2,24 +2,12 @@
 
 from collections.abc import Iterator
 
-from anchorlens import (
-    Batch,
-    EffectCurve,
-    Knockout,
-    Probes,
-    sweep,
-    window,
-)
-from anchorlens.drawing.lines import LineChart
+from anchorlens import Batch, EffectCurve, Knockout, Probes, sweep, window
 from anchorlens.models import Model
+from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.positions import EXACT_QUESTION
-from anchorlens.pathways.style import (
-    BY_PATHWAY,
-    DELTA_AXIS,
-    EXPERIMENT_SECTION,
-)
 from anchorlens.pathways.tables import Tables
 
 
@@ -64,14 +52,12 @@ EXPERIMENT = Experiment(
     passes=lambda n_layers, n_heads: n_layers / 8,
     curves=curves,
     figures={
-        "window": LineChart(
+        "window": style.lines(
+            "window",
             "Which layers carry the question",
             "Knockout in a window of layers, read by the probe of the chosen layer, with that "
             "layer's pathways. Windows above the probe cannot reach it.",
-            EXPERIMENT_SECTION,
-            {"window": ""},
-            DELTA_AXIS,
-            BY_PATHWAY,
+            style.DELTA_AXIS,
         )
     },
 )

@@ -17,6 +17,6 @@ def flat_reader(monkeypatch):
 
     def read(questions, responses):
         spans = [[(word.start, word.end) for word in split_words(text)] for text in responses]
-        return [reader.Reading(s, np.zeros(len(s)), np.zeros(len(s))) for s in spans]
+        return [reader.SpanLogits(s, np.zeros(len(s)), np.zeros(len(s))) for s in spans]
 
     monkeypatch.setattr(reader, "read_responses", read)

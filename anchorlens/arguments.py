@@ -63,7 +63,7 @@ def per_row(given: Any, name: str) -> list[Any]:
     """A list with an entry for each row.
 
     Python would iterate over a string's letters, a table's column names, a dict's keys and a set's
-    members in any order. None of those is what the caller means.
+    members in any order. The caller means none of those, so they are refused.
     """
     if isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "column_names"):
         remedy = "pass one of its columns, or list(its.values())"
@@ -79,7 +79,7 @@ def per_row(given: Any, name: str) -> list[Any]:
 
 
 def instance(given: Any, name: str, kind: type[T], example: str) -> T:
-    """An object of a class. `example` shows how to make one."""
+    """An instance of a class. `example` ends the error message, and shows how to make one."""
     if isinstance(given, type) and issubclass(given, kind):
         raise AnchorlensError(
             f"{name} is the class {given.__name__} itself. Call it: {given.__name__}(...)."
@@ -90,21 +90,13 @@ def instance(given: Any, name: str, kind: type[T], example: str) -> T:
 
 
 def takes(given: Any, name: str, parameters: str) -> None:
-    """A function that can be called with these parameters, given as they would be typed."""
+    """Check that a function can be called with these parameters, such as "logits, batch"."""
     try:
         inspect.signature(given).bind(*parameters.split(","))
     except TypeError:
         raise AnchorlensError(f"{name} must be a function of ({parameters}).") from None
     except ValueError:  # A function that is written in C has no signature to check.
         return
-
-
-def _has_entries(given: Any) -> bool:
-    return isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def check_layers(layers: int | Iterable[int] | None, n_layers: int) -> tuple[int, ...]:
@@ -117,3 +109,12 @@ def check_layers(layers: int | Iterable[int] | None, n_layers: int) -> tuple[int
     if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
         raise AnchorlensError(f"No layer {outside[0]}: this model has layers 0 to {n_layers - 1}.")
     return tuple(sorted({layer % n_layers for layer in given}))
+
+
+def _has_entries(given: Any) -> bool:
+    return isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+
+
+def _plain(value: Any) -> Any:
+    """A numpy or torch value as a Python number or list."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -7,29 +7,57 @@ from torch import Tensor
 
 
 def before(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
-    """Every position before the first true one. A row with none stays empty."""
+    """Returns every position before the first true one of `mask`. A row with none stays empty.
+
+    Example:
+        >>> al.ops.before(torch.tensor([0, 1, 0, 1, 0]).bool()).int().tolist()
+        [1, 0, 0, 0, 0]
+    """
     return (mask.cumsum(-1) == 0) & mask.any(-1, keepdim=True)
 
 
 def after(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
-    """Every position after the last true one. A row with none stays empty."""
+    """Returns every position after the last true one of `mask`. A row with none stays empty.
+
+    Example:
+        >>> al.ops.after(torch.tensor([0, 1, 0, 1, 0]).bool()).int().tolist()
+        [0, 0, 0, 0, 1]
+    """
     return before(mask.flip(-1)).flip(-1)
 
 
 def first(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
-    """The first true position of each row."""
+    """Returns a mask of the first true position in each row of `mask`.
+
+    Example:
+        >>> al.ops.first(torch.tensor([0, 1, 0, 1, 0]).bool()).int().tolist()
+        [0, 1, 0, 0, 0]
+    """
     return mask & (mask.cumsum(-1) == 1)
 
 
 def last(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
-    """The last true position of each row."""
+    """Returns a mask of the last true position in each row of `mask`.
+
+    Example:
+        >>> al.ops.last(torch.tensor([0, 1, 0, 1, 0]).bool()).int().tolist()
+        [0, 0, 0, 1, 0]
+    """
     return first(mask.flip(-1)).flip(-1)
 
 
 def knock_out(
     scores: Float[Tensor, "batch head query key"], edges: Bool[Tensor, "#batch #head #query #key"]
 ) -> Float[Tensor, "batch head query key"]:
-    """Remove edges before the softmax. Leave each query one edge, or it attends to the future."""
+    """Returns the attention `scores` with minus infinity on `edges`, so the softmax gives them 0.
+
+    Leave each query at least one edge. A query with none attends to future tokens.
+
+    Example:
+        >>> scores, edges = torch.zeros(1, 1, 1, 3), torch.tensor([[[[True, False, False]]]])
+        >>> al.ops.knock_out(scores, edges).softmax(-1).flatten().tolist()
+        [0.0, 0.5, 0.5]
+    """
     # Filled, not added: a score plus the lowest float overflows in half precision.
     return scores.masked_fill(edges.to(scores.device), -torch.inf)
 
@@ -39,7 +67,21 @@ def rescale(
     edges: Bool[Tensor, "#batch #head #query #key"],
     factor: Real[Tensor, "#batch #head #query #key"] | float,
 ) -> Float[Tensor, "batch head query key"]:
-    """Multiply edges after the softmax, without renormalising."""
+    """Multiply some edges of an attention pattern, without renormalising it.
+
+    Args:
+        pattern: The attention weights, after the softmax.
+        edges: Which of them to multiply.
+        factor: One number, or a tensor that broadcasts to the pattern.
+
+    Returns:
+        The new pattern.
+
+    Example:
+        >>> pattern, edges = torch.full((1, 1, 1, 2), 0.5), torch.tensor([[[[True, False]]]])
+        >>> al.ops.rescale(pattern, edges, 0.5).flatten().tolist()
+        [0.25, 0.5]
+    """
     scaled = pattern * (factor.to(pattern) if isinstance(factor, Tensor) else factor)
     return torch.where(edges.to(pattern.device), scaled, pattern)
 
@@ -49,35 +91,77 @@ def replace(
     mask: Bool[Tensor, "batch pos"],
     values: Float[Tensor, "..."],
 ) -> Float[Tensor, "batch pos *feature"]:
-    """Put `values` at the masked tokens: one for each of them in row order, or one for all."""
+    """Replace the activations of some tokens.
+
+    Args:
+        activation: The activations of all tokens.
+        mask: Which tokens to replace.
+        values: One activation for each masked token, in row order, or one for all of them.
+
+    Returns:
+        A new tensor, with the dtype and device of `activation`.
+
+    Example:
+        >>> mask = torch.tensor([[False, True]])
+        >>> al.ops.replace(torch.zeros(1, 2, 3), mask, torch.ones(3)).tolist()
+        [[[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]]
+    """
     return activation.index_put((mask.to(activation.device),), values.to(activation))
 
 
 def sum_rows(
     values: Float[Tensor, "token *feature"], row: Int[Tensor, " token"], n_rows: int
 ) -> Float[Tensor, "row *feature"]:
-    """Add up the values of the tokens that belong to each row."""
+    """Add up the values of the tokens that belong to each row.
+
+    Args:
+        values: A value for each token.
+        row: The row that each token belongs to.
+        n_rows: The number of rows.
+
+    Returns:
+        The sum for each row. It is zero for a row without tokens.
+
+    Example:
+        >>> al.ops.sum_rows(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 0, 2]), 3).tolist()
+        [3.0, 0.0, 4.0]
+    """
     return values.new_zeros(n_rows, *values.shape[1:]).index_add(0, row.to(values.device), values)
 
 
 def pick(
     logits: Float[Tensor, "*batch vocab"], ids: Int[Tensor, " *batch"]
 ) -> Float[Tensor, " *batch"]:
-    """The logit of one token id at each position."""
+    """Returns the entry of `logits` for the token in `ids`, at each position.
+
+    Example:
+        >>> al.ops.pick(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1, 0])).tolist()
+        [2.0, 3.0]
+    """
     return logits.gather(-1, rearrange(ids.to(logits.device), "... -> ... 1")).squeeze(-1)
 
 
 def log_prob(
     logits: Float[Tensor, "*batch vocab"], ids: Int[Tensor, " *batch"]
 ) -> Float[Tensor, " *batch"]:
-    """The log-probability of one token id at each position, in fp32."""
+    """Returns the log-probability that `logits` give the token in `ids` at each position, in fp32.
+
+    Example:
+        >>> al.ops.log_prob(torch.zeros(1, 4), torch.tensor([2])).exp()
+        tensor([0.2500])
+    """
     return pick(logits.float().log_softmax(-1), ids)
 
 
 def kl_divergence(
     reference: Float[Tensor, "*batch vocab"], logits: Float[Tensor, "*batch vocab"]
 ) -> Float[Tensor, " *batch"]:
-    """KL(reference ‖ other) in nats, from the logits of both, in fp32."""
+    """Returns KL(p ‖ q) in nats and in fp32. `reference` has the logits of p, and `logits` of q.
+
+    Example:
+        >>> al.ops.kl_divergence(torch.tensor([100.0, 0.0]), torch.zeros(2))  # log 2
+        tensor(0.6931)
+    """
     log_p, log_q = reference.float().log_softmax(-1), logits.float().log_softmax(-1)
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
@@ -87,6 +171,20 @@ def probe_logits(
     weight: Float[Tensor, "layer d_model"],
     bias: Float[Tensor, " layer"],
 ) -> Float[Tensor, "*batch layer"]:
-    """`weight[l]·x + bias[l]` for each layer l, in fp32."""
+    """Apply one linear probe to each layer.
+
+    Args:
+        activations: An activation for each layer.
+        weight: Each layer's probe direction.
+        bias: Each layer's probe bias.
+
+    Returns:
+        The probes' logits, in fp32.
+
+    Example:
+        >>> ones = torch.ones(2, 3)
+        >>> al.ops.probe_logits(ones, ones, torch.tensor([0.0, 1.0])).tolist()
+        [3.0, 4.0]
+    """
     x = activations.float()
     return einsum(x, weight.to(x), "... layer d, layer d -> ... layer") + bias.to(x)

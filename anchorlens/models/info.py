@@ -1,4 +1,4 @@
-"""Facts about a model that is already loaded."""
+"""Questions about a model that is already loaded."""
 
 import hashlib
 from dataclasses import dataclass
@@ -7,29 +7,58 @@ from typing import Any, Literal
 import torch
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.adapter import Adapter, Model
-from anchorlens.models.bridge import BridgeAdapter
-from anchorlens.models.held import as_model
-from anchorlens.models.hooked import HookedAdapter
-from anchorlens.models.lora import scales
-from anchorlens.models.mirroring import DERIVED
-from anchorlens.models.sharing import is_instance
+from anchorlens.models.adapters.base import Adapter
+from anchorlens.models.adapters.bridge import BridgeAdapter
+from anchorlens.models.adapters.checks import BIDIRECTIONAL
+from anchorlens.models.adapters.hooked import HookedAdapter
+from anchorlens.models.bridging.peft_layers import adapter_scales, has_derived_weights
+from anchorlens.models.loading import as_model
+from anchorlens.models.modules import Model, is_instance
+
+# Saved runs and detectors hold fingerprints, so neither of these can change.
+_SAMPLES_PER_WEIGHT, _FINGERPRINT_LENGTH = 256, 16
 
 
 def adapt(model: Model) -> Adapter:
-    """The adapter for a model's class."""
+    """Returns the `Adapter` for `model`, which is a TransformerLens, transformers or PEFT model.
+
+    Raises:
+        AnchorlensError: If it is none of those, or is not one stack of causal blocks.
+
+    Example:
+        >>> adapter = al.models.adapt(model)
+        >>> adapter.n_layers, adapter.n_heads("z"), adapter.width("resid_pre")
+        (12, 12, 768)
+    """
     model = as_model(model)
     if is_instance(model, "TransformerBridge"):
         return BridgeAdapter(model)
-    # It would attend to padding, and edits to edges look only backwards.
+    # Such a model would attend to padding, and edits to edges look only backwards.
     if model.cfg.attention_dir != "causal":
-        raise AnchorlensError("This model's attention is bidirectional; it must be causal.")
+        raise AnchorlensError(BIDIRECTIONAL)
     return HookedAdapter(model)
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model's name and shape."""
+    """A model's name and shape, as `describe` returns them.
+
+    Attributes:
+        name: The name or folder that it was loaded from.
+        n_layers: The number of layers.
+        n_heads: The number of query heads in a layer.
+        n_kv_heads: The number of key-value heads, which is smaller under grouped attention.
+        d_model: The width of the residual stream.
+        d_vocab: The number of token embeddings.
+        n_ctx: The most tokens that a row may have.
+        dtype: The dtype of the activations, such as "float32".
+        kind: "bridge" for a `TransformerBridge`, and "hooked" for a `HookedTransformer`.
+
+    Example:
+        >>> info = al.models.describe(model)
+        >>> info.n_heads, info.n_kv_heads, info.n_ctx
+        (12, 12, 1024)
+    """
 
     name: str
     n_layers: int
@@ -43,7 +72,12 @@ class ModelInfo:
 
 
 def describe(model: Model) -> ModelInfo:
-    """The name and shape of a model of either class."""
+    """Returns the name and shape of `model`.
+
+    Example:
+        >>> al.models.describe(model)
+        ModelInfo(name='gpt2', n_layers=12, n_heads=12, n_kv_heads=12, d_model=768, ...)
+    """
     adapter = adapt(model)
     cfg = adapter.cfg
     return ModelInfo(
@@ -60,38 +94,54 @@ def describe(model: Model) -> ModelInfo:
 
 
 def fingerprint(model: Model) -> str:
-    """A short hash that differs between models, and between ways of processing their weights.
+    """Returns a short hash of the weights of `model`.
 
-    It reads a few hundred values of every weight, so it is quick, and the same on any device.
+    It differs between models, and between ways of processing their weights. It reads only a few
+    hundred values of each weight, so it is quick. It is the same on any device.
+
+    Example:
+        >>> al.models.fingerprint(model) == al.models.fingerprint(al.load_model("gpt2"))
+        True
     """
     from accelerate.utils import align_module_device
 
     digests = set()
     for module in as_model(model).modules():
-        digests |= set(map(_digest, scales(module)))
-        # Weights merged with an adapter round differently by device, and their sources count.
-        if module._parameters and DERIVED not in vars(module):
+        digests |= set(map(_digest, adapter_scales(module)))
+        # Weights that were merged with a PEFT adapter round differently on each device. They are
+        # left out, since the weights that they were computed from are hashed.
+        if module._parameters and not has_derived_weights(module):
             with align_module_device(module):
                 # A bias of zeros is no bias, and TransformerLens 3.9 adds one that 4.x does not.
                 own = [w for w in module.parameters(recurse=False) if w.ndim > 1 or w.any()]
                 digests |= set(map(_digest, own))
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:_FINGERPRINT_LENGTH]
 
 
 def _digest(weight: torch.Tensor) -> bytes:
-    places = torch.arange(256, device=weight.device) * max(weight.numel() - 1, 0) // 255
+    """The hash of evenly spaced elements of a tensor."""
+    steps = torch.arange(_SAMPLES_PER_WEIGHT, device=weight.device)
+    places = steps * max(weight.numel() - 1, 0) // (_SAMPLES_PER_WEIGHT - 1)
     sample = weight.detach()[torch.unravel_index(places, weight.shape)] if weight.ndim else weight
     return hashlib.sha256(sample.detach().cpu().float().numpy().tobytes()).digest()
 
 
 def input_device(model: Model) -> torch.device:
-    """Where a model's forward pass takes its tokens; the CPU for a model without weights."""
+    """The device on which a model takes its tokens; the CPU for a model without weights."""
     device = adapt(model).device
     return torch.device("cpu") if device.type == "meta" else device
 
 
 def tokenizer_of(model: Model) -> Any:
-    """The model's Hugging Face tokenizer."""
+    """Returns the Hugging Face tokenizer of `model`.
+
+    Raises:
+        AnchorlensError: If the model has none.
+
+    Example:
+        >>> al.models.tokenizer_of(model).tokenize("Hello world")
+        ['Hello', 'Ġworld']
+    """
     tokenizer = as_model(model, refresh=False).tokenizer
     if tokenizer is None:
         raise AnchorlensError(
@@ -102,7 +152,14 @@ def tokenizer_of(model: Model) -> Any:
 
 
 def bos_tokens(model: Model, text: str) -> list[int]:
-    """The token that TransformerLens would put before a plain text, unless the text has it."""
+    """Returns the tokens that TransformerLens would put before a plain `text` for `model`.
+
+    That is the BOS token, unless the model uses none or the text already starts with it.
+
+    Example:
+        >>> al.models.bos_tokens(model, "Hello"), al.models.bos_tokens(model, "<|endoftext|>Hello")
+        ([50256], [])
+    """
     tokenizer = tokenizer_of(model)
     wanted = as_model(model, refresh=False).cfg.default_prepend_bos and tokenizer.bos_token
     return [tokenizer.bos_token_id] if wanted and not text.startswith(tokenizer.bos_token) else []

@@ -1,71 +1,78 @@
-"""Changes to a model's modules that last for one call: methods, and hooks."""
+"""Helpers for torch modules: what kind of model one is, its hooks, and changes to its weights."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+#: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
+Model: TypeAlias = Any
+
+
+def is_instance(value: Any, *class_names: str) -> bool:
+    """`isinstance` by name, for classes that are optional or slow to import."""
+    return any(parent.__name__ in class_names for parent in type(value).__mro__)
+
+
+def is_lens_model(model: Any) -> bool:
+    """Whether this is a `TransformerBridge` or a `HookedTransformer`."""
+    return is_instance(model, "TransformerBridge", "HookedTransformer")
+
+
+def is_hf_model(model: Any) -> bool:
+    """Whether this is a transformers or PEFT model."""
+    kinds = ("PreTrainedModel", "PeftModel", "PeftMixedModel", "BaseTuner")
+    return isinstance(model, nn.Module) and is_instance(unwrap(model), *kinds)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of `torch.compile` and of data parallelism."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrap(inner)
+
+
+def package_of(hook: Any) -> str:
+    """The name of the top-level package that defines a hook."""
+    function = hook.func if isinstance(hook, partial) else hook
+    return (getattr(function, "__module__", None) or "").partition(".")[0]
 
 
 @contextmanager
 def overridden(methods: Mapping[nn.Module, Mapping[str, Any]]) -> Iterator[None]:
-    """Shadow methods of some modules for a while."""
+    """Replace methods or attributes of some modules inside this block."""
     # Through `vars`, because the bridge passes attribute writes on to the module that it wraps.
     places = [(vars(m), name, new) for m, named in methods.items() for name, new in named.items()]
-    previous = [own.get(name) for own, name, _ in places]
+    previous = [attributes.get(name) for attributes, name, _ in places]
     try:
-        for own, name, new in places:
-            own[name] = new
+        for attributes, name, new in places:
+            attributes[name] = new
         yield
     finally:
-        for (own, name, _), old in zip(places, previous, strict=True):
-            own.pop(name, None)
-            if old is not None:
-                own[name] = old
+        for (attributes, name, _), old in zip(places, previous, strict=True):
+            if old is None:
+                attributes.pop(name, None)
+            else:
+                attributes[name] = old
 
 
-def foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[int, Any], int]]:
-    """For each hook that is not of the libraries that run the model, its table and its key."""
-    for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks:
-            for hooks in (module._forward_hooks, module._forward_pre_hooks):
-                foreign = (k for k in hooks if not _belongs_to_a_library(module, k, hooks[k]))
-                yield from ((hooks, key) for key in foreign)
+def weight_checksum(weight: Tensor) -> tuple[Any, ...]:
+    """A value that changes whenever the tensor does.
 
-
-@contextmanager
-def without_foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Take those hooks off for a while, and put them back in their order."""
-    foreign = list(foreign_hooks(modules))
-    saved = [(hooks, dict(hooks)) for hooks, _ in foreign]
-    try:
-        for hooks, key in foreign:
-            del hooks[key]
-        yield
-    finally:
-        for hooks, before in saved:
-            # The bridge adds some of its own on the first pass.
-            after = before | hooks
-            hooks.clear()
-            hooks.update(after)
-
-
-def detach(point: Any, handle: Any) -> None:
-    """Remove one hook from a hook point, and leave the others."""
-    handle.hook.remove()
-    point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
-
-
-def _belongs_to_a_library(module: nn.Module, key: int, hook: Callable[..., Any]) -> bool:
-    if "fwd_hooks" not in vars(module):
-        return _from_library(hook)
-    # On a hook point, only the permanent hooks with which the bridge joins one point to another.
-    permanent = (h for h in vars(module)["fwd_hooks"] if h.is_permanent and h.hook.id == key)
-    return any(_from_library(getattr(handle, "user_hook", None)) for handle in permanent)
-
-
-def _from_library(hook: Any) -> bool:
-    hook = hook.func if isinstance(hook, partial) else hook
-    package = (getattr(hook, "__module__", None) or "").partition(".")[0]
-    return package in ("transformer_lens", "transformers", "accelerate")
+    It reads every element, because a write to `.data` does not advance the version counter.
+    """
+    if weight.is_meta or not weight.numel():
+        return weight.dtype, weight.device
+    # Bit patterns are summed as integers, since a sum of floats would round small changes away.
+    rows = weight.detach().reshape(len(weight) if weight.ndim > 1 else 1, -1)
+    bits = rows.contiguous().view(torch.uint8)
+    if bits.shape[1] % torch.int64.itemsize == bits.storage_offset() % torch.int64.itemsize == 0:
+        bits = bits.view(torch.int64)
+    # Each row and column has its own odd factor, so that a change of order shows too.
+    sums = torch.cat([bits.sum(0), bits.sum(1)])
+    total = int((sums * (2 * torch.arange(len(sums), device=sums.device) + 1)).sum())
+    return weight.dtype, weight.device, 0 if weight.is_inference() else weight._version, total

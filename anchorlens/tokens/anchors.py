@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 from anchorlens import ops
 from anchorlens.errors import AnchorlensError
 
-_PLACES = {"first": ops.first, "last": ops.last, "before": ops.before, "after": ops.after}
+_PROPERTIES = {"first": ops.first, "last": ops.last, "before": ops.before, "after": ops.after}
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **_PLACES,
+    **_PROPERTIES,
     "~": operator.invert,
     "|": operator.or_,
     "&": operator.and_,
@@ -25,16 +25,29 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 class Anchor:
     """A named set of tokens in each row, or an expression over such sets.
 
-    `Anchor("all")` is every token of a row. Combine anchors with `|`, `&` and `~`. A string serves
-    wherever an anchor does, and may end in properties: `"subject.last"`.
+    `Anchor("all")` is every token of a row. Combine anchors with `|`, `&` and `~`. You can pass a
+    string wherever an anchor is taken, and the string may end in properties: `"subject.last"`.
+
+    Args:
+        name: The name of one of a batch's anchors, or "all".
+        operands: The anchors that an expression combines. The operators set this; leave it out.
+
+    Raises:
+        AnchorlensError: If it is given several names, or is used with `or`, `and` or `not`.
+
+    Example:
+        >>> rest = al.Anchor("question") & ~al.Anchor("subject")
+        >>> model.tokenizer.decode(batch.tokens[0, batch.mask(rest)[0]])
+        'The capital of is'
+        >>> batch.mask("subject").sum(-1), batch.mask("subject.last").sum(-1)
+        (tensor([1, 1, 2]), tensor([1, 1, 1]))
     """
 
     name: str
     operands: tuple["Anchor", ...] = ()
 
     def __post_init__(self) -> None:
-        operands = self.operands
-        if not isinstance(self.name, str) or not all(isinstance(a, Anchor) for a in operands):
+        if not isinstance(self.name, str) or not all(isinstance(a, Anchor) for a in self.operands):
             raise AnchorlensError("Anchor takes one name. Join several as Anchor('a') | 'b'.")
 
     def __bool__(self) -> bool:
@@ -88,17 +101,18 @@ class Anchor:
     ) -> Bool[Tensor, "batch column"]:
         """Evaluate the expression on named masks. It never selects outside `real`.
 
-        Their last column stands for generated tokens, which are never an anchor's first or last.
+        The masks have one more column than the tokens, which stands for tokens that are generated
+        later. Those are never an anchor's first or last token.
         """
         if self.operands:
             operands = [operand.resolve(masks, real) for operand in self.operands]
-            if self.name in _PLACES:
+            if self.name in _PROPERTIES:
                 operands = [pad(operands[0][:, :-1], (0, 1))]
             return _OPERATIONS[self.name](*operands) & real
         if self.name in masks:
             return masks[self.name]
         stem, _, suffix = self.name.rpartition(".")
-        if stem and suffix in _PLACES:
+        if stem and suffix in _PROPERTIES:
             return Anchor(suffix, (Anchor(stem),)).resolve(masks, real)
         raise AnchorlensError(f"Unknown anchor {self.name!r}. This batch has: {', '.join(masks)}.")
 

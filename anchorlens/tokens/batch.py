@@ -1,13 +1,13 @@
 """Tokens with named anchors."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import Any
+from hashlib import blake2b
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Integer, Shaped
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
@@ -18,26 +18,45 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.tokens import display
 from anchorlens.tokens.anchors import Anchor, AnchorLike, as_anchor
 
+_MaskLike: TypeAlias = Shaped[Tensor | np.ndarray, "batch pos"] | Sequence[Sequence[int]]
+
+# Seven bytes always fit the signed 64-bit integer that torch takes as a seed.
+_SEED_BYTES = 7
+# An error names this many rows, and counts the rest.
+_ROWS_NAMED = 5
+
 
 class Batch:
     """Rows of tokens, padded on either side, with a mask for each named anchor.
 
     Args:
-        tokens: Token ids.
-        anchors: For each name, which tokens it covers.
+        tokens: Token ids, as a tensor, a numpy array or nested lists.
+        anchors: For each name, a mask of the tokens that it covers.
         attention_mask: Which tokens are real. By default all: it is never guessed from a pad id.
         tokenizer: Lets the batch show its tokens as text in Jupyter.
 
     Attributes:
         rows: The number of each row: 0, 1, 2 and so on in a new batch. A row keeps its number in
             `batch[...]`, and metrics, transforms and losses are given that number.
+
+    Raises:
+        AnchorlensError: If the shapes differ, a row is empty or has padding in its middle, or an
+            anchor covers padding.
+
+    Example:
+        >>> tokens = model.to_tokens(["I like Paris", "I like Rome"])
+        >>> own = al.Batch(tokens, {"city": (torch.arange(4) == 3).expand(2, 4)})
+        >>> own
+        Batch(2 rows, 4 positions, anchors: city)
+        >>> own[1].keep("city").tokens.shape
+        torch.Size([1, 1])
     """
 
     def __init__(
         self,
-        tokens: Int[Tensor, "batch pos"],
-        anchors: Mapping[str, Bool[Tensor, "batch pos"]],
-        attention_mask: Int[Tensor, "batch pos"] | Bool[Tensor, "batch pos"] | None = None,
+        tokens: Integer[Tensor | np.ndarray, "batch pos"] | Sequence[Sequence[int]],
+        anchors: Mapping[str, _MaskLike],
+        attention_mask: _MaskLike | None = None,
         tokenizer: Any = None,
     ) -> None:
         tokens = _as_tensor("tokens", tokens)
@@ -60,7 +79,7 @@ class Batch:
         for name, mask in self.anchors.items():
             require((real | ~mask.cpu()).all(-1), f"Anchor {name!r} covers padding")
 
-    def _as_mask(self, name: str, given: Tensor) -> Bool[Tensor, "batch pos"]:
+    def _as_mask(self, name: str, given: _MaskLike) -> Bool[Tensor, "batch pos"]:
         mask = _as_tensor(name, given).to(self.tokens.device)
         if mask.shape != self.tokens.shape:
             raise AnchorlensError(
@@ -77,27 +96,20 @@ class Batch:
         anchors: Mapping[str, Sequence[Sequence[int]]],
         tokenizer: Any = None,
     ) -> "Batch":
-        """Pad lists of token ids on the right. Each anchor lists positions for each row.
+        """A batch from lists of token ids, which are padded on the right.
 
-        Negative positions count from the end of their own row.
+        Each anchor has a list of positions for each row. Negative positions count from
+        the end of their own row.
         """
         if any(isinstance(row, int) for row in tokens):
             raise AnchorlensError("tokens is a list of rows. Put a single row in a list.")
-        tokens = _lists(tokens, "tokens")
+        tokens = _integer_lists(tokens, "tokens")
         if not tokens:
             raise AnchorlensError("There are no rows to make a batch of.")
+        lengths = [len(row) for row in tokens]
         ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in tokens], True)
-        real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in tokens])[:, None]
-        masks = {name: torch.zeros_like(real) for name in anchors}
-        for name, positions in anchors.items():
-            if len(positions) != len(tokens):
-                raise AnchorlensError(f"Anchor {name!r} needs a list of positions for each row.")
-            positions = _lists(positions, f"the positions of {name!r}")
-            pairs = list(zip(positions, map(len, tokens), strict=True))
-            inside = [all(-n <= at < n for at in chosen) for chosen, n in pairs]
-            require(torch.tensor(inside), f"Anchor {name!r} has a position past the end")
-            rows = [row for row, chosen in enumerate(positions) for _ in chosen]
-            masks[name][rows, [at % n for chosen, n in pairs for at in chosen]] = True
+        real = torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]
+        masks = {name: _positions_to_mask(name, at, lengths) for name, at in anchors.items()}
         return cls(ids, masks, real, tokenizer)
 
     @classmethod
@@ -116,7 +128,7 @@ class Batch:
     def to_rows(
         self, anchor: AnchorLike = "all"
     ) -> tuple[list[list[int]], dict[str, list[list[int]]]]:
-        """What `from_rows` takes, for the tokens of `anchor`."""
+        """The tokens of `anchor`, and each anchor's positions among them, for `from_rows`."""
         kept = self.mask(anchor)
         position = kept.cumsum(-1) - 1
         masks = {name: mask.cpu() & kept for name, mask in self.anchors.items()}
@@ -135,7 +147,7 @@ class Batch:
         part = Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
         return part.numbered(self.rows[index])
 
-    def numbered(self, rows: Int[Tensor, " batch"] | None = None) -> "Batch":
+    def numbered(self, rows: Int[Tensor, " batch"] | Sequence[int] | None = None) -> "Batch":
         """The same batch with other `rows`; by default 0, 1, 2 and so on."""
         batch = copy(self)
         batch.rows = torch.arange(len(self)) if rows is None else torch.as_tensor(rows).cpu()
@@ -144,7 +156,7 @@ class Batch:
         return batch
 
     def to(self, device: str | torch.device) -> "Batch":
-        """The same batch on a device. `mask` and `rows` stay on the CPU, and index either."""
+        """The same batch on a device. `mask` and `rows` stay on the CPU, to index any tensor."""
         batch = copy(self)
         batch.tokens, batch.attention_mask = self.tokens.to(device), self.attention_mask.to(device)
         batch.anchors = {name: mask.to(device) for name, mask in self.anchors.items()}
@@ -176,21 +188,21 @@ class Batch:
         masks = {name: pad(mask.cpu(), (0, 1)) for name, mask in self.anchors.items()}
         return as_anchor(anchor).resolve({"all": real, **masks}, real)
 
-    def with_anchors(self, **anchors: Bool[Tensor, "batch pos"]) -> "Batch":
+    def with_anchors(self, **anchors: _MaskLike) -> "Batch":
         """The same tokens with more anchors."""
-        batch = Batch(self.tokens, self.anchors | anchors, self.attention_mask, self.tokenizer)
+        batch = Batch(self.tokens, {**self.anchors, **anchors}, self.attention_mask, self.tokenizer)
         return batch.numbered(self.rows)
 
     def keep(self, anchor: AnchorLike) -> "Batch":
-        """Only the tokens of an anchor, closed up, with the anchors moved along."""
+        """A batch of only the tokens of an anchor. The other anchors move with their tokens."""
         kept = Batch.from_rows(*self.to_rows(anchor), self.tokenizer)
         return kept.numbered(self.rows).to(self.tokens.device)
 
     def seeds(self, seed: int) -> list[int]:
-        """A random seed for each row that depends on its tokens, and not on its company."""
+        """A random seed for each row that depends on `seed` and its tokens, but on no other row."""
         rows, seed = ragged(self.tokens.cpu(), self.real), integer(seed, "seed")
-        digests = (hashlib.blake2b(repr((seed, row)).encode(), digest_size=7) for row in rows)
-        return [int.from_bytes(digest.digest()) for digest in digests]
+        keys = (repr((seed, row)).encode() for row in rows)
+        return [int.from_bytes(blake2b(key, digest_size=_SEED_BYTES).digest()) for key in keys]
 
     def __repr__(self) -> str:
         rows, width = self.tokens.shape
@@ -211,9 +223,21 @@ def _as_tensor(name: str, given: Any) -> Tensor:
         ) from None
 
 
-def _lists(given: Any, name: str) -> list[list[int]]:
+def _integer_lists(given: Any, name: str) -> list[list[int]]:
     """A list of integers for each row."""
     return [integers(row, f"Each row of {name}") for row in per_row(given, name)]
+
+
+def _positions_to_mask(name: str, positions: Any, lengths: list[int]) -> Bool[Tensor, "batch pos"]:
+    if len(positions) != len(lengths):
+        raise AnchorlensError(f"Anchor {name!r} needs a list of positions for each row.")
+    rows = list(zip(_integer_lists(positions, f"the positions of {name!r}"), lengths, strict=True))
+    inside = [all(-length <= at < length for at in chosen) for chosen, length in rows]
+    require(torch.tensor(inside), f"Anchor {name!r} has a position past the end")
+    row_index = [row for row, (chosen, _) in enumerate(rows) for _ in chosen]
+    mask = torch.zeros(len(lengths), max(lengths), dtype=torch.bool)
+    mask[row_index, [at % length for chosen, length in rows for at in chosen]] = True
+    return mask
 
 
 def ragged(values: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]) -> list[list[int]]:
@@ -225,14 +249,15 @@ def require(holds: Bool[Tensor, " batch"], problem: str, remedy: str = "") -> No
     """Raise an error that names the rows where a condition fails."""
     if not holds.all():
         rows = (~holds).nonzero().flatten().tolist()
-        named = ", ".join(map(str, rows[:5])) + (f" and {len(rows) - 5} more" if rows[5:] else "")
-        raise AnchorlensError(
-            f"{problem} in row{'s' if rows[1:] else ''} {named}. {remedy}".strip()
-        )
+        named = ", ".join(map(str, rows[:_ROWS_NAMED]))
+        if len(rows) > _ROWS_NAMED:
+            named += f" and {len(rows) - _ROWS_NAMED} more"
+        noun = "row" if len(rows) == 1 else "rows"
+        raise AnchorlensError(f"{problem} in {noun} {named}. {remedy}".strip())
 
 
 def require_same_rows(batch: Batch, donor: Batch) -> None:
-    """Donors give row for row."""
+    """Check that both are batches, and that the donor has a row for each row of the batch."""
     instance(batch, "batch", Batch, "Make one with encode or encode_text.")
     instance(donor, "The donor", Batch, "Make a batch of it with encode or encode_text.")
     if len(donor) != len(batch):

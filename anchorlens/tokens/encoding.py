@@ -10,13 +10,14 @@ from typing import Any, TypeAlias
 from anchorlens.arguments import flag, instance, integer, integers, per_row
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, bos_tokens, input_device, tokenizer_of
+from anchorlens.models.chat_templates import ChatMessage, template_source
 from anchorlens.tokens.anchors import BOS
 from anchorlens.tokens.batch import Batch
-from anchorlens.tokens.chats import Chat, Message, as_messages, template_source
-from anchorlens.tokens.spans import Part, Placed, Span, is_span, locate, locate_apart
+from anchorlens.tokens.chats import ChatRenderer, as_messages
+from anchorlens.tokens.spans import LocatedText, Part, Span, is_span, locate, locate_outside
 from anchorlens.tokens.templates import (
     CONTEXT,
-    Rendered,
+    RenderedPrompt,
     Renderer,
     Template,
     as_template,
@@ -32,7 +33,8 @@ class Example:
 
     Each part is a substring, a `(start, end)` span of characters, a compiled regular expression, or
     a list of these. A substring means its first occurrence as whole words, or failing that its
-    first occurrence. An expression means its first match, or the last group of that if it has one.
+    first occurrence. An expression means its first match. If it has groups, it means the last
+    group of that match.
 
     Args:
         question: The question, without any prompt around it; or the start of a sentence, to
@@ -43,8 +45,14 @@ class Example:
         relation: Part of the question.
         exact_question: Part of the question; by default the subject and the relation.
         exact_answer: Part of the answer; by default all of it.
-        answer_tokens: Token ids that the model generated, to be used as they are. `answer` is then
-            its last occurrence in their text, so a thought may precede it.
+        answer_tokens: Token ids that the model generated, to be used as they are. `answer` then
+            means its last occurrence in their text, so a thought may come before it.
+
+    Example:
+        >>> example = al.Example("Who wrote Emma?", "It was Jane Austen", exact_answer="Austen")
+        >>> row = al.encode(model, [example])
+        >>> model.tokenizer.decode(row.tokens[row.mask("exact_answer")])
+        ' Austen'
     """
 
     question: str
@@ -60,14 +68,28 @@ class Example:
 
 @dataclass(frozen=True)
 class Turn:
-    """The content of one turn of a chat, by index, or a part of that content."""
+    """An anchor for `encode_text`: the content of one turn of a chat, or a part of that content.
+
+    Args:
+        index: The turn's place in the chat. Negative ones count from the end.
+        part: A part of the content, given as in `Example`. By default all of it.
+
+    Example:
+        >>> tokenizer = al.models.load_tokenizer("gpt2")  # GPT-2 has no chat template of its own.
+        >>> tokenizer.chat_template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+        >>> chatty = al.load_model("gpt2", tokenizer=tokenizer)
+        >>> chat = [{"role": "user", "content": "Rome?"}, {"role": "assistant", "content": "Old"}]
+        >>> row = al.encode_text(chatty, [chat], {"reply": al.Turn(-1)})
+        >>> tokenizer.decode(row.tokens[row.mask("reply")])
+        'Old'
+    """
 
     index: int
     part: Part | None = None
 
 
 #: A row's token ids, and the positions of each anchor.
-_Row: TypeAlias = tuple[list[int], dict[str, list[int]]]
+_EncodedRow: TypeAlias = tuple[list[int], dict[str, list[int]]]
 
 
 def encode(
@@ -77,7 +99,7 @@ def encode(
     template: Template | str | None = None,
     prepend_bos: bool | None = None,
 ) -> Batch:
-    """Put examples into prompts, and find their anchors.
+    r"""Put examples into prompts, and find their anchors.
 
     A row has the tokens of its whole text, up to the end of the answer. Under a chat template
     that text is what `apply_chat_template` gives for the conversation.
@@ -94,24 +116,36 @@ def encode(
         A batch on the model's device, with the anchors `bos`, `prompt`, `question`, `subject`,
         `relation`, `exact_question`, `answer` and `exact_answer`, and `context` if an example has
         a passage. An anchor is empty in the rows that do not give it.
+
+    Raises:
+        AnchorlensError: If a part does not occur in its text, or the chat template refuses the
+            conversation. The message names the row.
+
+    Example:
+        >>> rows = al.encode(model, [al.Example("Where is Lima?", "Peru", subject="Lima")])
+        >>> model.tokenizer.decode(rows.tokens[0])
+        '<|endoftext|>Q: Where is Lima?\nA: Peru'
+        >>> model.tokenizer.decode(rows.tokens[rows.mask("subject")])
+        ' Lima'
     """
     if hasattr(examples, "columns"):
         raise AnchorlensError("examples is a list of Example, not a table. Make one of each row.")
     tokenizer = Tokenizer(tokenizer_of(model))
-    renderer = Renderer(as_template(template, tokenizer.wrapped), tokenizer.wrapped)
-    rows = []
+    template = as_template(template, tokenizer.wrapped)
+    renderer, rows = Renderer(template, tokenizer.wrapped), []
     for row, example in enumerate(per_row(examples, "examples")):
-        with _naming(row):
-            ids, anchors = _encode_example(tokenizer, renderer, example)
-        rows.append(_with_bos(model, (ids, anchors), renderer.template.chat, prepend_bos))
-    for _, anchors in rows:
+        with _naming_row(row):
+            _check_example(example, template)
+            encoded = _encode_example(tokenizer, renderer, example)
+        ids, anchors = _with_bos(model, encoded, template.chat, prepend_bos)
         anchors["prompt"] = sorted({*anchors[BOS], *anchors["prompt"]})
-    return _batch(rows, model)
+        rows.append((ids, anchors))
+    return _to_batch(rows, model)
 
 
 def encode_text(
     model: Model,
-    texts: Sequence[str | Sequence[Message]],
+    texts: Sequence[str | Sequence[ChatMessage]],
     anchors: Mapping[str, "Part | Turn | Sequence[Part | Turn]"] | None = None,
     *,
     prepend_bos: bool | None = None,
@@ -130,6 +164,18 @@ def encode_text(
 
     Returns:
         A batch on the model's device, with those anchors, and `bos`.
+
+    Raises:
+        AnchorlensError: If a part does not occur in its text, or the chat template refuses a
+            conversation. The message names the row.
+
+    Example:
+        >>> texts = ["Rome is in Italy", "Paris is in France"]
+        >>> cities = al.encode_text(model, texts, {"verb": "is", "city": ["Rome", "Paris"]})
+        >>> cities
+        Batch(2 rows, ... positions, anchors: bos, verb, city)
+        >>> model.tokenizer.decode(cities.tokens[cities.mask("city")])
+        'RomeParis'
     """
     texts, tokenizer = per_row(texts, "texts"), Tokenizer(tokenizer_of(model))
     named = {} if anchors is None else anchors
@@ -141,48 +187,56 @@ def encode_text(
     check_arguments(template_arguments or {}, tokenizer.wrapped)
     chat, rows = None, []
     for row, given in enumerate(texts):
-        with _naming(row):
+        with _naming_row(row):
             if isinstance(given, str):
-                text, turns, literal = given, list[Placed](), list[Span]()
+                tokens, turns = tokenizer.encode(given), list[LocatedText]()
             else:
                 messages = as_messages(given)
-                chat = chat or Chat(tokenizer.wrapped, template_arguments)
-                text, turns = chat.place(messages)
-                literal = [
-                    _reply(turn, tokenizer) if message["role"] == "assistant" else _whole(turn)
-                    for message, turn in zip(messages, turns, strict=True)
-                ]
-            tokens, contents = tokenizer.encode(text, literal), list(map(_whole, turns))
+                chat = chat or ChatRenderer(tokenizer.wrapped, template_arguments)
+                tokens, turns = _encode_chat(tokenizer, chat, messages)
+            contents = [turn.span for turn in turns]
             found = {
-                name: tokens.covering(_locate_in_chat(text, turns, parts[row]), contents)
+                name: tokens.covering(_locate_in_chat(tokens.text, turns, parts[row]), contents)
                 for name, parts in columns.items()
             }
         rows.append(_with_bos(model, (tokens.ids, found), bool(turns), prepend_bos))
-    return _batch(rows, model)
+    return _to_batch(rows, model)
 
 
-def _encode_example(tokenizer: Tokenizer, renderer: Renderer, example: Example) -> _Row:
-    _check(example, renderer.template)
+def _encode_chat(
+    tokenizer: Tokenizer, chat: ChatRenderer, messages: list[ChatMessage]
+) -> tuple[Tokenized, list[LocatedText]]:
+    text, turns = chat.render(messages)
+    literal = [
+        _after_thought(turn, tokenizer) if message["role"] == "assistant" else turn.span
+        for message, turn in zip(messages, turns, strict=True)
+    ]
+    return tokenizer.encode(text, literal), turns
+
+
+def _encode_example(tokenizer: Tokenizer, renderer: Renderer, example: Example) -> _EncodedRow:
     generated = example.answer_tokens is not None
-    typed = "" if generated else example.answer or ""
-    prompt = renderer.render(example.question, example.context, typed)
-    asked = [_whole(text) for text in (prompt.question, prompt.context) if text]
-    replies = [_reply(prompt.answer, tokenizer)] if prompt.answer else []
+    prompt = renderer.render(
+        example.question, example.context, "" if generated else example.answer or ""
+    )
+    asked = [text.span for text in (prompt.question, prompt.context) if text]
+    replies = [_after_thought(prompt.answer, tokenizer)] if prompt.answer else []
     tokens, answer = tokenizer.encode(prompt.text, asked + replies), prompt.answer
-    n_prompt = len(tokens.ids)
+    prompt_length = len(tokens.ids)
     if generated:
         tokens, answer = _append_generated(tokenizer, tokens, example)
     whole = exact = []
     if answer:
         tokens = tokens.until(answer.end)
-        whole = tokens.covering([_whole(answer)])
+        whole = tokens.covering([answer.span])
         exact = tokens.covering(answer.spans(example.exact_answer)) or whole
-    anchors = {"prompt": list(range(min([n_prompt, *whole[:1]])))}
-    anchors |= {n: tokens.covering(s, asked) for n, s in _question_spans(prompt, example).items()}
+    anchors = {"prompt": list(range(min([prompt_length, *whole[:1]])))}
+    for name, spans in _question_spans(prompt, example).items():
+        anchors[name] = tokens.covering(spans, asked)
     return tokens.ids, anchors | {"answer": whole, "exact_answer": exact}
 
 
-def _check(example: Example, template: Template) -> None:
+def _check_example(example: Example, template: Template) -> None:
     if not isinstance(example, Example):
         raise AnchorlensError(f"Expected an Example, not {example!r}. For texts use encode_text.")
     optional = [text for text in (example.answer, example.context) if text is not None]
@@ -200,14 +254,15 @@ def _check(example: Example, template: Template) -> None:
         raise AnchorlensError("answer_tokens needs answer too: the part of their text to anchor.")
 
 
-def _question_spans(prompt: Rendered, example: Example) -> dict[str, list[Span]]:
+def _question_spans(prompt: RenderedPrompt, example: Example) -> dict[str, list[Span]]:
     question = prompt.question
-    named = locate(question.text, example.subject)
-    # A title may hold any word, so the relation is looked for outside the subject first.
-    relation = question.spans(locate_apart(question.text, example.relation, named))
-    subject = question.spans(named)
-    return ({"context": [_whole(prompt.context)]} if prompt.context else {}) | {
-        "question": [_whole(question)],
+    in_question = locate(question.text, example.subject)
+    # A subject such as a title may hold any word, so the relation is looked for outside it first.
+    relation = question.spans(locate_outside(question.text, example.relation, in_question))
+    subject = question.spans(in_question)
+    context = {"context": [prompt.context.span]} if prompt.context else {}
+    return context | {
+        "question": [question.span],
         "subject": subject,
         "relation": relation,
         "exact_question": question.spans(example.exact_question) or subject + relation,
@@ -216,36 +271,33 @@ def _question_spans(prompt: Rendered, example: Example) -> dict[str, list[Span]]
 
 def _append_generated(
     tokenizer: Tokenizer, prompt: Tokenized, example: Example
-) -> tuple[Tokenized, Placed]:
+) -> tuple[Tokenized, LocatedText]:
     """The prompt followed by the tokens that the model wrote, and the answer's place in them."""
     tail = tokenizer.decode(integers(example.answer_tokens, "answer_tokens"), example.answer)
     start = tail.text.rfind(example.answer)
     if start < 0:
         raise AnchorlensError(f"answer_tokens read {tail.text!r}, without {example.answer!r}.")
-    return prompt + tail, Placed(example.answer, len(prompt.text) + start, example.answer)
+    return prompt + tail, LocatedText(example.answer, len(prompt.text) + start, example.answer)
 
 
-def _whole(text: Placed) -> Span:
-    return text.start, text.end
-
-
-def _reply(turn: Placed, tokenizer: Tokenizer) -> Span:
-    """An assistant's turn after any thought, whose marks may be special tokens and stay so."""
+def _after_thought(turn: LocatedText, tokenizer: Tokenizer) -> Span:
+    """The part of an assistant's turn that is only text. A thought's marks stay special tokens."""
     thinks = mentions_thought(template_source(tokenizer.wrapped))
     return turn.start + (after_thought(turn.shown, thinks=thinks) or 0), turn.end
 
 
-def _locate_in_chat(text: str, turns: list[Placed], part: Any) -> list[Span]:
+def _locate_in_chat(text: str, turns: list[LocatedText], part: Any) -> list[Span]:
     if isinstance(part, list | tuple) and not is_span(part):
         return [span for piece in part for span in _locate_in_chat(text, turns, piece)]
     if isinstance(part, Turn):
         if not -len(turns) <= integer(part.index, "A turn's index") < len(turns):
             raise AnchorlensError(f"There is no turn {part.index} among {len(turns)}.")
         turn = turns[part.index]
-        return [_whole(turn)] if part.part is None else turn.spans(part.part)
-    # A substring means what was said, not the same word in the template's own text.
-    contents = pairwise([(0, 0), *sorted(map(_whole, turns)), (len(text), 0)]) if turns else []
-    return locate_apart(text, part, [(a[1], b[0]) for a, b in contents if a[1] < b[0]])
+        return [turn.span] if part.part is None else turn.spans(part.part)
+    # A substring is looked for in the turns' contents first, and then in the template's own text.
+    contents = [(0, 0), *sorted(turn.span for turn in turns), (len(text), len(text))]
+    gaps = [(end, start) for (_, end), (start, _) in pairwise(contents) if end < start]
+    return locate_outside(text, part, gaps if turns else [])
 
 
 def _for_each_row(name: str, parts: Any, n_rows: int) -> list[Any]:
@@ -256,7 +308,7 @@ def _for_each_row(name: str, parts: Any, n_rows: int) -> list[Any]:
     return listed
 
 
-def _with_bos(model: Model, row: _Row, chat: bool, wanted: bool | None) -> _Row:
+def _with_bos(model: Model, row: _EncodedRow, chat: bool, wanted: bool | None) -> _EncodedRow:
     """A row with its BOS token added or removed, and with an anchor for it."""
     (ids, anchors), bos = row, tokenizer_of(model).bos_token_id
     present = ids[:1] == [bos]
@@ -264,20 +316,22 @@ def _with_bos(model: Model, row: _Row, chat: bool, wanted: bool | None) -> _Row:
         wanted = present or (not chat and bool(bos_tokens(model, "")))
     if flag(wanted, "prepend_bos") and bos is None:
         raise AnchorlensError("This tokenizer has no BOS token to prepend.")
-    shift = wanted - present
-    moved = {name: [p + shift for p in at if p + shift >= 0] for name, at in anchors.items()}
-    return [bos] * wanted + ids[present:], {BOS: [0] * wanted} | moved
+    if wanted and not present:
+        ids, anchors = [bos, *ids], {name: [p + 1 for p in at] for name, at in anchors.items()}
+    elif present and not wanted:
+        ids, anchors = ids[1:], {name: [p - 1 for p in at if p] for name, at in anchors.items()}
+    return ids, {BOS: [0] if wanted else []} | anchors
 
 
 @contextmanager
-def _naming(row: int) -> Iterator[None]:
+def _naming_row(row: int) -> Iterator[None]:
     try:
         yield
     except AnchorlensError as error:
         raise AnchorlensError(f"In row {row}: {error}") from None
 
 
-def _batch(rows: list[_Row], model: Model) -> Batch:
+def _to_batch(rows: list[_EncodedRow], model: Model) -> Batch:
     names = max((anchors for _, anchors in rows), key=len, default={})
     anchors = {name: [found.get(name, []) for _, found in rows] for name in names}
     batch = Batch.from_rows([ids for ids, _ in rows], anchors, tokenizer_of(model))

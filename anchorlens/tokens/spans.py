@@ -1,8 +1,9 @@
-"""Parts of a user's text, as spans of characters: in that text, and in a prompt made from it."""
+"""Spans of characters: finding a part in the user's text, and in a prompt that holds the text."""
 
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Integral
 from os.path import commonprefix
 from typing import Any, TypeAlias
@@ -15,12 +16,12 @@ Part: TypeAlias = str | Span | re.Pattern[str] | Sequence[str | Span | re.Patter
 
 
 @dataclass(frozen=True)
-class Placed:
-    """A user's text within a prompt.
+class LocatedText:
+    """A user's text, and where it lies in a prompt.
 
     Attributes:
         text: As the user gave it.
-        start: The character of the prompt at which it starts.
+        start: The index in the prompt of its first character.
         shown: As the prompt has it. A chat template may trim it, or reformat a thought in it.
     """
 
@@ -30,30 +31,35 @@ class Placed:
 
     @property
     def end(self) -> int:
-        """The character of the prompt after its last."""
+        """The index in the prompt just after its last character."""
         return self.start + len(self.shown)
+
+    @property
+    def span(self) -> Span:
+        """Where the whole text lies in the prompt."""
+        return self.start, self.end
 
     def spans(self, part: Part | None) -> list[Span]:
         """Where a part of the text lies in the prompt."""
-        return [self._moved(*span) for span in locate(self.text, part)]
+        return [self._in_prompt(*span) for span in locate(self.text, part)]
 
-    def piece(self, start: int, end: int) -> "Placed":
-        """Some characters of the text, with their own place in the prompt."""
-        first, last = self._moved(start, end)
+    def substring(self, start: int, end: int) -> "LocatedText":
+        """`text[start:end]`, with its own place in the prompt."""
+        first, last = self._in_prompt(start, end)
         shown = self.shown[first - self.start : last - self.start]
-        return Placed(self.text[start:end], first, shown)
+        return LocatedText(self.text[start:end], first, shown)
 
-    def _moved(self, start: int, end: int) -> Span:
+    def _in_prompt(self, start: int, end: int) -> Span:
         if self.shown == self.text:
             return self.start + start, self.start + end
-        # A thought comes first, so it is the ends of the two texts that agree.
+        # A reformatted thought comes first in a turn, so the two texts are aligned at their ends.
         text, shown = self.text.rstrip(), self.shown.rstrip()
-        agreed_from = len(text) - common_ending(text, shown)
-        shift = self.start + len(shown) - len(text)
-        if min(end, len(text)) > max(start, agreed_from):
-            return shift + start if start >= agreed_from else self.start, shift + min(
-                end, len(text)
-            )
+        suffix_start = len(text) - common_suffix_length(text, shown)
+        shift, last = self.start + len(shown) - len(text), min(end, len(text))
+        if last > max(start, suffix_start):
+            first = shift + start if start >= suffix_start else self.start
+            return first, shift + last
+        # The span lies wholly in the part that the template changed, so search for its text.
         wanted = self.text[start:end].strip()
         if not wanted or wanted not in shown:
             raise AnchorlensError(f"The chat template leaves {wanted!r:.80} out of the prompt.")
@@ -61,7 +67,20 @@ class Placed:
         return found, found + len(wanted)
 
 
-def common_ending(one: str, other: str) -> int:
+def split_at_spans(text: str, spans: Mapping[str, Iterable[Span]]) -> list[tuple[str, str | None]]:
+    """Cut a text at the edges of named spans, to highlight them.
+
+    Each piece comes with the first name that has a span covering it, or with `None`.
+    """
+    named = [(name, start, end) for name, found in spans.items() for start, end in found]
+    edges = {int(edge) for _, *span in named for edge in span if 0 < edge < len(text)}
+    return [
+        (text[left:right], next((name for name, start, end in named if start <= left < end), None))
+        for left, right in pairwise(sorted({0, len(text), *edges}))
+    ]
+
+
+def common_suffix_length(one: str, other: str) -> int:
     """How many characters two texts share at their ends."""
     return len(commonprefix([one[::-1], other[::-1]]))
 
@@ -84,11 +103,11 @@ def locate(text: str, part: Part | None) -> list[Span]:
     return [(start, end)]
 
 
-def locate_apart(text: str, part: Part | None, taken: Sequence[Span]) -> list[Span]:
+def locate_outside(text: str, part: Part | None, taken: Sequence[Span]) -> list[Span]:
     """Like `locate`, but prefers an occurrence that lies outside the spans `taken`."""
     if isinstance(part, list | tuple) and not is_span(part):
-        return [span for piece in part for span in locate_apart(text, piece, taken)]
-    # A line break ends the match of a pattern such as ".*" where the free text ends.
+        return [span for piece in part for span in locate_outside(text, piece, taken)]
+    # The taken spans are blanked out. For a pattern the blank is a line break, which ends ".*".
     free, blank = text, "\n" if isinstance(part, re.Pattern) else "\0"
     for start, end in taken:
         free = free[:start] + blank * (end - start) + free[end:]

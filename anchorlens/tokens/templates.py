@@ -7,22 +7,27 @@ from typing import Any
 
 from anchorlens.arguments import flag, instance
 from anchorlens.errors import AnchorlensError
-from anchorlens.tokens.chats import Chat, RefusedChatError, is_chat_model, template_source
-from anchorlens.tokens.spans import Placed, Span
+from anchorlens.models.chat_templates import RefusedChatError, is_chat_model, template_source
+from anchorlens.tokens.chats import ChatRenderer
+from anchorlens.tokens.spans import LocatedText, Span
 
 SLOT = "{question}"
 CONTEXT = "{context}"
 #: The argument with which most chat templates turn thinking on or off.
 SWITCH = "enable_thinking"
 _SLOTS = re.compile(r"(\{question\}|\{context\})")
+# What is removed for an example without a passage: the line that holds {context}, or only that slot
+# if the question is on the same line.
 _CONTEXT_LINE = re.compile(r"^(?!.*\{question\}).*\{context\}.*\n*|\{context\}\s*", re.MULTILINE)
-# Stands for a text of which only the place matters.
-_STAND_IN = "\ue000text\ue000"
+# Arguments that transformers itself reads, so a template need not name them.
+_RENDERING_OPTIONS = ("add_generation_prompt", "continue_final_message")
+# Takes the place of a question or an answer when only its position matters.
+_PLACEHOLDER = "\ue000text\ue000"
 
 
 @dataclass(frozen=True)
 class Template:
-    """The text around a question.
+    r"""The text around a question.
 
     Args:
         text: Holds `{question}` once, and may hold `{context}` for a passage. Without that, a
@@ -31,8 +36,18 @@ class Template:
         system: An instruction: the system turn of a chat, or else the first paragraph.
         shots: Worked (question, answer) pairs that come before the question. They have no passage.
         arguments: For the chat template, such as `{"reasoning_effort": "low"}`.
-        skip_thought: Have a thinking model answer at once. This sets `enable_thinking=False`.
-            Where the chat template has no such switch, the prompt runs on to the answer's place.
+        skip_thought: Have a thinking model answer at once. This sets `enable_thinking=False`. If
+            the chat template lacks that argument, the prompt is extended to where an answer starts.
+
+    Raises:
+        AnchorlensError: If `text` does not hold `{question}` exactly once, or if `arguments` or
+            `skip_thought` is given without `chat`.
+
+    Example:
+        >>> template = al.Template("Q: {question}\nA:", shots=[("2 + 2?", "4")])
+        >>> sums = al.encode(model, [al.Example("3 + 3?", "6")], template=template)
+        >>> model.tokenizer.decode(sums.tokens[0])
+        '<|endoftext|>Q: 2 + 2?\nA: 4\n\nQ: 3 + 3?\nA: 6'
     """
 
     text: str = SLOT
@@ -64,46 +79,49 @@ class Template:
         object.__setattr__(self, "shots", _pairs(self.shots))
 
     def around(self, tokenizer: Any) -> tuple[str, str]:
-        """The prompt's text before the question, and after it, where there is no passage."""
-        prompt = Renderer(self, tokenizer).render(_STAND_IN)
+        """The prompt's text before and after the question, for an example without a passage."""
+        prompt = Renderer(self, tokenizer).render(_PLACEHOLDER)
         return prompt.text[: prompt.question.start], prompt.text[prompt.question.end :]
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedPrompt:
     """A prompt, perhaps with its answer, and where the user's texts lie in it."""
 
     text: str
-    question: Placed
-    context: Placed | None = None
-    answer: Placed | None = None
+    question: LocatedText
+    context: LocatedText | None = None
+    answer: LocatedText | None = None
 
 
 class Renderer:
-    """Puts examples into one template."""
+    """Puts examples into one template. Use one for many rows, since it caches the chat's layout."""
 
     def __init__(self, template: Template, tokenizer: Any) -> None:
-        self.template, self.chat, self.runs_on = template, None, False
+        self._template, self._chat = template, None
+        # Whether to skip a thought by rendering an answer and cutting the text just before it.
+        self._extend_to_answer = False
         if template.chat:
             check_arguments(template.arguments, tokenizer)
-            switched = template.skip_thought and SWITCH in template_source(tokenizer)
-            switch = {SWITCH: False} if switched else {}
-            self.chat = Chat(tokenizer, switch | dict(template.arguments))
-            self.runs_on = template.skip_thought and not switched
-        self.shots = [(self._fill(asked)[0], answer) for asked, answer in template.shots]
+            arguments = dict(template.arguments)
+            if template.skip_thought and SWITCH in template_source(tokenizer):
+                arguments.setdefault(SWITCH, False)
+            else:
+                self._extend_to_answer = template.skip_thought
+            self._chat = ChatRenderer(tokenizer, arguments)
+        self._shots = [(self._fill(question)[0], answer) for question, answer in template.shots]
 
-    def render(self, question: str, context: str | None = None, answer: str = "") -> Rendered:
+    def render(self, question: str, context: str | None = None, answer: str = "") -> RenderedPrompt:
         """The prompt for a question, and the answer after it if there is one."""
         asked, spans = self._fill(question, context)
-        text, turn, reply = (
-            self._as_chat(asked, answer) if self.chat else self._plain(asked, answer)
-        )
-        placed = {slot: turn.piece(*span) for slot, span in spans.items()}
-        return Rendered(text, placed[SLOT], placed.get(CONTEXT), reply if answer else None)
+        render = self._as_chat if self._chat else self._as_plain_text
+        text, turn, reply = render(asked, answer)
+        slots = {slot: turn.substring(*span) for slot, span in spans.items()}
+        return RenderedPrompt(text, slots[SLOT], slots.get(CONTEXT), reply if answer else None)
 
     def _fill(self, question: str, context: str | None = None) -> tuple[str, dict[str, Span]]:
         """The template's text with its slots filled, and where their values lie."""
-        form, values = self.template.text, {SLOT: question, CONTEXT: context or ""}
+        form, values = self._template.text, {SLOT: question, CONTEXT: context or ""}
         if not context:
             form = _CONTEXT_LINE.sub("", form)
         elif CONTEXT not in form:
@@ -115,37 +133,39 @@ class Renderer:
             text += values.get(piece, piece)
         return text, spans
 
-    def _plain(self, asked: str, answer: str) -> tuple[str, Placed, Placed]:
-        shots = [shot + spaced(shot, reply) for shot, reply in self.shots]
-        prompt = "\n\n".join([*filter(None, [self.template.system]), *shots, asked])
+    def _as_plain_text(self, asked: str, answer: str) -> tuple[str, LocatedText, LocatedText]:
+        """The whole text, and where the filled template and the answer lie in it."""
+        shots = [shot + spaced(shot, reply) for shot, reply in self._shots]
+        prompt = "\n\n".join([*filter(None, [self._template.system]), *shots, asked])
         text = prompt + spaced(prompt, answer)
-        turn = Placed(asked, len(prompt) - len(asked), asked)
-        return text, turn, Placed(answer, len(text) - len(answer), answer)
+        turn = LocatedText(asked, len(prompt) - len(asked), asked)
+        return text, turn, LocatedText(answer, len(text) - len(answer), answer)
 
-    def _as_chat(self, asked: str, answer: str) -> tuple[str, Placed, Placed]:
-        assert self.chat
-        turns = [("system", self.template.system)] if self.template.system else []
-        for shot, reply in self.shots:
+    def _as_chat(self, asked: str, answer: str) -> tuple[str, LocatedText, LocatedText]:
+        """The same for a chat."""
+        assert self._chat
+        turns = [("system", self._template.system)] if self._template.system else []
+        for shot, reply in self._shots:
             turns += [("user", shot), ("assistant", reply)]
+        question_index = len(turns)
         turns.append(("user", asked))
-        question = len(turns) - 1
-        if answer or self.runs_on:
-            turns.append(("assistant", answer or _STAND_IN))
-        text, placed = self.chat.place([{"role": role, "content": said} for role, said in turns])
-        for (role, said), turn in zip(turns, placed, strict=True):
+        if answer or self._extend_to_answer:
+            turns.append(("assistant", answer or _PLACEHOLDER))
+        text, located = self._chat.render([{"role": role, "content": said} for role, said in turns])
+        for (role, said), turn in zip(turns, located, strict=True):
             # Mistral 7B's template shows the system turn only until the assistant has answered.
             if said.strip() and not turn.shown and not (role == "system" and answer):
                 raise RefusedChatError(
                     f"The model's chat template leaves the {role} turn {said!r:.60} out of the "
                     "prompt. Put its text into another turn, or use a plain template."
                 )
-        if self.runs_on and not answer:
-            text = text[: placed[-1].start].rstrip(" ")
-        return text, placed[question], placed[-1]
+        if self._extend_to_answer and not answer:
+            text = text[: located[-1].start].rstrip(" ")
+        return text, located[question_index], located[-1]
 
 
 def spaced(prompt: str, answer: str) -> str:
-    """An answer as it follows a plain prompt: after a space, unless one of the two brings it."""
+    """An answer as it follows a plain prompt: after a space, unless either already has one there."""
     return answer if not answer or prompt[-1].isspace() or answer[0].isspace() else f" {answer}"
 
 
@@ -153,14 +173,11 @@ def check_arguments(arguments: Mapping[str, Any], tokenizer: Any) -> None:
     """Refuse an argument that the chat template never reads, since Jinja would ignore it."""
     source = template_source(tokenizer)
     for name, value in arguments.items():
-        # Templates test for the value false itself, which neither 0 nor "false" is.
+        # Templates test `is false`, which holds neither for 0 nor for "false".
         if type(value) is not bool and (name == SWITCH or str(value).lower() in ("true", "false")):
             raise AnchorlensError(f"The argument {name} must be True or False, not {value!r}.")
         if name not in _RENDERING_OPTIONS and not re.search(rf"\b{re.escape(name)}\b", source):
             raise AnchorlensError(f"The model's chat template takes no argument {name!r}.")
-
-
-_RENDERING_OPTIONS = ("add_generation_prompt", "continue_final_message")
 
 
 def as_template(template: Template | str | None, tokenizer: Any) -> Template:

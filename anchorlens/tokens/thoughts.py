@@ -40,8 +40,8 @@ def after_thought(text: str, opened: bool = False, thinks: bool = True) -> int |
     Args:
         text: The response. A thought can open only at its start; later the mark is just text.
         opened: Whether the prompt has opened the thought.
-        thinks: Whether the model is one that thinks. If so, a closing mark is enough. If not, it
-            takes both marks to make a thought.
+        thinks: Whether this is a thinking model. For one that is, a closing mark alone ends a
+            thought. For any other, only text with both marks is a thought.
     """
     opened = opened or bool(_STARTS_WITH_THOUGHT.match(text))
     start = _last_close(text) if opened or thinks else 0

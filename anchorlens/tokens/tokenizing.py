@@ -14,7 +14,9 @@ from anchorlens.tokens.spans import Span
 # How SentencePiece and byte-level vocabularies write a space.
 _SPACE_MARKS = "▁Ġ"
 # A tokenizer keeps `split_special_tokens` as its own state, which another thread could change.
-_ENCODING = Lock()
+_ENCODING_LOCK = Lock()
+# A long generated text is searched for a token boundary in steps of this many tokens.
+_DECODE_STRIDE = 16
 
 
 @dataclass(frozen=True)
@@ -38,24 +40,30 @@ class Tokenized:
     def covering(self, spans: Sequence[Span], within: Sequence[Span] = ()) -> list[int]:
         """The positions of the tokens that overlap any of the spans.
 
-        `within` gives the user's texts in a prompt, such as the question. A token that reaches
-        across the edge of one belongs to the template, as Llama 3's one token for `?\\n` does,
-        unless it has a letter or digit of the user's, or all it has of the template is a space.
+        `within` gives the user's texts in a prompt, such as the question. Tokens on their edges
+        that belong to the template are left out.
         """
         hits = {i for a, b in spans for i, (s, e) in enumerate(self.spans) if s < b and a < e}
-        return sorted(i for i in hits if not any(self._shared(i, *text) for text in within))
+        return sorted(
+            i for i in hits if not any(self._belongs_to_template(i, *text) for text in within)
+        )
 
-    def _shared(self, position: int, first: int, last: int) -> bool:
+    def _belongs_to_template(self, position: int, first: int, last: int) -> bool:
+        """Whether a token crosses the edge of a user's text, and belongs to the template.
+
+        Llama 3's single token for `?\\n` does. A token belongs to the user if it holds a letter or
+        digit of theirs, or if all that it holds of the template is a leading space.
+        """
         start, end = self.spans[position]
         if (first <= start and end <= last) or end <= first or last <= start:
             return False
-        own = self.text[max(start, first) : min(end, last)]
+        users_part = self.text[max(start, first) : min(end, last)]
         only_a_space = end <= last and self.text[start:first] == " "
-        return not (only_a_space or any(map(str.isalnum, own)))
+        return not (only_a_space or any(map(str.isalnum, users_part)))
 
 
 class Tokenizer:
-    """A Hugging Face tokenizer that adds no token of its own and keeps track of characters."""
+    """Wraps a Hugging Face tokenizer, to add no BOS token and to track each token's characters."""
 
     def __init__(self, wrapped: Any) -> None:
         if not getattr(wrapped, "is_fast", False):
@@ -73,19 +81,20 @@ class Tokenizer:
         """Tokenise a text. Inside the spans `literal`, `<|im_end|>` is only text."""
         if not any(self._special.search(text, *span) for span in literal):
             return self._encode(text, literal=False)
+        # Cut at the special tokens outside `literal`. The pieces alternate between text and those.
         marks = [found.span() for found in self._special.finditer(text)]
         cuts = [at for s, e in marks if not _overlaps(s, e, literal) for at in (s, e)]
         tokens = Tokenized("", [], [])
         for index, (start, end) in enumerate(pairwise([0, *cuts, len(text)])):
-            piece, between = text[start:end], index % 2 == 0
-            tokens += self.inside(piece) if between and start else self._encode(piece, between)
+            piece, is_text = text[start:end], index % 2 == 0
+            tokens += self.inside(piece) if is_text and start else self._encode(piece, is_text)
         return tokens
 
     def following(self, prompt: str, text: str) -> list[int]:
         """The tokens that a text has after a prompt that is tokenised already."""
         before, both = (self._encode(prompt + tail, literal=False).ids for tail in ("", text))
-        clean = both[: len(before)] == before
-        return both[len(before) :] if clean else self.inside(text, literal=False).ids
+        prompt_unchanged = both[: len(before)] == before
+        return both[len(before) :] if prompt_unchanged else self.inside(text, literal=False).ids
 
     def inside(self, text: str, literal: bool = True) -> Tokenized:
         """Tokenise part of a text, without the space that SentencePiece puts at a start."""
@@ -98,29 +107,32 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], part: str) -> Tokenized:
         """The text of generated tokens. All the tokens that share a character cover it.
 
-        Tokens well before the last occurrence of `part` share one span, as each takes a decoding.
+        Finding one token's span takes one decoding. To save time on a long thought, the tokens
+        well before the last occurrence of `part` all get the same span.
         """
         ids = [int(token) for token in ids]
         text = decode(self.wrapped, ids)
-        skipped, start = self._boundary_in(ids, text[: max(text.rfind(part) - 1, 0)])
-        spans = [(0, start)] * skipped
-        for n in range(skipped + 1, len(ids) + 1):
+        n_skipped, start = self._tokens_within(ids, text[: max(text.rfind(part) - 1, 0)])
+        spans = [(0, start)] * n_skipped
+        for n in range(n_skipped + 1, len(ids) + 1):
             so_far = decode(self.wrapped, ids[:n])
-            end = len(commonprefix([so_far, text]))
+            n_agreeing = len(commonprefix([so_far, text]))
             # With byte fallback, half a character garbles the whole ones just before it too.
-            spans.append((start, max(start, end) + (len(so_far) > end)))
-            start = max(start, end)
+            end = max(start, n_agreeing)
+            ends_mid_character = len(so_far) > n_agreeing
+            spans.append((start, end + 1 if ends_mid_character else end))
+            start = end
         return Tokenized(text, ids, spans)
 
-    def _boundary_in(self, ids: list[int], text: str) -> tuple[int, int]:
-        """A number of tokens that spell out much of the start of `text`, and their length."""
-        for n in range(len(ids) - 16, 0, -16):
+    def _tokens_within(self, ids: list[int], text: str) -> tuple[int, int]:
+        """A large number of tokens that spell out a prefix of `text`, and that prefix's length."""
+        for n in range(len(ids) - _DECODE_STRIDE, 0, -_DECODE_STRIDE):
             if text.startswith(so_far := decode(self.wrapped, ids[:n])):
                 return n, len(so_far)
         return 0, 0
 
     def _encode(self, text: str, literal: bool) -> Tokenized:
-        with _ENCODING:
+        with _ENCODING_LOCK:
             found = self.wrapped(
                 text,
                 add_special_tokens=False,

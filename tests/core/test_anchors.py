@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anchorlens as al
+from anchorlens.tokens.spans import split_at_spans
 from tests.tiny import CHAT, tiny_model
 
 
@@ -138,6 +139,17 @@ def test_splice_moves_the_anchors(model):
             f"What is the {relation} of Rio de Janeiro?", "Lima", "Rio de Janeiro", relation
         )
         assert found.to_rows() == expected.to_rows()
+
+
+def test_a_text_is_split_at_spans_and_the_first_name_wins():
+    spans = {"subject": [(4, 7)], "question": [(2, 99)], "none": []}
+    assert split_at_spans("Q: 🦊fox?", spans) == [
+        ("Q:", None),
+        (" 🦊", "question"),
+        ("fox", "subject"),
+        ("?", "question"),
+    ]
+    assert split_at_spans("", spans) == []
 
 
 def test_a_batch_shows_markup_as_typed(model):

@@ -19,13 +19,15 @@ from safetensors.torch import load_file, save_file
 import anchorlens as al
 from anchorlens import models
 from anchorlens.models import fingerprint, load_config, load_empty, load_tokenizer
+from anchorlens.models.checkpoints import placement
 from anchorlens.study import dry_run
 from anchorlens.study.budget import estimate
 from anchorlens.study.inputs import Inputs
 from tests import tiny
 from tests.core.oracle import close
 from tests.core.test_wrapping import ANSWER, BATCH, TOKENS, adapted, assert_same_logits, lora
-from tests.tiny import CHAT, save_tiny, tiny_module, tiny_tokenizer
+from tests.families import family_module
+from tests.tiny import CHAT, HOOKED, save_tiny, tiny_module, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -225,6 +227,14 @@ def test_an_empty_model_has_the_shape_and_sites_of_the_real_one(family, tmp_path
     assert torch.equal(al.encode(empty, examples).tokens, al.encode(model, examples).tokens)
 
 
+@pytest.mark.skipif(HOOKED, reason="TransformerLens 3.9 does not load RecurrentGemma.")
+def test_a_dry_run_says_why_recurrent_gemma_cannot_run_a_study(tmp_path):
+    """TransformerLens computes a constant with a tensor while it wraps this family."""
+    family_module("RecurrentGemmaForCausalLM").config.save_pretrained(tmp_path)
+    with pytest.raises(al.AnchorlensError, match="by a recurrence or a convolution"):
+        dry_run(tmp_path, QUESTIONS)
+
+
 def test_an_unsupported_family_is_refused_before_its_weights_are_read(tmp_path):
     transformers.CTRLConfig(n_layer=1, n_embd=16, n_head=2, dff=16).save_pretrained(tmp_path)
     for load in (load_empty, al.load_model, budget):
@@ -249,7 +259,7 @@ def gpus(monkeypatch):
             "get_device_properties": lambda i: SimpleNamespace(total_memory=card(i)[0] * 1e9),
         }.items():
             monkeypatch.setattr(torch.cuda, name, answer)
-        monkeypatch.setattr(models.placement, "check_device", models.placement._device)
+        monkeypatch.setattr(placement, "check_device", placement.parse_device)
 
     return install
 
@@ -391,4 +401,4 @@ def test_a_number_is_that_gpu_and_a_tilde_is_the_home_folder(folder, gpus, monke
     assert (folder.parent / "spill").is_dir()
     gpus((80, 9), (80, 9))
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    assert models.placement.Placement.of(0, None, None, None).device == torch.device("cuda:0")
+    assert placement.Placement.of(0, None, None, None).device == torch.device("cuda:0")

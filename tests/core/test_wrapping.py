@@ -11,7 +11,8 @@ import transformers
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import anchorlens as al
-from anchorlens.models import as_model, describe, fingerprint, tokenizer_of
+from anchorlens.models import describe, fingerprint, tokenizer_of
+from anchorlens.models.loading import as_model
 from tests.core.oracle import close, ragged_batch
 from tests.tiny import CHAT, save_tiny, tiny_module, tiny_tokenizer
 

@@ -13,10 +13,10 @@ from transformers.utils import chat_template_utils
 import anchorlens as al
 from anchorlens import qa
 from anchorlens.detect import Provenance
+from anchorlens.models.chat_templates import end_of_turn
 from anchorlens.qa import responses
 from anchorlens.qa.followups import p_true_batch
 from anchorlens.qa.prompts import first_line, response_marks
-from anchorlens.tokens.chats import end_of_turn
 from anchorlens.tokens.thoughts import ends_in_thought
 from tests.tiny import tiny_bridge
 from tests.vocabularies import mistral_templates, trl_templates, with_template
@@ -24,6 +24,13 @@ from tests.vocabularies import mistral_templates, trl_templates, with_template
 TEMPLATES = trl_templates() | mistral_templates()
 # These take only lists of images and text as content.
 NOT_TEXT = re.compile(r"idefics|llava|smolvlm(?!_v2)")
+# One of each way to mark turns, thoughts and system prompts. The others run with the slow tests.
+QUICK = {
+    "cohere", "deepseek_r1_distill", "deepseekv3", "gemma", "gemma3", "gemma4", "glm4moe", "glm5",
+    "gptoss", "inkling", "lfm2", "llama3", "llama3_2", "mistral_7b_v0_3", "muse_glimmer",
+    "nemotron_3_nano", "olmo3_think", "phi3", "qwen2_5", "qwen3", "qwen3_5_think", "smollm3",
+    "tinyllama", "mistral-common-v3-spm", "mistral-common-v13-thinking_support",
+}  # fmt: skip
 QUESTION, ANSWER, THOUGHT = "Capital of Kenya?", "Nairobi", "It is in Africa."
 
 
@@ -82,7 +89,14 @@ def said(model, batch, anchor):
     return model.tokenizer.decode(batch.tokens[0, batch.mask(anchor)[0]]).strip()
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if not NOT_TEXT.match(name)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+        for name in TEMPLATES
+        if not NOT_TEXT.match(name)
+    ],
+)
 def test_every_template_gives_its_own_tokens(name, today):
     model = under(name)
     assert own(model, CHATS["plain"])

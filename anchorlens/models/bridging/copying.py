@@ -1,4 +1,4 @@
-"""Copies of a model's modules that share its weights, so that the bridge may modify them."""
+"""Copies of a model's modules that share its weights. The bridge may modify such a copy."""
 
 import copy
 from collections import OrderedDict
@@ -9,30 +9,34 @@ from typing import Any
 
 from torch import nn
 
-_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+from anchorlens.models.modules import is_instance, package_of, unwrap
+
+_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+# The hooks of these packages are part of the model. All others are the user's.
 _LIBRARIES = ("transformers", "accelerate", "peft", "torch")
 
 
-class SharedCopy:
+class ModuleCopier:
     """Copies modules, their configs and their containers, but no tensor's memory.
 
     A parameter becomes another `Parameter` on the same memory. So training the original shows in
     the copy, but moving or freezing the copy leaves the original alone. The user's own hooks are
-    left out.
+    left out. `copy.deepcopy` cannot do this: it would also copy buffers and offloaded weights.
 
     Attributes:
-        modules: The copy of each module.
+        copies: The copy of each module.
     """
 
     def __init__(self) -> None:
-        self.modules: dict[nn.Module, nn.Module] = {}
+        self.copies: dict[nn.Module, nn.Module] = {}
         self._memo: dict[int, Any] = {}
 
     def __call__(self, value: Any) -> Any:
         """The copy of a module, or of one of its attributes."""
         if isinstance(value, nn.Module):
-            module = uncompiled(value)
-            return self.modules[module] if module in self.modules else self._module(module)
+            module = unwrap(value)
+            return self.copies[module] if module in self.copies else self._copy_module(module)
         # The parameter classes of quantisation libraries carry state, and are shared as they are.
         if type(value) is nn.Parameter:
             if id(value) not in self._memo:
@@ -57,34 +61,32 @@ class SharedCopy:
             return hook
         return value
 
-    def _module(self, module: nn.Module) -> nn.Module:
-        self.modules[module] = twin = object.__new__(type(module))
-        state = {name: value for name, value in vars(module).items() if name not in _CALL_HOOKS}
+    def _copy_module(self, module: nn.Module) -> nn.Module:
+        self.copies[module] = new = object.__new__(type(module))
+        state = vars(module) | {kind: OrderedDict() for kind in _FORWARD_HOOKS + _BACKWARD_HOOKS}
+        state["training"] = False
         state.pop("_compiled_call_impl", None)
         # A Trainer with mixed precision leaves `forward` wrapped in autocast.
         if "_original_forward" in state:
             state["forward"] = state.pop("_original_forward")
-        state |= {"training": False, "_backward_hooks": OrderedDict()}
-        state["_backward_pre_hooks"] = OrderedDict()
-        vars(twin).update(self(state))
-        for kind in _CALL_HOOKS:
-            vars(twin)[kind] = OrderedDict(
-                (key, hook)
-                for key, hook in vars(module)[kind].items()
+        vars(new).update(self(state))
+        for kind in _FORWARD_HOOKS:
+            for key, hook in vars(module)[kind].items():
                 # Gradient checkpointing adds a hook that makes the embeddings require gradients.
-                if _from_library(hook) and "require_grad" not in getattr(hook, "__name__", "")
-            )
-        return twin
+                for_training = "require_grad" in getattr(hook, "__name__", "")
+                if package_of(hook) in _LIBRARIES and not for_training:
+                    vars(new)[kind][key] = hook
+        return new
 
 
-def take_parameters(twin: nn.Module, original: nn.Module) -> None:
-    """Give a `SharedCopy` the original's own `Parameter` objects, so that they move together."""
+def use_original_parameters(copied: nn.Module, original: nn.Module) -> None:
+    """Give a copy the original's own `Parameter` objects, so that both move between devices."""
 
     def place(weight: nn.Parameter) -> tuple[Any, ...]:
         return weight.data_ptr(), weight.device, weight.shape, weight.stride()
 
     own = {place(weight): weight for weight in original.parameters() if not weight.is_meta}
-    for module in twin.modules():
+    for module in copied.modules():
         for name, weight in module._parameters.items():
             if weight is not None:
                 module._parameters[name] = own.get(place(weight), weight)
@@ -94,9 +96,9 @@ def user_hooks(module: nn.Module) -> list[tuple[str, int, Callable[..., Any]]]:
     """The forward hooks that no library put on a module, each with its kind and key."""
     return [
         (kind, key, hook)
-        for kind in _CALL_HOOKS
+        for kind in _FORWARD_HOOKS
         for key, hook in vars(module)[kind].items()
-        if not _from_library(hook)
+        if package_of(hook) not in _LIBRARIES
     ]
 
 
@@ -106,21 +108,3 @@ def copy_user_hooks(module: nn.Module, target: nn.Module) -> None:
         vars(target)[kind][key] = hook
         if key in vars(module)[f"{kind}_with_kwargs"]:
             vars(target)[f"{kind}_with_kwargs"][key] = True
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside the wrappers of `torch.compile` and of data parallelism."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return uncompiled(module.module)
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else uncompiled(inner)
-
-
-def is_instance(value: Any, *class_names: str) -> bool:
-    """`isinstance` by name, for classes that are optional or slow to import."""
-    return any(parent.__name__ in class_names for parent in type(value).__mro__)
-
-
-def _from_library(hook: Callable[..., Any]) -> bool:
-    hook = hook.func if isinstance(hook, partial) else hook
-    return (getattr(hook, "__module__", None) or "").partition(".")[0] in _LIBRARIES

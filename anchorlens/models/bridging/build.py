@@ -1,13 +1,12 @@
-"""Turning a transformers model into a `TransformerBridge`, which modifies that model."""
+"""Wraps a transformers model in a `TransformerBridge`. This modifies the model and tokenizer."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from anchorlens.errors import AnchorlensError
-from anchorlens.models.adapter import Model
-from anchorlens.models.hub import first_line
-from anchorlens.models.vocabulary import prevent_reload
+from anchorlens.errors import AnchorlensError, reraised_as
+from anchorlens.models.modules import Model
 
 
 def build_bridge(module: Any, tokenizer: Any, name: str) -> Model:
@@ -15,42 +14,52 @@ def build_bridge(module: Any, tokenizer: Any, name: str) -> Model:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
     architecture = architecture_of(module, name)
-    try:
+    with (
+        # TransformerLens has separate code for each family, which can fail in any way.
+        reraised_as(f"TransformerLens cannot wrap {name}, a {architecture}", Exception),
         # The bridge makes random layers before it fills them, which would advance the user's seed.
-        with torch.random.fork_rng(devices=[]):
-            return build_bridge_from_module(
-                module,
-                architecture,
-                hf_config=module.config,
-                tokenizer=None if tokenizer is None else prevent_reload(tokenizer),
-                model_name=name,
-            ).eval()
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
-    except Exception as error:  # Each family has its own code there, which can fail in any way.
-        raise AnchorlensError(
-            f"TransformerLens cannot wrap {name}, a {architecture}: {first_line(error)}"
-        ) from error
+        torch.random.fork_rng(devices=[]),
+    ):
+        if tokenizer is not None:
+            _prevent_reload(tokenizer)
+        return build_bridge_from_module(
+            module, architecture, hf_config=module.config, tokenizer=tokenizer, model_name=name
+        ).eval()
 
 
 def build_empty_bridge(module: Any, tokenizer: Any, name: str) -> Model:
     """The bridge around a model on the meta device."""
     from unittest.mock import patch
 
+    from accelerate import init_empty_weights
     from transformer_lens.utilities import quantization
 
-    reason = quantization.unreadable_weight_reason
+    why_unreadable = quantization.unreadable_weight_reason
 
-    def unless_empty(weight: Any) -> str | None:
-        return None if getattr(weight, "is_meta", False) else reason(weight)
+    def unless_meta(weight: Any) -> str | None:
+        return None if getattr(weight, "is_meta", False) else why_unreadable(weight)
 
-    # TransformerLens will not split a fused projection that has no values, but shapes suffice here.
-    with patch.object(quantization, "unreadable_weight_reason", unless_empty), torch.device("meta"):
+    with (
+        # TransformerLens refuses to split a fused projection that has no values. Shapes suffice.
+        patch.object(quantization, "unreadable_weight_reason", unless_meta),
+        # Only new parameters go to the meta device. Some families compute constants with tensors.
+        init_empty_weights(include_buffers=False),
+    ):
         return build_bridge(module, tokenizer, name)
 
 
+def _prevent_reload(tokenizer: Any) -> None:
+    """Make a tokenizer add its BOS token. TransformerLens would load it again by name for that."""
+    adds = tokenizer.init_kwargs.get("add_bos_token", getattr(tokenizer, "add_bos_token", False))
+    if tokenizer.bos_token is not None and not adds:
+        # The tokenizers library cannot prepend a token that holds a colon.
+        with suppress(ValueError):
+            tokenizer.add_bos_token = True
+    tokenizer.init_kwargs |= {"name_or_path": tokenizer.name_or_path, "add_bos_token": True}
+
+
 def architecture_of(module: Any, name: str) -> str:
-    """The name under which TransformerLens knows a model's class."""
+    """The name under which TransformerLens knows a model's class. Any other model is refused."""
     from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
 
     kind = type(module)

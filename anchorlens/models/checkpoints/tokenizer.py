@@ -1,15 +1,15 @@
-"""Finding a checkpoint's tokenizer, and preparing a tokenizer for the bridge."""
+"""Reading a checkpoint's tokenizer, or copying the user's. Either way the result is our own."""
 
 import copy
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.hub import Checkpoint
+from anchorlens.models.checkpoints.files import Checkpoint
+from anchorlens.models.modules import is_instance
 
-_FILES = (
+_VOCABULARY_FILES = (
     "tokenizer.json",
     "tekken.json",
     "tokenizer.model",
@@ -18,6 +18,10 @@ _FILES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
+# Without a vocabulary file, transformers builds a tokenizer with at most this many ordinary tokens.
+_PLACEHOLDER_TOKENS = 2
+# `AutoTokenizer` gives this class if mistral-common is installed. It has no offsets or template.
+_MISTRAL_CLASS = "MistralCommonBackend"
 _MISTRAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
@@ -28,7 +32,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     base = checkpoint.base or checkpoint
     source = checkpoint if _has_vocabulary(checkpoint) else base
     if not _has_vocabulary(source):
-        source.config()  # This says so if the whole checkpoint is out of reach.
+        source.config()  # If the whole checkpoint is unreachable, this raises the better error.
         raise _no_tokenizer(source)
     # The family decides the tokenizer's class, and an adapter's folder does not name the family.
     config = None if source == base else base.config()
@@ -36,7 +40,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
         if tekken := source.file("tekken.json"):
             return _from_tekken(source, tekken)
         tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
-        if _is_mistral_common(tokenizer):
+        if is_instance(tokenizer, _MISTRAL_CLASS):
             tokenizer = PreTrainedTokenizerFast.from_pretrained(source.name, **source.options)
     if _is_empty(tokenizer):
         raise _no_tokenizer(source)
@@ -44,15 +48,15 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     return tokenizer
 
 
-def own_tokenizer(given: Any) -> Any:
+def copy_tokenizer(given: Any) -> Any:
     """A copy of a tokenizer, with any changes made in memory, for the bridge to modify."""
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
     if isinstance(given, ProcessorMixin):
-        tokenizer = own_tokenizer(given.tokenizer)
+        tokenizer = copy_tokenizer(given.tokenizer)
         tokenizer.chat_template = given.chat_template or tokenizer.chat_template
         return tokenizer
-    if _is_mistral_common(given):
+    if is_instance(given, _MISTRAL_CLASS):
         return read_tokenizer(Checkpoint(str(Path(given._tokenizer_path).parent)))
     if not isinstance(given, PreTrainedTokenizerBase):
         raise AnchorlensError(
@@ -66,30 +70,18 @@ def own_tokenizer(given: Any) -> Any:
     return copy.deepcopy(given)
 
 
-def prevent_reload(tokenizer: Any) -> Any:
-    """Make a tokenizer add its BOS token. TransformerLens would load it again by name for that."""
-    adds = tokenizer.init_kwargs.get("add_bos_token", getattr(tokenizer, "add_bos_token", False))
-    if tokenizer.bos_token is not None and not adds:
-        # The tokenizers library cannot prepend a token that holds a colon.
-        with suppress(ValueError):
-            tokenizer.add_bos_token = True
-    tokenizer.init_kwargs |= {"name_or_path": tokenizer.name_or_path, "add_bos_token": True}
-    return tokenizer
-
-
 def _is_empty(tokenizer: Any) -> bool:
-    """Without a vocabulary file, transformers builds a tokenizer of little but special tokens."""
-    return len(tokenizer) - len(tokenizer.added_tokens_decoder) <= 2
+    return len(tokenizer) - len(tokenizer.added_tokens_decoder) <= _PLACEHOLDER_TOKENS
 
 
 def _has_vocabulary(source: Checkpoint) -> bool:
     # A tokenizer class that the settings name may have files of its own, or need none.
     named = {"tokenizer_class", "auto_map"} & set(source.read_json("tokenizer_config.json"))
-    return bool(named) or any(map(source.file, _FILES))
+    return bool(named) or any(map(source.file, _VOCABULARY_FILES))
 
 
 def _from_tekken(source: Checkpoint, tekken: Path) -> Any:
-    """A fast tokenizer. `AutoTokenizer` gives Mistral's own, with no offsets and no template."""
+    """A fast tokenizer for a checkpoint that has Mistral's `tekken.json`."""
     from transformers import PreTrainedTokenizerFast
     from transformers.integrations.mistral import convert_tekken_tokenizer
 
@@ -130,10 +122,6 @@ def _mistral_template(tekken: Path) -> str | None:
         )
         return None
     return convert_tokenizer_to_chat_template(tekken)
-
-
-def _is_mistral_common(tokenizer: Any) -> bool:
-    return type(tokenizer).__name__ == "MistralCommonBackend"
 
 
 def _no_tokenizer(source: Checkpoint) -> AnchorlensError:

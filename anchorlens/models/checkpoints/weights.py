@@ -1,4 +1,4 @@
-"""Building a checkpoint's transformers model, with its weights or without them."""
+"""Builds a checkpoint's transformers model, with its weights or without them."""
 
 import warnings
 from pathlib import Path
@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from anchorlens.errors import AnchorlensError
-from anchorlens.models.hub import ADAPTER_CONFIG, Checkpoint, first_line
-from anchorlens.models.lora import check_method
-from anchorlens.models.placement import Placement
-from anchorlens.models.sizes import count_parameters, quantisation
-from anchorlens.models.wrapping import architecture_of, text_model
+from anchorlens.errors import AnchorlensError, reraised_as
+from anchorlens.models.bridging.build import architecture_of, text_model
+from anchorlens.models.bridging.peft_layers import check_method
+from anchorlens.models.checkpoints.files import ADAPTER_CONFIG, Checkpoint
+from anchorlens.models.checkpoints.placement import Placement
+from anchorlens.models.checkpoints.sizes import count_parameters, quantisation
 
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -41,11 +41,11 @@ def choose_dtype(module: Any, placement: Placement) -> torch.dtype:
 
 def read_module(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> Any:
     """The model with its weights. For a PEFT adapter, it is the `PeftModel` on its base model."""
-    base, config = checkpoint.base, checkpoint.config()
-    adapter = _adapter_weights(checkpoint) if base else None
-    # An adapter that was trained on a whole text-and-image model names the modules of that.
-    whole = adapter is not None and any("language_model." in name for name in _shapes(adapter))
-    source, auto = base or checkpoint, _auto_class(checkpoint, config, whole)
+    source, config = checkpoint.base or checkpoint, checkpoint.config()
+    adapter = _adapter_weights(checkpoint) if checkpoint.base else None
+    # An adapter that was trained on a whole text-and-image model uses that model's module names.
+    with_images = adapter is not None and any("language_model." in n for n in _shapes(adapter))
+    auto = _auto_class(checkpoint, config, with_images)
     with source.explained():
         module, report = auto.from_pretrained(
             source.name,
@@ -83,13 +83,12 @@ def _auto_class(checkpoint: Checkpoint, config: Any, with_images: bool = False) 
 def _check_complete(source: Checkpoint, module: Any, report: dict[str, Any]) -> None:
     """Refuse a model whose text depends on weights that transformers has filled at random."""
     absent = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    if not absent:
-        return
-    decoder, head = module.get_decoder(), module.get_output_embeddings()
-    read = {id(w) for part in (decoder, head) for w in part.state_dict(keep_vars=True).values()}
-    if module.config.get_text_config() is not module.config:
+    # A text-and-image model may lack the weights that only images need.
+    if absent and module.config.get_text_config() is not module.config:
+        parts = (module.get_decoder(), module.get_output_embeddings())
+        needed = {id(w) for part in parts for w in part.state_dict(keep_vars=True).values()}
         weights = module.state_dict(keep_vars=True)
-        absent = {name for name in absent if name not in weights or id(weights[name]) in read}
+        absent = {name for name in absent if name not in weights or id(weights[name]) in needed}
     if absent:
         raise AnchorlensError(
             f"{source.name} lacks {len(absent)} of the weights that its config describes, or has "
@@ -135,17 +134,15 @@ def _with_adapter(module: Any, checkpoint: Checkpoint, weights: Path, placement:
         resized = name.endswith((f"{path}.weight", f"{path}.base_layer.weight"))
         if resized and shape[0] != embedding.num_embeddings:
             module.resize_token_embeddings(shape[0], mean_resizing=False)
-    limits = {name: value for name, value in placement.options.items() if value}
-    try:
-        with checkpoint.explained(), warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*missing adapter keys")
-            return PeftModel.from_pretrained(
-                module, str(weights.parent), torch_device="cpu", **limits
-            )
-    except torch.OutOfMemoryError:
-        raise
-    except (UserWarning, RuntimeError) as error:
-        raise AnchorlensError(
-            f"The adapter in {checkpoint.name} is incomplete, or was trained on another model than "
-            f"{module.name_or_path}: {first_line(error)}"
-        ) from error
+    options = {name: value for name, value in placement.options.items() if value}
+    problem = (
+        f"The adapter in {checkpoint.name} is incomplete, or was trained on another model than "
+        f"{module.name_or_path}"
+    )
+    with (
+        reraised_as(problem, UserWarning, RuntimeError),
+        checkpoint.explained(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("error", message=".*missing adapter keys")
+        return PeftModel.from_pretrained(module, str(weights.parent), torch_device="cpu", **options)

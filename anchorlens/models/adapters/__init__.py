@@ -1,0 +1,7 @@
+"""The interface through which the engine runs a model. These are not PEFT's adapters.
+
+- `base` defines `Adapter`. `bridge` and `hooked` implement it for the two TransformerLens classes.
+- `sites` maps each site to its hook point, and `checks` tests that a model's sites really work.
+- `foreign_hooks` finds the hooks that the user has added.
+- `precision` computes the logits of a half-precision model in fp32.
+"""

@@ -1,0 +1,45 @@
+"""Foreign hooks: the forward hooks on a model, except those of the libraries that run it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from anchorlens.models.modules import package_of
+
+_LIBRARIES = ("transformer_lens", "transformers", "accelerate")
+
+
+def foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[int, Any], int]]:
+    """For each foreign hook, the dict in which torch keeps it, and its key there."""
+    for module in modules:
+        if module._forward_hooks or module._forward_pre_hooks:
+            for hooks in (module._forward_hooks, module._forward_pre_hooks):
+                yield from ((hooks, key) for key in hooks if _is_foreign(module, key, hooks[key]))
+
+
+@contextmanager
+def without_foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Remove the foreign hooks inside this block, and restore them in their order afterwards."""
+    foreign = list(foreign_hooks(modules))
+    saved = [(hooks, dict(hooks)) for hooks, _ in foreign]
+    try:
+        for hooks, key in foreign:
+            del hooks[key]
+        yield
+    finally:
+        for hooks, before in saved:
+            # The bridge adds some hooks of its own during its first pass, and those must stay.
+            after = before | hooks
+            hooks.clear()
+            hooks.update(after)
+
+
+def _is_foreign(module: nn.Module, key: int, hook: Callable[..., Any]) -> bool:
+    if "fwd_hooks" not in vars(module):
+        return package_of(hook) not in _LIBRARIES
+    # A `HookPoint` wraps every hook in a function of TransformerLens. The bridge's own hooks are
+    # the permanent ones with which it joins one hook point to another.
+    permanent = (h for h in vars(module)["fwd_hooks"] if h.is_permanent and h.hook.id == key)
+    return not any(package_of(getattr(h, "user_hook", None)) in _LIBRARIES for h in permanent)

@@ -1,0 +1,96 @@
+"""The adapter for `HookedTransformer`, whose blocks take neither positions nor a full mask.
+
+Its attention works both out from the shape of its input, in `apply_rotary` and `apply_causal_mask`.
+While a block runs, those two methods are replaced by ones that use the engine's positions and mask.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from anchorlens.errors import AnchorlensError
+from anchorlens.models.adapters.base import Adapter, Attention, BlockRunner, CacheUpdate
+from anchorlens.models.modules import overridden
+
+# Attention passes the length of the cached keys to `apply_rotary` with its queries, and 0 with its
+# keys. A length of one therefore lets `_apply_rotary` tell the two apart.
+_PAST_KEYS = torch.empty(0, 1)
+
+
+class HookedAdapter(Adapter):
+    """The adapter for `HookedTransformer`."""
+
+    @property
+    def embedding(self) -> Float[Tensor, "vocab d_embed"]:
+        return self.model.W_E
+
+    @property
+    def stable_length(self) -> int:
+        return getattr(self.cfg, "train_seq_length", None) or self.cfg.n_ctx
+
+    def embed(
+        self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]
+    ) -> Float[Tensor, "token d_model"]:
+        hidden = self.model.embed(tokens[None].to(self.device))[0]
+        if self.cfg.positional_embedding_type == "standard":
+            return hidden + self.model.W_pos[positions]
+        return hidden
+
+    def block_runner(self, length: int) -> BlockRunner:
+        if (kind := self.cfg.positional_embedding_type) not in ("standard", "rotary"):
+            raise NotImplementedError(f"positions are given by {kind}")
+
+        def run(layer: int, hidden: Tensor, attention: Attention, update: CacheUpdate) -> Tensor:
+            block = self.model.blocks[layer]
+            cache = SimpleNamespace(past_keys=_PAST_KEYS, append=update)
+            methods = {
+                "apply_rotary": partial(_apply_rotary, block.attn, attention, length),
+                "apply_causal_mask": partial(_apply_mask, block.attn, attention),
+            }
+            with overridden({block.attn: methods}):
+                return block(hidden.to(block.attn.b_O.device), past_kv_cache_entry=cache)
+
+        return run
+
+    def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
+        normed = self.model.ln_final(hidden[None]) if self.cfg.normalization_type else hidden[None]
+        logits, cap = self.model.unembed(normed)[0], self.cfg.output_logits_soft_cap or 0
+        return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
+        if self.cfg.attn_only and site in ("resid_mid", "mlp_out"):
+            raise AnchorlensError(f"This model has no site {site!r}: it has no MLP.")
+        super().check_site(site, layers)
+
+
+def _apply_rotary(
+    attn: Any,
+    attention: Attention,
+    length: int,
+    x: Float[Tensor, "tile pos head d_head"],
+    offset: int,
+    _: None,
+) -> Float[Tensor, "tile pos head d_head"]:
+    if length > len(attn.rotary_cos):
+        attn._extend_rotary_embeddings(length)
+    position = attention.position if offset else attention.key_position
+    rotary, rest = x.tensor_split([attn.cfg.rotary_dim], dim=-1)
+    cos, sin = attn.rotary_cos[position][:, :, None], attn.rotary_sin[position][:, :, None]
+    return torch.cat([rotary * cos + attn.rotate_every_two(rotary) * sin, rest], dim=-1)
+
+
+def _apply_mask(
+    attn: Any, attention: Attention, scores: Float[Tensor, "tile head query key"], *_: Any
+) -> Float[Tensor, "tile head query key"]:
+    window = attn.cfg.window_size if attn.attn_type == "local" else None
+    if (key := (window, scores.device)) not in attention.memo:
+        masked = ~attention.visible
+        if window:
+            masked |= attention.position[:, :, None] - attention.key_position[:, None] >= window
+        attention.memo[key] = masked[:, None].to(scores.device)
+    return scores.masked_fill(attention.memo[key], -torch.inf)

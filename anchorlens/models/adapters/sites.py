@@ -1,0 +1,27 @@
+"""The sites: the activations in a block that can be read and edited. A new site starts here."""
+
+#: Each site's hook point within a block, in the order in which the block reaches them.
+HOOK_NAMES = {
+    "resid_pre": "hook_resid_pre",
+    "k": "attn.hook_k",
+    "v": "attn.hook_v",
+    "scores": "attn.hook_attn_scores",
+    "pattern": "attn.hook_pattern",
+    "z": "attn.hook_z",
+    "attn_out": "hook_attn_out",
+    "resid_mid": "hook_resid_mid",
+    "mlp_out": "hook_mlp_out",
+    "resid_post": "hook_resid_post",
+}
+#: These hold one number for each attention edge: `[batch, head, query, key]`.
+EDGE_SITES = ("scores", "pattern")
+#: These hold one activation for each token: `[batch, pos, ...]`.
+TOKEN_SITES = tuple(site for site in HOOK_NAMES if site not in EDGE_SITES)
+#: These have a head axis. Under grouped attention, `KV_SITES` have fewer heads than the others.
+KV_SITES = ("k", "v")
+HEAD_SITES = (*KV_SITES, "z", *EDGE_SITES)
+
+
+def hook_name(site: str, layer: int) -> str:
+    """The name of a site's hook point in one layer."""
+    return f"blocks.{layer}.{HOOK_NAMES[site]}"

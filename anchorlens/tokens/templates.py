@@ -165,7 +165,7 @@ class Renderer:
 
 
 def spaced(prompt: str, answer: str) -> str:
-    """An answer as it follows a plain prompt: after a space, unless either already has one there."""
+    """An answer as it follows a plain prompt: after a space, unless either has one there."""
     return answer if not answer or prompt[-1].isspace() or answer[0].isspace() else f" {answer}"
 
 

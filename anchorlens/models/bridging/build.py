@@ -39,6 +39,13 @@ def build_empty_bridge(module: Any, tokenizer: Any, name: str) -> Model:
     def unless_meta(weight: Any) -> str | None:
         return None if getattr(weight, "is_meta", False) else why_unreadable(weight)
 
+    # TransformerLens reads some scalar buffers, such as RecurrentGemma's embedding scale. Any value
+    # will do, since this model never runs.
+    for part in module.modules():
+        for key, buffer in part._buffers.items():
+            if buffer is not None and buffer.ndim == 0:
+                part._buffers[key] = torch.ones_like(buffer, device="cpu")
+
     with (
         # TransformerLens refuses to split a fused projection that has no values. Shapes suffice.
         patch.object(quantization, "unreadable_weight_reason", unless_meta),

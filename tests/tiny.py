@@ -3,6 +3,7 @@
 from functools import cache
 from importlib.metadata import version
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -45,6 +46,11 @@ FAMILIES = {
     "qwen3_moe": GROUPED
     | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
+
+
+def slow(*cases):
+    """Cases for `parametrize` that run only with the slow tests."""
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 @cache

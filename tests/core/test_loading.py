@@ -116,7 +116,11 @@ def save_text_and_image(folder, family, text_family):
 
 @pytest.mark.parametrize(
     ("family", "text_family"),
-    [("mistral3", "mistral"), ("gemma3", "gemma3_text"), ("llava", "llama")],
+    [
+        ("mistral3", "mistral"),
+        pytest.param("gemma3", "gemma3_text", marks=pytest.mark.slow),
+        pytest.param("llava", "llama", marks=pytest.mark.slow),
+    ],
 )
 def test_a_text_and_image_checkpoint_loads_for_its_text(family, text_family, tmp_path):
     held = save_text_and_image(tmp_path / "base", family, text_family)

@@ -14,7 +14,7 @@ import anchorlens as al
 from anchorlens.models import describe, fingerprint, tokenizer_of
 from anchorlens.models.loading import as_model
 from tests.core.oracle import close, ragged_batch
-from tests.tiny import CHAT, save_tiny, tiny_module, tiny_tokenizer
+from tests.tiny import CHAT, save_tiny, slow, tiny_module, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -70,7 +70,9 @@ def train_step(module):
     torch.optim.SGD(weights, lr=0.1).step()
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "phi3", "gemma3_text", "mixtral"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", *slow("gpt_neox", "phi3", "gemma3_text", "mixtral")]
+)
 def test_a_held_model_is_shared_and_left_as_it_was(family, tmp_path):
     folder = save_tiny(tmp_path / "model", family)
     held = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="sdpa")
@@ -111,7 +113,7 @@ def test_processing_or_casting_the_bridge_spares_the_held_model(family):
         al.read(model, BATCH, ANSWER)
 
 
-@pytest.mark.parametrize("family", EVERY_LAYER)
+@pytest.mark.parametrize("family", ["llama", "gpt2", *slow("phi3", "gpt_neox")])
 def test_lora_takes_effect_at_every_site(family):
     held = adapted(family)
     before, model = snapshot(held), wrap(held)
@@ -156,7 +158,7 @@ def test_other_adapters_follow_training(config):
         assert_same_logits(model, held)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", *slow("gpt_neox")])
 def test_the_bridge_follows_the_adapters(family):
     held, base = adapted(family), tiny_module(family)
     model, first = wrap(held), fingerprint(held)
@@ -183,7 +185,7 @@ def test_the_strength_of_an_adapter_counts_in_the_fingerprint():
     assert fingerprint(weak) != fingerprint(strong)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt_neox", *slow("llama", "gpt2")])
 def test_the_bridge_follows_training_casting_and_resizing(family):
     held = tiny_module(family)
     model, seen = wrap(held), []

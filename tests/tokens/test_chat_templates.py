@@ -18,12 +18,13 @@ from anchorlens.qa import responses
 from anchorlens.qa.followups import p_true_batch
 from anchorlens.qa.prompts import first_line, response_marks
 from anchorlens.tokens.thoughts import ends_in_thought
-from tests.tiny import tiny_bridge
+from tests.tiny import slow, tiny_bridge
 from tests.vocabularies import mistral_templates, trl_templates, with_template
 
 TEMPLATES = trl_templates() | mistral_templates()
 # These take only lists of images and text as content.
 NOT_TEXT = re.compile(r"idefics|llava|smolvlm(?!_v2)")
+TEXT = [name for name in TEMPLATES if not NOT_TEXT.match(name)]
 # One of each way to mark turns, thoughts and system prompts. The others run with the slow tests.
 QUICK = {
     "cohere", "deepseek_r1_distill", "deepseekv3", "gemma", "gemma3", "gemma4", "glm4moe", "glm5",
@@ -91,11 +92,7 @@ def said(model, batch, anchor):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
-        for name in TEMPLATES
-        if not NOT_TEXT.match(name)
-    ],
+    [name for name in TEXT if name in QUICK] + slow(*(name for name in TEXT if name not in QUICK)),
 )
 def test_every_template_gives_its_own_tokens(name, today):
     model = under(name)

@@ -1,3 +1,3 @@
 """Moved. Delete this file once nothing imports it."""
 
-from anchorlens.models.checkpoints import Checkpoint as Checkpoint
+from anchorlens.models.checkpoints.files import Checkpoint as Checkpoint

@@ -92,7 +92,12 @@ def load_model(
             "This is already a TransformerLens model. Use it as it is, without load_model."
         )
     if isinstance(name_or_folder, nn.Module) and is_hf_model(name_or_folder):
-        _refuse_loading_options(**devices, dtype=dtype, revision=revision)
+        given = devices | {"dtype": dtype, "revision": revision}
+        if unusable := [name for name, value in given.items() if value is not None]:
+            raise AnchorlensError(
+                f"{unusable[0]} does not apply to a model that you hold, since its weights are "
+                "shared as they are. Leave it out. To move or cast the model, call model.to(...)."
+            )
         held = unwrap(name_or_folder)
         return SyncedForward(held, _tokenizer_for(held, tokenizer, trust_remote_code)).bridge
 
@@ -207,15 +212,6 @@ def as_model(model: Any, *, refresh: bool = True) -> Model:
     if refresh and isinstance(forward := vars(model).get("forward"), SyncedForward):
         forward.refresh()
     return model
-
-
-def _refuse_loading_options(**options: Any) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise AnchorlensError(
-                f"{name} does not apply to a model that you hold, since its weights are "
-                "shared as they are. Leave it out. To move or cast the model, call model.to(...)."
-            )
 
 
 def _tokenizer_for(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -14,7 +14,12 @@ Model: TypeAlias = Any
 
 def is_instance(value: Any, *class_names: str) -> bool:
     """`isinstance` by name, for classes that are optional or slow to import."""
-    return any(parent.__name__ in class_names for parent in type(value).__mro__)
+    return not _class_names(type(value)).isdisjoint(class_names)  # type: ignore[arg-type]
+
+
+@cache
+def _class_names(kind: type) -> set[str]:
+    return {parent.__name__ for parent in kind.__mro__}
 
 
 def is_lens_model(model: Any) -> bool:

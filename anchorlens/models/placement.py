@@ -1,3 +1,3 @@
 """Moved. Delete this file once nothing imports it."""
 
-from anchorlens.models.checkpoints import Placement as Placement
+from anchorlens.models.checkpoints.placement import Placement as Placement

@@ -43,12 +43,7 @@ def check_method(config: Any) -> None:
 
 def is_peft_layer(module: nn.Module) -> bool:
     """Whether PEFT has put a module in the place of one of the model's own."""
-    return _is_peft_class(type(module))  # type: ignore[arg-type]
-
-
-@cache
-def _is_peft_class(kind: type) -> bool:
-    return any(c.__name__ in ("BaseTunerLayer", "AuxiliaryTrainingWrapper") for c in kind.__mro__)
+    return is_instance(module, "BaseTunerLayer", "AuxiliaryTrainingWrapper")
 
 
 def layer_state(layer: Any) -> str:

@@ -5,22 +5,8 @@
 - `weights` builds the model, with its weights or without them.
 - `tokenizer` reads the tokenizer.
 - `sizes` works out the memory that the weights take, without reading them.
-
-The names below are those that a study needs to plan its memory.
 """
 
-from anchorlens.models.checkpoints.files import Checkpoint
-from anchorlens.models.checkpoints.placement import Placement
-from anchorlens.models.checkpoints.sizes import count_parameters, quantisation, weight_bytes
-from anchorlens.models.checkpoints.weights import choose_dtype, empty_module, read_module
-
-__all__ = [
-    "Checkpoint",
-    "Placement",
-    "choose_dtype",
-    "count_parameters",
-    "empty_module",
-    "quantisation",
-    "read_module",
-    "weight_bytes",
-]
+from anchorlens.models.checkpoints.weights import choose_dtype as choose_dtype
+from anchorlens.models.checkpoints.weights import empty_module as empty_module
+from anchorlens.models.checkpoints.weights import read_module as read_module

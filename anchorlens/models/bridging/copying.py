@@ -63,8 +63,8 @@ class ModuleCopier:
 
     def _copy_module(self, module: nn.Module) -> nn.Module:
         self.copies[module] = new = object.__new__(type(module))
-        state = vars(module) | {kind: OrderedDict() for kind in _FORWARD_HOOKS + _BACKWARD_HOOKS}
-        state["training"] = False
+        state = vars(module) | {"training": False}
+        state |= {kind: OrderedDict() for kind in _FORWARD_HOOKS + _BACKWARD_HOOKS}
         state.pop("_compiled_call_impl", None)
         # A Trainer with mixed precision leaves `forward` wrapped in autocast.
         if "_original_forward" in state:

@@ -91,7 +91,7 @@ def mark_adapted_bridge(bridge: Model, added: Iterable[nn.Module]) -> None:
             "PEFT model's merge_and_unload() for that."
         )
 
-    vars(bridge).update(enable_compatibility_mode=refuse, process_weights=refuse)
+    bridge.__dict__.update(enable_compatibility_mode=refuse, process_weights=refuse)
     for module in added:
         vars(module)[_DERIVED] = True
 

@@ -77,7 +77,7 @@ class SyncedForward:
         if self._weak:
             use_original_parameters(bridge.original_model, model)
         self._unshared = weakref.WeakSet(unshared)
-        vars(bridge)["forward"] = self
+        bridge.__dict__["forward"] = self
         return bridge
 
     def _snapshot(self, model: nn.Module) -> list[Any]:

@@ -15,11 +15,11 @@ from .edits import Patch as Patch
 from .edits import Rescale as Rescale
 from .edits import Transform as Transform
 from .edits import Where as Where
+from .edits import intervene as intervene
 from .engine import Generation as Generation
 from .engine import Route as Route
 from .engine import backward as backward
 from .engine import generate as generate
-from .engine import intervene as intervene
 from .engine import options as options
 from .engine import read as read
 from .engine import remember as remember
@@ -45,8 +45,8 @@ from .study.run import dry_run as dry_run
 from .study.run import preview_study as preview_study
 from .study.run import run_study as run_study
 from .sweeps.attribution import attribute as attribute
-from .sweeps.attribution import edge_saliency as edge_saliency
 from .sweeps.curves import EffectCurve as EffectCurve
+from .sweeps.saliency import edge_saliency as edge_saliency
 from .sweeps.schedules import Schedule as Schedule
 from .sweeps.schedules import cumulative as cumulative
 from .sweeps.schedules import each_head as each_head

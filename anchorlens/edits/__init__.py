@@ -1,20 +1,10 @@
-"""Edits say what happens to an anchor's tokens. Each is a small value that serves every route."""
+"""Edits say what happens to an anchor's tokens. Each is a small value that works on every route."""
 
 from anchorlens.edits.attention import Knockout, Rescale
-from anchorlens.edits.base import Change, Context, Edit
-from anchorlens.edits.layout import Layout
-from anchorlens.edits.tokens import Ablate, Patch, Where
+from anchorlens.edits.base import Edit
+from anchorlens.edits.hooks import intervene
+from anchorlens.edits.patching import Ablate, Patch
+from anchorlens.edits.tokens import Where
 from anchorlens.edits.transform import Transform
 
-__all__ = [
-    "Ablate",
-    "Change",
-    "Context",
-    "Edit",
-    "Knockout",
-    "Layout",
-    "Patch",
-    "Rescale",
-    "Transform",
-    "Where",
-]
+__all__ = ["Ablate", "Edit", "Knockout", "Patch", "Rescale", "Transform", "Where", "intervene"]

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from anchorlens import ops
 from anchorlens.arguments import flag
-from anchorlens.edits.base import Change, Context, Edit
-from anchorlens.edits.heads import Heads
-from anchorlens.edits.layout import Layout
+from anchorlens.edits.base import Edit
+from anchorlens.edits.heads import HeadSelection, choose_heads
+from anchorlens.engine.changes import Change, Context
+from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import check_edges
 from anchorlens.tokens.anchors import AnchorLike, as_anchor
@@ -30,12 +31,22 @@ class Knockout(Edit):
             names heads by layer.
         renormalize: Mask before the softmax, so that nothing leaks through its denominator. If
             false, set the edges to zero after it.
+
+    Raises:
+        AnchorlensError: When it is applied, if no query of some row comes after a key, or if the
+            model can pass information between tokens by other means than attention.
+
+    Example:
+        >>> edit = al.Knockout("subject", "answer.before.last")
+        >>> curve = al.sweep(model, batch, edit, al.LogProb("answer"), al.window(5))
+        >>> curve.effect.mean(0).argmin().item() > 5  # Late layers fetch the answer.
+        True
     """
 
     keys: AnchorLike
     queries: AnchorLike | None = None
     _: KW_ONLY
-    heads: Heads = None
+    heads: HeadSelection = None
     renormalize: bool = True
 
     def __post_init__(self) -> None:
@@ -60,15 +71,25 @@ class Rescale(Edit):
     Args:
         keys: The tokens attended to.
         queries: The tokens that attend; `None` for every token outside `keys`.
-        factor: A number, or a `[batch]`, `[batch, layer]` or `[1, layer]` tensor. Differentiable.
+        factor: A number, or a `[batch]`, `[batch, layer]` or `[1, layer]` tensor. `backward` can
+            train it.
         heads: As for `Knockout`.
+
+    Raises:
+        AnchorlensError: When it is applied, if `factor` has another shape or is not finite, and
+            where `Knockout` would.
+
+    Example:
+        >>> edits = al.Rescale("subject", None, 0.0), al.Knockout("subject", renormalize=False)
+        >>> torch.allclose(*(al.read(model, batch, al.LogProb("answer"), edit=e) for e in edits))
+        True
     """
 
     keys: AnchorLike
     queries: AnchorLike | None
     factor: float | Float[Tensor, "..."]
     _: KW_ONLY
-    heads: Heads = None
+    heads: HeadSelection = None
 
     @property
     def label(self) -> str:
@@ -100,8 +121,8 @@ def edge_change(
     site: str,
     keys: AnchorLike,
     queries: AnchorLike | None,
-    heads: Heads,
-    act: Callable[[Tensor, Bool[Tensor, "group #head query key"], Layout], Tensor],
+    heads: HeadSelection,
+    act: Callable[[Tensor, Bool[Tensor, "sequence #head query key"], Layout], Tensor],
 ) -> Change:
     """The change that calls `act(scores or pattern, edges, layout)` on edges between anchors."""
     check_edges(context.model, site)
@@ -114,13 +135,13 @@ def edge_change(
         f"No token of {str(queries)!r} comes after a token of {str(keys)!r}",
         "Tokens attend only backwards, so there is no edge to edit.",
     )
-    chosen = context.heads(site, heads)
+    chosen = choose_heads(context, site, heads)
     assert chosen is not None
 
     def apply(x: Tensor, at: Layout) -> Tensor:
         edges = at.edges(query_mask, key_mask)
         if heads is not None or at.head is not None:
-            edges = edges & rearrange(at.heads(chosen), "group query head -> group head query 1")
+            edges = edges & rearrange(at.heads(chosen), "seq query head -> seq head query 1")
         return act(x, edges, at)
 
-    return Change(site, touched, lambda _: apply, chosen)
+    return Change(site, context.layers, touched, lambda _: apply, chosen)

@@ -1,6 +1,5 @@
 """Activations that an edit takes from another batch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Literal, TypeAlias, get_args
@@ -10,22 +9,30 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens.arguments import one_of
-from anchorlens.edits.base import Context
+from anchorlens.edits.tokens import PrepareTokens, TokenFunction, Where
+from anchorlens.engine.changes import Context
+from anchorlens.engine.running import run
+from anchorlens.engine.workload import Workload
 from anchorlens.readouts import Activations, Reading
 from anchorlens.tokens.batch import Batch, ragged, require
 
-Align: TypeAlias = Literal["strict", "start", "end", "mean"]
+Alignment: TypeAlias = Literal["strict", "start", "end", "mean"]
 
-# How many numbers of a reference are held at once while its mean is taken.
+# How many numbers of a reference are held at once while its mean is taken: 256 MB in float64.
 _HELD_VALUES = 2**25
 
 
-def align(
-    target: Bool[Tensor, "batch pos"], source: Bool[Tensor, "batch donor_pos"], how: Align
+def align_spans(
+    target: Bool[Tensor, "batch pos"], source: Bool[Tensor, "batch donor_pos"], how: Alignment
 ) -> Int[Tensor, "batch index"]:
     """For each token of the target span, its index in the source span, or -1 if it has none."""
-    one_of(how, "align", get_args(Align))
+    one_of(how, "align", get_args(Alignment))
     wanted, given = target.sum(-1, keepdim=True), source.sum(-1, keepdim=True)
+    index = torch.arange(int(wanted.max())).expand(len(target), -1)
+    if how == "mean":
+        return torch.zeros_like(index)
+    if how == "end":
+        index = index + given - wanted
     if how == "strict":
         row = int((wanted != given).int().argmax())
         require(
@@ -34,27 +41,11 @@ def align(
             f"and {int(given[row])})",
             "Choose align='start', 'end' or 'mean'.",
         )
-    index = torch.arange(int(wanted.max())) + (given - wanted) * (how == "end")
-    return index * 0 if how == "mean" else index.masked_fill((index < 0) | (index >= given), -1)
-
-
-def draw_other_rows(batch: Batch, lender: "Lender", seed: int) -> Int[Tensor, " batch"]:
-    """For each row, a random reference row with other tokens, whatever the order of either."""
-    reference = lender.batch
-    spans = ragged(reference.real.cumsum(-1), lender.mask)
-    ranked = sorted(zip(reference.seeds(seed), spans, range(len(reference)), strict=True))
-    keys, order = (torch.tensor([entry[part] for entry in ranked]) for part in (0, 2))
-    own = torch.tensor(batch.seeds(seed))
-    # Rows equal to this one lie together among the sorted keys: draw from those around them.
-    start = torch.searchsorted(keys, own)
-    equal = torch.searchsorted(keys, own, right=True) - start
-    require(equal < len(keys), "The reference has no other row to resample from")
-    draw = own % (len(keys) - equal)
-    return order[draw + equal * (draw >= start)]
+    return index.masked_fill((index < 0) | (index >= given), -1)
 
 
 @dataclass(frozen=True)
-class _Span(Activations):
+class _EachToken(Activations):
     """Each token of a span on its own, from the left, padded with zeros to `width`."""
 
     width: int = 1
@@ -65,10 +56,10 @@ class _Span(Activations):
 
 
 @dataclass(frozen=True)
-class Lender:
-    """Reads the activations of some tokens of a batch, a few rows at a time.
+class DonorActivations:
+    """The activations at `mask` in a donor batch. They are computed a few rows at a time.
 
-    With `mean`, each row lends one activation: the mean of its tokens'.
+    With `mean`, each row has just one activation: the mean over its tokens.
     """
 
     context: Context
@@ -77,29 +68,66 @@ class Lender:
     mask: Bool[Tensor, "batch pos"]
     mean: bool = False
 
-    def fetch(self, rows: Int[Tensor, " row"]) -> Callable[[int, Tensor, Tensor], Tensor]:
-        """Run some rows, and give a function from `(layer, row, index)` to their activations."""
-        rows = rows.unique()
-        values = self._read(rows)
+    def fetch(self, rows: Int[Tensor, " row"]) -> Float[Tensor, "row layer index ..."]:
+        """Run some of the donor's rows on the untouched model."""
+        mask = self.mask[rows]
+        counts = mask.sum(-1)
+        readout = _EachToken(self.site, "span", self.context.layers, int(counts.max()))
+        batch = self.batch[rows].with_anchors(span=mask)
+        workload = Workload.of(self.context.model, batch, {"": readout})
+        values = run(replace(workload, is_donor=True))[0]["", None]
         if self.mean:
-            counts = self.mask[rows].sum(-1).view(-1, *[1] * (values.ndim - 1))
-            values = values.sum(2, keepdim=True) / counts
-        depth = self.context.layers.index
-        return lambda layer, row, index: values[torch.searchsorted(rows, row), depth(layer), index]
+            return values.sum(2, keepdim=True) / counts.view(-1, *[1] * (values.ndim - 1))
+        return values
 
-    def own_values(
+    def copier(
+        self, donor_row: Int[Tensor, " batch"], donor_index: Int[Tensor, "batch index"]
+    ) -> PrepareTokens:
+        """Give each token a donor token's activation. One whose index is negative keeps its own."""
+
+        def prepare(rows: Int[Tensor, " row"]) -> TokenFunction:
+            fetched = donor_row[rows].unique()
+            values = self.fetch(fetched)
+
+            def copy(x: Tensor, where: Where) -> Tensor:
+                row = torch.searchsorted(fetched, donor_row[where.row])
+                index = donor_index[where.row, where.index]
+                new = values[row, self.context.layers.index(where.layer), index.clamp(min=0)].to(x)
+                return torch.where((index >= 0).to(x.device).view(-1, *[1] * (x.ndim - 1)), new, x)
+
+            return copy
+
+        return prepare
+
+    def draw_rows(self, seed: int) -> Int[Tensor, " batch"]:
+        """For each edited row, a random donor row with other tokens, whatever their order."""
+        spans = ragged(self.batch.real.cumsum(-1), self.mask)
+        ranked = sorted(zip(self.batch.seeds(seed), spans, range(len(self.batch)), strict=True))
+        keys, order = (torch.tensor([entry[part] for entry in ranked]) for part in (0, 2))
+        own = torch.tensor(self.context.batch.seeds(seed))
+        # Rows equal to this one lie together among the sorted keys, and the draw skips them.
+        start = torch.searchsorted(keys, own)
+        equal = torch.searchsorted(keys, own, right=True) - start
+        require(equal < len(keys), "The reference has no other row to resample from")
+        draw = own % (len(keys) - equal)
+        return order[torch.where(draw < start, draw, draw + equal)]
+
+    def redundant(
         self, target: Bool[Tensor, "batch pos"], index: Int[Tensor, "batch index"]
     ) -> Bool[Tensor, "batch pos"]:
-        """The targets that would be lent their own activations, as the rows agree up to there."""
+        """The targets that would get their own activations, because the rows agree up to there."""
         batch, same = self.context.batch, torch.zeros_like(target)
-        sides = [(batch, target), (self.batch, self.mask)]
-        tokens = [ragged(side.tokens.cpu(), side.real) for side, _ in sides]
-        counts = [ragged(side.real.cumsum(-1), mask) for side, mask in sides]
-        for row, (own, lent, paired) in enumerate(zip(*counts, index.tolist(), strict=True)):
-            agreed = 0 if self.mean else len(commonprefix([tokens[0][row], tokens[1][row]]))
-            pairs = zip(own, paired, strict=False)
+        if self.mean:
+            return same
+        tokens = [ragged(side.tokens.cpu(), side.real) for side in (batch, self.batch)]
+        # How many tokens of its row come up to each target, and up to each source.
+        targets = ragged(batch.real.cumsum(-1), target)
+        sources = ragged(self.batch.real.cumsum(-1), self.mask)
+        for row, paired in enumerate(index.tolist()):
+            shared = len(commonprefix([tokens[0][row], tokens[1][row]]))
+            pairs = zip(targets[row], paired, strict=False)
             same[row, target[row]] = torch.tensor(
-                [i >= 0 and n == lent[i] <= agreed for n, i in pairs]
+                [i >= 0 and n == sources[row][i] <= shared for n, i in pairs]
             )
         return same
 
@@ -109,15 +137,9 @@ class Lender:
         per_row = int(self.mask.sum(-1).max()) * len(layers) * model.width(self.site)
         total = squares = torch.zeros((), dtype=torch.float64)
         for rows in torch.arange(len(self.batch)).split(max(1, _HELD_VALUES // per_row)):
-            values = self._read(rows).double()
+            values = self.fetch(rows).double()
             total, squares = total + values.sum((0, 2)), squares + values.square().sum((0, 2))
         mean = total / self.mask.sum()
-        spread = (squares / self.mask.sum() - mean.square()).flatten(1).mean(1).clamp(min=0).sqrt()
-        return dict(zip(layers, mean.float(), strict=True)), dict(
-            zip(layers, spread.tolist(), strict=True)
-        )
-
-    def _read(self, rows: Int[Tensor, " row"]) -> Float[Tensor, "row layer index ..."]:
-        mask = self.mask[rows]
-        span = _Span(self.site, "lent", self.context.layers, int(mask.sum(-1).max()))
-        return self.context.read(self.batch[rows].with_anchors(lent=mask), span)
+        variance = (squares / self.mask.sum() - mean.square()).flatten(1).mean(1).clamp(min=0)
+        means = dict(zip(layers, mean.float(), strict=True))
+        return means, dict(zip(layers, variance.sqrt().tolist(), strict=True))

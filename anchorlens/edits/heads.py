@@ -8,19 +8,20 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from anchorlens.arguments import check_layers, integers
+from anchorlens.engine.changes import Context
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Adapter
 
 #: The same heads at every layer; or heads by layer, as a dict or as `(layer, head)` pairs.
-Heads: TypeAlias = (
+HeadSelection: TypeAlias = (
     int | Iterable[int] | Mapping[int, int | Iterable[int]] | Iterable[tuple[int, int]] | None
 )
 
 
 def choose_heads(
-    model: Adapter, site: str, heads: Heads, edited: tuple[int, ...]
+    context: Context, site: str, heads: HeadSelection
 ) -> Bool[Tensor, "layer head"] | None:
-    """The chosen heads of each layer, if the site has heads. `edited` are the edit's layers."""
+    """The chosen heads of each layer, if the site has heads."""
+    model, edited = context.model, context.layers
     count = model.n_heads(site)
     if count is None and heads is not None:
         raise AnchorlensError(f"The site {site!r} has no heads. Those that do are z, k and v.")

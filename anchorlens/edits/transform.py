@@ -7,9 +7,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens.arguments import takes
-from anchorlens.edits.base import Change, Context, Edit
-from anchorlens.edits.heads import Heads
-from anchorlens.edits.tokens import Replace, Where, token_change
+from anchorlens.edits.base import Edit
+from anchorlens.edits.heads import HeadSelection
+from anchorlens.edits.tokens import TokenFunction, Where, token_change
+from anchorlens.engine.changes import Change, Context
 from anchorlens.errors import AnchorlensError
 from anchorlens.tokens.anchors import AnchorLike
 
@@ -32,13 +33,24 @@ class Transform(Edit):
             which tokens come together depends on batching. A few extra calls check that.
         site: Where to edit.
         heads: As for `Knockout`.
+
+    Raises:
+        AnchorlensError: If the function does not take two arguments. When it is applied, if the
+            function returns another shape, or if its result for one token depends on the others.
+
+    Example:
+        >>> double = al.Transform("subject", lambda x, where: 2 * x, "mlp_out")
+        >>> outputs = al.Activations("mlp_out", "subject", layers=[3])
+        >>> doubled = al.read(model, batch, outputs, edit=double, layers=3)
+        >>> torch.allclose(doubled, 2 * al.read(model, batch, outputs), atol=1e-3)
+        True
     """
 
     anchor: AnchorLike
-    function: Replace
+    function: TokenFunction
     site: str = "resid_pre"
     _: KW_ONLY
-    heads: Heads = None
+    heads: HeadSelection = None
 
     def __post_init__(self) -> None:
         takes(self.function, "Transform's second argument", "x, where")
@@ -74,24 +86,24 @@ class Transform(Edit):
 
     @torch.no_grad()
     def _check_tokens_are_independent(self, x: Tensor, new: Tensor, where: Where) -> None:
-        """The last token must fare the same alone, and among much larger and smaller ones."""
+        """The last token must get the same result alone, and among much larger and smaller ones."""
         token, expected = x[-1:], new.expand_as(x)[-1]
         larger, smaller = 3 * token.roll(1, -1) + 1, -token.flip(-1) / 4
         with torch.random.fork_rng(devices=[x.device] if x.is_cuda else [], device_type="cuda"):
-            for company, at in [(token, 0), (torch.cat([larger, token, smaller, smaller]), 1)]:
-                places = (index[-1].repeat(len(company)) for index in (where.row, where.index))
+            for tokens, at in [(token, 0), (torch.cat([larger, token, smaller, smaller]), 1)]:
+                places = (index[-1].repeat(len(tokens)) for index in (where.row, where.index))
                 try:
-                    found = self._call(company.clone(), Where(where.layer, *places))
-                except Exception:  # It will say so itself if such tokens really come together.
+                    found = self._call(tokens.clone(), Where(where.layer, *places))
+                except Exception:  # The user will see this error if such tokens really come.
                     continue
-                if _differ(expected, found.expand_as(company)[at], x.dtype):
-                    # One that draws random numbers differs from itself, and cannot be judged.
+                if _differ(expected, found.expand_as(tokens)[at], x.dtype):
+                    # A function that draws random numbers cannot be checked.
                     if _differ(expected, self._call(x.clone(), where).expand_as(x)[-1], x.dtype):
                         return
                     raise AnchorlensError(_MIXES_TOKENS)
 
 
 def _differ(one: Tensor, other: Tensor, dtype: torch.dtype) -> bool:
-    """Beyond rounding, since a matrix product rounds differently for other numbers of rows."""
+    """Whether they differ beyond rounding. A product rounds differently with other rows."""
     one, other = (x.float().nan_to_num(1e9, 1e9, -1e9) for x in (one, other))
     return bool((one - other).norm() > max(1e-3, 4 * torch.finfo(dtype).eps) * one.norm())

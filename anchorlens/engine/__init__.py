@@ -1,43 +1,37 @@
-"""Runs only the layers and tokens that matter, on the model's own blocks.
+"""Runs a model under edits, and computes only the tokens and layers that a result depends on.
 
-1. Rows become a tree in which a shared prefix appears once (`tree`).
-2. Each step of a sweep is a branch off that tree. It holds only the tokens from the first that the
-   edit touches to the last that is read, and it starts at the first edited layer (`forest`).
-3. Tokens are packed into tiles with no padding. Each tile attends to just the keys that its tokens
-   descend from (`tiles`).
-4. Layers run one at a time, for the tree and then for all branches together, and stop at the last
-   one that is read. Only the logits that are read are computed (`lanes`, `fast`).
+1. A call becomes a `Workload`: a batch, its readouts, and the edited runs to make (`workload`).
+   An edit arrives as a list of `Change`s (`changes`), so the engine knows no particular edit.
+2. The workload gets a route (`routing`). The packed route is used if a self-check shows that it
+   reproduces the model (`selfcheck`). Otherwise the model's own forward pass is used (`plain`).
+3. The rows are split into micro-batches that fit in memory (`running`, `batching`).
+4. On the packed route, each micro-batch becomes a prefix tree with a branch for each edited run,
+   and goes through the model's blocks without padding (`packed`).
 
-A model's ordinary forward pass (`plain`) gives the same numbers. It is the route for a model that
-fails a comparison of the two, or that carries hooks of the user's own (`routes`).
+`generation` decodes on either route, and `cpu` holds all tuning for CPUs. To users, the packed
+route is called "engine".
+
+There are three context variables, one for each `with` block that users can open: `options`
+(`settings`), `reuse` (`packed.kv_cache`) and `intervene` (`plain`). All else is passed explicitly.
 """
 
 from anchorlens.engine.cpu import fast_products
-from anchorlens.engine.generation import Generation, generate
-from anchorlens.engine.hooks import edit_hooks, intervene
-from anchorlens.engine.job import Job, Step
-from anchorlens.engine.memory import reuse
-from anchorlens.engine.remembering import remember
-from anchorlens.engine.routes import Route, route
-from anchorlens.engine.running import backward, bind, make_job, read, run
+from anchorlens.engine.generation.loop import Generation, generate
+from anchorlens.engine.generation.prefill import remember
+from anchorlens.engine.packed.kv_cache import reuse
+from anchorlens.engine.reading import backward, read
+from anchorlens.engine.routing import Route, route
 from anchorlens.engine.settings import options
 
 __all__ = [
     "Generation",
-    "Job",
     "Route",
-    "Step",
     "backward",
-    "bind",
-    "edit_hooks",
     "fast_products",
     "generate",
-    "intervene",
-    "make_job",
     "options",
     "read",
     "remember",
     "reuse",
     "route",
-    "run",
 ]

@@ -1,4 +1,4 @@
-"""Splits work into pieces that fit, by tokens, and into smaller ones when memory runs out."""
+"""Splits rows into micro-batches that fit, and into smaller ones when memory runs out."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -17,10 +17,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """Rows in the order to run them, what each costs, and what a piece may cost per batch token.
+class MicroBatches:
+    """How to split the rows of a batch.
 
-    `even` pieces take equal shares, so that the last is not a few rows with the overhead of many.
+    Attributes:
+        order: The rows, in the order in which to run them.
+        cost: The memory that each row needs, in any unit.
+        budget: What a micro-batch may cost, for each of `batch_tokens`. With 0, rows run alone.
+        even: Give micro-batches equal shares, so that the last is not a few rows with the overhead
+            of many. If false, each is as full as it can be.
     """
 
     order: Int[Tensor, " row"]
@@ -31,8 +36,8 @@ class Pieces:
     def run(
         self, work: Callable[[Int[Tensor, " row"], int], T], device: torch.device
     ) -> Iterator[tuple[Int[Tensor, " row"], T]]:
-        """Call `work(rows, batch_tokens)` on each piece, and give its rows and its result."""
-        left, batch_tokens = self.order, settings.current.get().tokens(device)
+        """Call `work(rows, batch_tokens)` on each micro-batch, and yield its rows and result."""
+        left, batch_tokens = self.order, settings.batch_tokens(device)
         while len(left):
             rows = left[: self._next_size(left, batch_tokens)]
             try:

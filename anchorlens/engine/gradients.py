@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from jaxtyping import Float
 from torch import Tensor
 
 
-def add_gradients(loss: Float[Tensor, ""]) -> None:
+def add_gradients(loss: Tensor) -> None:
     """`loss.backward()`, except that a pass which fails leaves every gradient as it was."""
     earlier = [(leaf, leaf.grad) for leaf in _leaves(loss)]
     for leaf, _ in earlier:
         leaf.grad = None
     finished = False
     try:
-        # The caller's own graph serves every piece of the batch.
+        # The caller's own graph is needed again for the next micro-batch.
         loss.backward(retain_graph=True)
         finished = True
     finally:
         for leaf, old in earlier:
-            new = leaf.grad if finished else None
-            leaf.grad = new if old is None else old if new is None else old.add_(new)
+            if not finished or leaf.grad is None:
+                leaf.grad = old
+            elif old is not None:
+                leaf.grad = old.add_(leaf.grad)
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:

@@ -1,85 +1,66 @@
-"""Edits as ordinary TransformerLens hooks, for forward passes that the user makes."""
+"""Turns changes into TransformerLens hooks, for either route."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
 
-import torch
+from jaxtyping import Int
 from torch import Tensor
 
-from anchorlens.arguments import check_layers
-from anchorlens.edits import Edit
-from anchorlens.edits.base import Apply
-from anchorlens.engine.job import layer_hooks, prepare
-from anchorlens.engine.plain import Pass, current_pass, whole_rows
-from anchorlens.engine.running import Layers, bind, checked_batch, reading_donor
+from anchorlens.engine.changes import Apply, Change
+from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Hook, Model, adapt
-from anchorlens.models.adapter import EDGE_SITES
-from anchorlens.tokens.batch import Batch
+from anchorlens.models import Adapter, Hook
+from anchorlens.models.adapter import HOOK_NAMES
+from anchorlens.readouts import LOGITS
+
+#: The sites in the order in which a forward pass reaches them.
+SITE_ORDER = [*HOOK_NAMES, LOGITS]
+
+#: For each layer that an edit applies at, its sites and their functions.
+PreparedEdit: TypeAlias = dict[int, list[tuple[str, Apply]]]
+#: A site, and a function that returns a new activation for it, or `None` to leave it as it is.
+SiteHook: TypeAlias = tuple[str, Callable[[Tensor], Tensor | None]]
 
 
-def edit_hooks(model: Model, batch: Batch, edit: Edit, layers: Layers) -> list[Hook]:
-    """The `fwd_hooks` that apply an edit to a batch at some layers."""
-    adapter = adapt(model)
-    batch = checked_batch(adapter, batch)
-    chosen = check_layers(layers, adapter.n_layers)
-    applies = prepare(bind(adapter, batch, edit, chosen), torch.arange(len(batch)))
-    return [
-        hook
-        for layer in chosen
-        for hook in layer_hooks(
-            adapter,
-            layer,
-            [(site, _Follower(batch, site, layer, apply)) for site, apply in applies],
-        )
-    ]
+def prepare(changes: Iterable[Change], rows: Int[Tensor, " row"]) -> PreparedEdit:
+    """Make an edit ready for some rows. This is when their donors run."""
+    prepared: PreparedEdit = {}
+    for change in changes:
+        apply = change.prepare(rows)
+        for layer in change.layers:
+            prepared.setdefault(layer, []).append((change.site, apply))
+    return prepared
+
+
+def site_hooks(edit: PreparedEdit, layout: Layout) -> list[SiteHook]:
+    """The hooks of an edit for activations that have a given layout."""
+    return [(site, partial(_apply, apply, layout)) for site, apply in edit.get(layout.layer, ())]
+
+
+def _apply(apply: Apply, layout: Layout, activation: Tensor) -> Tensor:
+    return apply(activation, layout)
+
+
+def layer_hooks(model: Adapter, layer: int, hooks: Iterable[SiteHook]) -> list[Hook]:
+    """The `fwd_hooks` for one layer, sorted by site. At one site they keep the order given."""
+    ordered = sorted(hooks, key=lambda pair: SITE_ORDER.index(pair[0]))
+    return [hook for site, function in ordered for hook in model.hooks(site, layer, function)]
 
 
 @contextmanager
-def intervene(model: Model, batch: Batch, edit: Edit, layers: Layers = None) -> Iterator[None]:
-    """Apply an edit to every forward pass of `batch.tokens` inside a `with` block.
+def must_fire(model: Adapter, hooks: Sequence[Hook]) -> Iterator[None]:
+    """Attach hooks for one pass, and raise an error if the pass never reaches one of them."""
+    waiting = {name for name, _ in hooks}
 
-    The rows may grow as they do in generation, with or without a key-value cache. Afterwards only
-    these hooks are removed. Calls on the model from other threads wait until the block ends.
-    """
-    adapter = adapt(model)
-    with adapter.exclusive(), adapter.attached(edit_hooks(model, batch, edit, layers)):
+    def fire(name: str, function: Callable[..., Any], activation: Tensor, hook: Any) -> Any:
+        waiting.discard(name)
+        return function(activation, hook)
+
+    with model.attached((name, partial(fire, name, function)) for name, function in hooks):
         yield
-
-
-@dataclass
-class _Follower:
-    """Works out which tokens a pass holds from the shape of an activation, and applies an edit."""
-
-    batch: Batch
-    site: str
-    layer: int
-    apply: Apply
-    seen: int = 0
-
-    def __call__(self, activation: Tensor) -> Tensor | None:
-        if reading_donor.get():
-            return None
-        queries = self._queries(activation)
-        n_rows, width = self.batch.tokens.shape
-        columns = torch.arange(queries.stop).clamp(max=width).expand(n_rows, -1)
-        running = current_pass.get() or Pass(self.batch, torch.arange(n_rows), columns)
-        same = running.batch is self.batch or torch.equal(running.batch.tokens, self.batch.tokens)
-        if not same or len(activation) != len(running.rows) or queries.stop < width:
-            raise AnchorlensError(
-                f"These hooks were made for a batch of {n_rows} rows and {width} positions, but "
-                f"other tokens are running ({len(activation)} rows, {queries.stop} positions)."
-            )
-        self.seen = queries.stop
-        return self.apply(
-            activation, whole_rows(self.layer, running.rows, running.columns, queries)
+    if waiting:
+        raise AnchorlensError(
+            f"This model never runs {min(waiting)}, so it cannot be read or edited."
         )
-
-    def _queries(self, activation: Tensor) -> range:
-        if self.site in EDGE_SITES:
-            n_queries, n_keys = activation.shape[-2:]
-            return range(n_keys - n_queries, n_keys)
-        # A lone token after a whole pass is the next step of generation with a cache.
-        cached = activation.shape[1] == 1 < self.batch.tokens.shape[1]
-        return range(self.seen, self.seen + 1) if cached else range(activation.shape[1])

@@ -1,6 +1,8 @@
 """The plain route: the model's ordinary forward pass on whole rows, once for each step."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -9,119 +11,131 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from anchorlens.edits import Layout
-from anchorlens.engine.batching import Pieces
-from anchorlens.engine.job import Job, Results, Step, layer_hooks, must_fire, placed, prepare
-from anchorlens.engine.settings import setting
-from anchorlens.models import Adapter, check_left_padding
+from anchorlens.engine.batching import MicroBatches
+from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
+from anchorlens.engine.layout import Layout
+from anchorlens.engine.settings import assigned
+from anchorlens.engine.workload import LayerResults, Step, Workload
+from anchorlens.models import Adapter, Hook, check_left_padding
 from anchorlens.readouts import LOGITS
 from anchorlens.tokens.batch import Batch
 
+# The numbers that a pass may hold for each of `batch_tokens`: 1 GB of fp32 in all on a CPU.
+_BUDGET = 2**18
+
 
 @dataclass(frozen=True)
-class Pass:
-    """Which rows of which batch an ordinary pass holds, for hooks that `intervene` has added."""
+class PlainPass:
+    """The rows of a batch that are in a forward pass, and the batch's column for each position."""
 
     batch: Batch
     rows: Int[Tensor, " row"]
     columns: Int[Tensor, "batch position"]
+    is_donor: bool = False
+
+    def layout(self, layer: int, queries: range, head: int | None = None) -> Layout:
+        """The layout of the positions `queries`, which attend to all earlier ones."""
+        shape = (len(self.rows), len(queries))
+        return Layout(
+            layer,
+            row=self.rows[:, None].expand(shape),
+            position=torch.arange(queries.start, queries.stop).expand(shape),
+            key_position=torch.arange(queries.stop).expand(len(self.rows), -1),
+            columns=self.columns,
+            active=torch.ones(shape, dtype=torch.bool),
+            head=None if head is None else torch.full(shape, head),
+        )
+
+    @contextmanager
+    def hooked(self, model: Adapter, hooks: Sequence[Hook]) -> Iterator[None]:
+        """Attach our hooks, and tell those of `intervene` which rows are running."""
+        with must_fire(model, hooks), assigned(current_pass, self):
+            yield
 
 
-current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
-passing = partial(setting, current_pass)
+#: The hooks of `intervene` are called by the model, so no argument can bring them this.
+current_pass: ContextVar[PlainPass | None] = ContextVar("current_pass", default=None)
 
 
-def plain_pieces(model: Adapter, batch: Batch, new_tokens: int = 0) -> Pieces:
+def plain_microbatches(
+    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False
+) -> MicroBatches:
     """As many rows at a time as their logits and activations allow, in their own order."""
     if not batch.real[:, 0].all():
         check_left_padding(model)
     width, cfg = batch.tokens.shape[1] + new_tokens, model.cfg
+    # A token's logits, an estimate of one block's activations, and three copies of its attention.
     numbers = width * (cfg.d_vocab + 16 * cfg.d_model + 3 * cfg.n_heads * width)
-    # Where positions are scaled by the longest row, each row must be alone.
-    alone = batch.lengths.max() + new_tokens > model.stable_length
-    return Pieces(
-        torch.arange(len(batch)), torch.full([len(batch)], numbers), 0 if alone else 2**18
-    )
+    budget = _BUDGET / model.n_layers if gradients else _BUDGET
+    if batch.lengths.max() + new_tokens > model.stable_length:
+        budget = 0  # Positions are scaled by the longest row, so each row must run alone.
+    return MicroBatches(torch.arange(len(batch)), torch.full([len(batch)], numbers), budget)
 
 
-def whole_rows(
-    layer: int,
+def run_plain(
+    workload: Workload,
     rows: Int[Tensor, " row"],
-    columns: Int[Tensor, "batch position"],
-    queries: range,
-    head: int | None = None,
-) -> Layout:
-    """The layout of an ordinary pass over the positions `queries`, which see all earlier ones."""
-    shape = (len(rows), len(queries))
-    return Layout(
-        layer,
-        row=rows[:, None].expand(shape),
-        position=torch.arange(queries.start, queries.stop).expand(shape),
-        key_position=torch.arange(queries.stop).expand(len(rows), -1),
-        columns=columns,
-        live=torch.ones(shape, dtype=torch.bool),
-        head=None if head is None else torch.full(shape, head),
-    )
+    steps: Sequence[int],
+    advance: Callable[[float], object],
+) -> LayerResults:
+    """Run some steps on some rows. The rows keep their padding, which users' hooks expect."""
+    edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
+    reads_logits = any(bound.site == LOGITS for bound in workload.readouts.values())
+    # A user's hook on a later layer expects to fire.
+    whole_model = reads_logits or workload.model.has_foreign_hooks()
+    results: LayerResults = defaultdict(list)
+    untouched: dict[tuple[str, int], Tensor] = {}
+    runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
+    for run in runs:
+        step = None if run is None else workload.steps[run]
+        edit = edits[step.edit] if step else {}
+        values = _forward(workload, rows, step, edit, background, whole_model)
+        if step is None:
+            untouched = values
+        for name, bound in workload.readouts.items():
+            for layer in bound.layers_read(step):
+                before = partial(untouched.__getitem__, (name, layer))
+                measured = workload.measure(bound, rows, layer, values[name, layer], before)
+                results[name, run].append(measured)
+        advance(1 / len(runs))
+    return results
 
 
-class PlainRun:
-    """Runs some steps of a job on some of its rows. They keep their padding, for users' hooks."""
+def _forward(
+    workload: Workload,
+    rows: Int[Tensor, " row"],
+    step: Step | None,
+    edit: PreparedEdit,
+    background: PreparedEdit,
+    whole_model: bool,
+) -> dict[tuple[str, int], Tensor]:
+    """One pass. Returns the values at each readout's tokens, by its name and the layer."""
+    model, batch, values = workload.model, workload.batch, {}
+    positions = range(batch.tokens.shape[1])
+    columns = torch.arange(len(positions)).expand(len(batch), -1)
+    plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
 
-    def __init__(self, job: Job, rows: Int[Tensor, " row"], steps: Sequence[int]) -> None:
-        self.job, self.model, self.rows, self.steps = job, job.model, rows, steps
-        self.applies = job.prepare(rows, steps)
-        self.background = prepare(job.background, rows)
-        reads_logits = any(tap.site == LOGITS for tap in job.taps.values())
-        # A user's hook on a later layer expects to fire.
-        self.stops_early = not (reads_logits or self.model.has_foreign_hooks())
+    def record(name: str, layer: int, activation: Tensor) -> None:
+        values[name, layer] = activation[workload.readouts[name].mask[rows]].float()
 
-    def __call__(self, advance: Callable[[float], object]) -> Results:
-        results = Results()
-        untouched: dict[tuple[str, int], Tensor] = {}
-        runs: list[int | None] = [*[None] * self.job.untouched, *self.steps]
-        for run in runs:
-            step = None if run is None else self.job.steps[run]
-            values = self._forward(step)
-            untouched = values if run is None else untouched
-            for name, tap in self.job.taps.items():
-                for layer in tap.layers_read(step):
-                    before = partial(untouched.__getitem__, (name, layer))
-                    reading = self.job.reading(tap, self.rows, layer, values[name, layer], before)
-                    results.add(name, run, tap.readout.measure(reading))
-            advance(1 / len(runs))
-        return results
-
-    def _forward(self, step: Step | None) -> dict[tuple[str, int], Tensor]:
-        """The values at each tap's tokens, by tap and layer."""
-        batch, values = self.job.batch, {}
-        width = batch.tokens.shape[1]
-        columns = torch.arange(width).expand(len(batch), -1)
-
-        def look(name: str, layer: int, activation: Tensor) -> None:
-            values[name, layer] = activation[self.job.taps[name].mask[self.rows]].float()
-
-        hooks = []
-        depth = self.job.last_layer(step) + 1 if self.stops_early else self.model.n_layers
-        for layer in range(depth):
-            layout = partial(whole_rows, layer, self.rows, columns, range(width))
-            functions = (
-                placed(self.background, layout()) if layer in self.job.background_layers else []
-            )
-            if step and layer in step.layers:
-                functions += placed(self.applies[step.edit], layout(step.head))
-            functions += [
-                (tap.site, partial(look, name, layer))
-                for name, tap in self.job.taps.items()
-                if tap.site != LOGITS and layer in tap.layers_read(step)
-            ]
-            hooks += layer_hooks(self.model, layer, functions)
-        with must_fire(self.model, hooks), passing(Pass(batch, self.rows, columns)):
-            inputs = batch.tokens[self.rows], batch.real[self.rows]
-            if self.stops_early:
-                self.model.run_layers(*inputs, depth)
-                return values
-            logits = self.model.forward(*inputs)
-        for name, tap in self.job.taps.items():
-            if tap.site == LOGITS:
-                look(name, tap.layers[0], logits)
-        return values
+    hooks = []
+    depth = model.n_layers if whole_model else workload.last_layer(step) + 1
+    for layer in range(depth):
+        here = []
+        if layer in background:
+            here += site_hooks(background, plain_pass.layout(layer, positions))
+        if step and layer in step.layers:
+            here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
+        for name, bound in workload.readouts.items():
+            if bound.site != LOGITS and layer in bound.layers_read(step):
+                here.append((bound.site, partial(record, name, layer)))
+        hooks += layer_hooks(model, layer, here)
+    with plain_pass.hooked(model, hooks):
+        if not whole_model:
+            model.run_layers(batch.tokens[rows], batch.real[rows], depth)
+            return values
+        logits = model.forward(batch.tokens[rows], batch.real[rows])
+    for name, bound in workload.readouts.items():
+        if bound.site == LOGITS:
+            record(name, bound.layers[0], logits)
+    return values

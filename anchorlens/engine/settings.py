@@ -1,4 +1,4 @@
-"""How the engine runs. None of it changes a result."""
+"""The options that say how the engine runs, and its progress bar."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,26 +11,22 @@ from tqdm.auto import tqdm
 
 from anchorlens.arguments import flag, integer, one_of
 
+# The default for `batch_tokens`. A GPU needs more tokens than a CPU to be kept busy.
+_CUDA_TOKENS, _OTHER_TOKENS = 8192, 1024
+
 
 @dataclass(frozen=True)
-class Settings:
+class EngineOptions:
+    """The arguments of `options`, with their defaults."""
+
     progress: bool = True
     batch_tokens: int | None = None
     route: Literal["auto", "plain"] = "auto"
-
-    def tokens(self, device: torch.device) -> int:
-        """The most tokens in one call of a block. What else is held at once grows with it."""
-        return self.batch_tokens or (8192 if device.type == "cuda" else 1024)
+    cpu_tuning: bool = True
 
 
-def call_tokens(batch_tokens: int, device: torch.device) -> int:
-    """Tokens in one call of a block: a CPU is fastest while they fit in its cores' caches."""
-    cached = 256 * max(2, torch.get_num_threads())
-    return min(batch_tokens, cached) if device.type == "cpu" else batch_tokens
-
-
-_DEFAULTS = Settings()
-current: ContextVar[Settings] = ContextVar("settings", default=_DEFAULTS)
+_DEFAULTS = EngineOptions()
+current: ContextVar[EngineOptions] = ContextVar("options", default=_DEFAULTS)
 
 
 @contextmanager
@@ -39,30 +35,46 @@ def options(
     progress: bool | None = None,
     batch_tokens: int | None = None,
     route: Literal["auto", "plain"] | None = None,
+    cpu_tuning: bool | None = None,
 ) -> Iterator[None]:
-    """Change how the engine runs, inside a `with` block. Results stay the same.
+    """Change how the engine runs, inside a `with` block. Results stay the same, up to rounding.
+
+    An option that is left out keeps the value that it has outside the block.
 
     Args:
         progress: Whether work that takes over two seconds shows a bar.
         batch_tokens: The most tokens that go through a block at once. Memory grows with it.
-        route: `plain` uses the model's ordinary forward pass.
+        route: `plain` uses the model's ordinary forward pass. `auto` is the default.
+        cpu_tuning: `False` turns off all tuning for CPUs. Matrix products then use PyTorch's
+            default kernels, and the memory allocator is left alone.
+
+    Yields:
+        Nothing. The options hold in this thread until the block ends.
+
+    Raises:
+        AnchorlensError: If a value is of the wrong kind.
+
+    Example:
+        >>> with al.options(route="plain", progress=False):
+        ...     al.route(model).name
+        'plain'
     """
+    given: dict[str, Any] = {}
     if batch_tokens is not None:
-        batch_tokens = integer(batch_tokens, "batch_tokens", least=1)
+        given["batch_tokens"] = integer(batch_tokens, "batch_tokens", least=1)
     if progress is not None:
-        flag(progress, "progress")
+        given["progress"] = flag(progress, "progress")
     if route is not None:
-        one_of(route, "route", ["auto", "plain"])
-    given: dict[str, Any] = {"progress": progress, "batch_tokens": batch_tokens, "route": route}
-    with setting(
-        current, replace(current.get(), **{k: v for k, v in given.items() if v is not None})
-    ):
+        given["route"] = one_of(route, "route", ["auto", "plain"])
+    if cpu_tuning is not None:
+        given["cpu_tuning"] = flag(cpu_tuning, "cpu_tuning")
+    with assigned(current, replace(current.get(), **given)):
         yield
 
 
 @contextmanager
-def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    """Give a context variable a value for a while."""
+def assigned(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable a value inside a `with` block."""
     token = variable.set(value)
     try:
         yield
@@ -70,13 +82,18 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def progress_bar(description: str, total: float) -> tqdm:
+def batch_tokens(device: torch.device) -> int:
+    """The most tokens in one call of a block. The size of a micro-batch is a multiple of it."""
+    return current.get().batch_tokens or (_CUDA_TOKENS if device.type == "cuda" else _OTHER_TOKENS)
+
+
+def progress_bar(description: str, total: float, hidden: bool = False) -> tqdm:
     """A bar that appears only if the work is slow, and leaves nothing behind."""
     return tqdm(
         desc=description,
         total=total,
         delay=2,
         leave=False,
-        disable=None if current.get().progress else True,
+        disable=None if current.get().progress and not hidden else True,
         bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
     )

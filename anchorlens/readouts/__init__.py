@@ -3,7 +3,7 @@
 from anchorlens.readouts.activations import Activations, Probes
 from anchorlens.readouts.base import LOGITS, Reading, Readout
 from anchorlens.readouts.logits import KL, LogitDiff, LogProb, TokenScores
-from anchorlens.readouts.metric import Metric, as_readout
+from anchorlens.readouts.metric import Metric, ReadoutLike, as_readout
 
 __all__ = [
     "KL",
@@ -15,6 +15,7 @@ __all__ = [
     "Probes",
     "Reading",
     "Readout",
+    "ReadoutLike",
     "TokenScores",
     "as_readout",
 ]

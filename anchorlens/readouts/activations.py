@@ -20,8 +20,14 @@ from anchorlens.tokens.batch import Batch
 class Activations(Readout):
     """The mean activation over an anchor's tokens: `[example, layer, d_model]`.
 
-    At `z`, `k` and `v` the heads lie side by side. `layers` limits the layers that are read;
-    they come in the model's order.
+    Args:
+        site: Where to read. At `z`, `k` and `v` the heads are concatenated.
+        anchor: The tokens to average over.
+        layers: The layers to read; by default all. They come in the model's order.
+
+    Example:
+        >>> al.read(model, batch, al.Activations("resid_post", "subject", layers=[0, 6])).shape
+        torch.Size([3, 2, 768])
     """
 
     site: str
@@ -47,8 +53,24 @@ class Activations(Readout):
 class Probes(Readout):
     """A linear probe for each layer l: `sigmoid(weight[l]·x + bias[l])`.
 
-    x is the mean activation at `site` over `anchor`. As a readout it gives `[example, layer]`, and
-    step k of a sweep reads layer k. It can also be called on stored activations.
+    As a readout it gives probabilities, `[example, layer]`. At step k, a sweep reads the probe of
+    layer k. You can also call it on stored activations. `fit_probes` returns one.
+
+    Args:
+        weight: The direction of each layer's probe.
+        bias: The bias of each layer's probe.
+        site: Where x is read.
+        anchor: x is the mean activation over these tokens.
+
+    Raises:
+        AnchorlensError: If the shapes do not match each other, the model or the activations.
+
+    Example:
+        >>> probes = al.Probes(torch.zeros(12, 768), torch.zeros(12), "mlp_out", "answer")
+        >>> al.read(model, batch, probes).shape
+        torch.Size([3, 12])
+        >>> al.read(model, batch, probes.at(6))
+        tensor([0.5000, 0.5000, 0.5000])
     """
 
     weight: Float[Tensor, "layer d_model"]
@@ -69,7 +91,7 @@ class Probes(Readout):
         return self.logits(x).sigmoid()
 
     def logits(self, x: Float[Tensor, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
-        """The log-odds for stored activations."""
+        """Returns the log-odds for stored activations `x`."""
         if (x := torch.as_tensor(x)).shape[-2:] != self.weight.shape:
             raise AnchorlensError(
                 f"These probes read activations that end in [layer, d_model] = "
@@ -78,7 +100,7 @@ class Probes(Readout):
         return ops.probe_logits(x, self.weight, self.bias)
 
     def at(self, layer: int) -> Readout:
-        """The probe of one layer as a readout, which every step of a sweep then reads."""
+        """Returns the probe of one `layer` as a readout. Every step of a sweep then reads it."""
         return _ProbeAt(self, *check_layers(integer(layer, "layer"), len(self.weight)))
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""What every readout is: some tokens, a site, and a function of the values found there."""
+"""The base class of readouts. A readout names some tokens and a site, and reduces their values."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -28,17 +28,25 @@ def _no_untouched_run() -> NoReturn:
 
 @dataclass(frozen=True)
 class Reading:
-    """The values at a readout's tokens, for some whole rows of a batch, packed row after row.
+    """What a readout's `measure` is given: the values at its tokens, row after row.
+
+    It holds some whole rows of the batch.
 
     Attributes:
         values: One entry for each true element of `mask`, in fp32.
         batch: The whole batch.
         rows: Indices into that batch, whose `batch.rows[rows]` are the rows' own numbers. A row
-            comes again for each step of a sweep.
+            appears once for each step of a sweep.
         mask: The tokens that were read in those rows.
         layer: The layer that was read, unless the values are logits.
         untouched: Computes the same values without the edit.
         memo: A place for what a readout wants to keep between the readings of one call.
+
+    Example:
+        >>> mask = batch.mask("subject")
+        >>> reading = al.Reading(torch.ones(int(mask.sum())), batch, torch.arange(3), mask)
+        >>> reading.sum(reading.values)  # "New Zealand" is two tokens.
+        tensor([1., 1., 2.])
     """
 
     values: Float[Tensor, "token ..."]
@@ -50,25 +58,28 @@ class Reading:
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def take(self, table: Tensor) -> Tensor:
-        """Look up each token in a `[batch, pos]` table."""
+        """Returns each token's entry in a `[batch, pos]` table."""
         return table[self.rows][self.mask].to(self.values.device)
 
     def sum(self, values: Float[Tensor, "token *feature"]) -> Float[Tensor, "row *feature"]:
-        """Add up values over each row's tokens."""
+        """Returns the sum of `values` over each row's tokens."""
         return ops.sum_rows(values, self.mask.nonzero()[:, 0], len(self.rows))
 
     def mean(self, values: Float[Tensor, "token *feature"]) -> Float[Tensor, "row *feature"]:
-        """Average values over each row's tokens."""
+        """Returns the mean of `values` over each row's tokens."""
         counts = self.mask.sum(-1).to(values.device)
         return self.sum(values) / counts.reshape(-1, *[1] * (values.ndim - 1))
 
     def spread(
         self, values: Float[Tensor, "token *feature"], fill: float | Tensor = 0.0
     ) -> Float[Tensor, "row pos *feature"]:
-        """Put values back at their tokens' positions."""
+        """Returns `values` at their tokens' positions, with `fill` everywhere else."""
         # In place, as this may be the logits of whole rows.
         table = values.new_empty(*self.mask.shape, *values.shape[1:])
-        table.copy_(fill) if isinstance(fill, Tensor) else table.fill_(fill)
+        if isinstance(fill, Tensor):
+            table.copy_(fill)
+        else:
+            table.fill_(fill)
         table[self.mask] = values
         return table
 
@@ -76,10 +87,22 @@ class Reading:
 class Readout(ABC):
     """Something measured for each example.
 
+    For a readout of your own, subclass this and define `tokens` and `measure`. It reads the logits
+    unless you define `source` too.
+
     Attributes:
         compares: Whether it is a distance from `reading.untouched()`, and so zero without an edit.
             Any readout may call that; saying so here saves running some rows twice.
         unpacks: Whether it spreads its values over whole rows, so that fewer fit in memory.
+
+    Example:
+        >>> class LargestLogit(al.Readout):
+        ...     def tokens(self, batch):
+        ...         return batch.mask("all.last")
+        ...     def measure(self, reading):
+        ...         return reading.mean(reading.values.amax(-1))
+        >>> al.read(model, batch, LargestLogit()).shape
+        torch.Size([3])
     """
 
     compares = False
@@ -87,22 +110,22 @@ class Readout(ABC):
 
     @property
     def label(self) -> str:
-        """Names the quantity in figures."""
+        """The quantity's name in figures."""
         return type(self).__name__
 
     @property
     def per_layer(self) -> bool:
-        """Whether the result has a layer axis, of which step k of a sweep reads entry k."""
+        """Whether the result has a layer axis. If so, step k of a sweep reads layer k."""
         return False
 
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
-        """The site and the layers that it reads."""
+        """Returns the site and the layers that it reads in `model`."""
         return LOGITS, (model.n_layers - 1,)
 
     @abstractmethod
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
-        """The tokens that it reads."""
+        """Returns a mask of the tokens that it reads in `batch`."""
 
     @abstractmethod
     def measure(self, reading: Reading) -> Float[Tensor, "row ..."]:
-        """The result for each row of a reading."""
+        """Returns the result for each row of `reading`."""

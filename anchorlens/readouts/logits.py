@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -20,12 +20,24 @@ from anchorlens.tokens.batch import Batch, require
 from anchorlens.tokens.tokenizing import Tokenizer, decode
 
 #: A token's id or text, or one for each row.
-Tokens: TypeAlias = int | str | Sequence[int | str] | Tensor
+TokenPerRow: TypeAlias = int | str | Sequence[int | str] | Tensor
 
 
 @dataclass(frozen=True)
 class LogProb(Readout):
-    """The log-probability of an anchor: the sum over its tokens, each given what precedes it."""
+    """The log-probability of an anchor: the sum over its tokens, each given what precedes it.
+
+    Args:
+        anchor: The tokens to score.
+
+    Raises:
+        AnchorlensError: When it is read, if the anchor holds a row's first token.
+
+    Example:
+        >>> probability = al.read(model, batch, al.LogProb("answer")).exp()
+        >>> ((0 < probability) & (probability < 1)).tolist()
+        [True, True, True]
+    """
 
     anchor: AnchorLike
 
@@ -46,7 +58,18 @@ class LogProb(Readout):
 
 
 class TokenScores(LogProb):
-    """The logit and the log-probability of each of an anchor's tokens, and NaN elsewhere."""
+    """The logit and the log-probability of each of an anchor's tokens: `[example, pos, 2]`.
+
+    Positions outside the anchor hold NaN.
+
+    Args:
+        anchor: The tokens to score.
+
+    Example:
+        >>> logits, log_probs = al.read(model, batch, al.TokenScores("answer")).unbind(-1)
+        >>> torch.allclose(log_probs.nansum(-1), al.read(model, batch, al.LogProb("answer")))
+        True
+    """
 
     def measure(self, reading: Reading) -> Float[Tensor, "row pos 2"]:
         logits, ids = reading.values, _next_tokens(reading)
@@ -56,10 +79,10 @@ class TokenScores(LogProb):
 
 def _next_tokens(reading: Reading) -> Int[Tensor, " token"]:
     ids = reading.batch.tokens[reading.rows].roll(-1, dims=1)[reading.mask]
-    return _predicted(ids, reading)
+    return _checked_ids(ids, reading)
 
 
-def _predicted(ids: Int[Tensor, " token"], reading: Reading) -> Int[Tensor, " token"]:
+def _checked_ids(ids: Int[Tensor, " token"], reading: Reading) -> Int[Tensor, " token"]:
     """Check that there is a logit for each id. On CUDA, a missing one would end the process."""
     n_logits = reading.values.shape[-1]
     if outside := ids[(ids < 0) | (ids >= n_logits)].tolist():
@@ -77,10 +100,17 @@ class LogitDiff(Readout):
         wrong: Likewise.
         at: Where the prediction is made. By default that is the token before the answer in a row
             to which `encode` gave one, and otherwise the final token.
+
+    Raises:
+        AnchorlensError: When it is read, if a text is not one token, or both tokens are the same.
+
+    Example:
+        >>> (al.read(model, batch[:2], al.LogitDiff(" Lima", " Tokyo")) > 0).tolist()
+        [True, False]
     """
 
-    correct: Tokens
-    wrong: Tokens
+    correct: TokenPerRow
+    wrong: TokenPerRow
     at: AnchorLike | None = None
 
     @property
@@ -88,16 +118,18 @@ class LogitDiff(Readout):
         return "logit difference"
 
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
-        mask = _predicting(batch, self.at)
+        mask = _prediction_mask(batch, self.at)
         correct, wrong = self._tables(batch, mask)
         require(((correct != wrong) | ~mask).all(-1), "LogitDiff compares a token with itself")
         return mask
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
         if (key := ("tokens", self)) not in reading.memo:
-            reading.memo[key] = self._tables(reading.batch, _predicting(reading.batch, self.at))
+            reading.memo[key] = self._tables(
+                reading.batch, _prediction_mask(reading.batch, self.at)
+            )
         correct, wrong = (
-            _predicted(table[reading.rows][reading.mask], reading) for table in reading.memo[key]
+            _checked_ids(table[reading.rows][reading.mask], reading) for table in reading.memo[key]
         )
         return reading.mean(ops.pick(reading.values, correct) - ops.pick(reading.values, wrong))
 
@@ -105,7 +137,7 @@ class LogitDiff(Readout):
         return [_token_ids(side, batch, mask) for side in (self.correct, self.wrong)]
 
 
-def _predicting(batch: Batch, at: AnchorLike | None) -> Bool[Tensor, "batch pos"]:
+def _prediction_mask(batch: Batch, at: AnchorLike | None) -> Bool[Tensor, "batch pos"]:
     """The tokens of `at`; by default the one that predicts a row's answer, or else its last."""
     if at is not None or not {"prompt", "question", "answer"} <= batch.anchors.keys():
         return batch.mask(FINAL if at is None else at)
@@ -114,33 +146,29 @@ def _predicting(batch: Batch, at: AnchorLike | None) -> Bool[Tensor, "batch pos"
 
 
 def _token_ids(
-    given: Tokens, batch: Batch, mask: Bool[Tensor, "batch pos"]
+    given: TokenPerRow, batch: Batch, mask: Bool[Tensor, "batch pos"]
 ) -> Int[Tensor, "batch pos"]:
     """At each position of the mask, the id of its row's token."""
-    listed = (
-        np.squeeze(given.tolist()).tolist() if isinstance(given, Tensor | np.ndarray) else given
-    )
+    listed: Any = given
+    if isinstance(given, Tensor | np.ndarray):
+        listed = np.squeeze(given.tolist()).tolist()
     one = isinstance(listed, Integral | str)
     listed = [listed] * len(batch) if one else per_row(listed, "Each side of LogitDiff")
     if len(listed) != len(batch):
         raise AnchorlensError(f"LogitDiff has {len(listed)} tokens for {len(batch)} rows.")
-    has_text = any(isinstance(token, str) for token in listed)
-    find = cache(partial(_token_after, _tokenizer(batch))) if has_text else None
-    ids = [
-        find(previous, listed[row])
-        if find and isinstance(listed[row], str)
-        else integer(listed[row], "A token of LogitDiff that is not text")
-        for row, previous in zip(
-            mask.nonzero()[:, 0].tolist(), batch.tokens[mask].tolist(), strict=True
-        )
-    ]
+    if any(isinstance(token, str) for token in listed):
+        if batch.tokenizer is None:
+            raise AnchorlensError("This batch has no tokenizer, so give LogitDiff token ids.")
+        find = cache(partial(_token_after, Tokenizer(batch.tokenizer)))
+    ids = []
+    for row, previous in zip(
+        mask.nonzero()[:, 0].tolist(), batch.tokens[mask].tolist(), strict=True
+    ):
+        if isinstance(token := listed[row], str):
+            ids.append(find(previous, token))
+        else:
+            ids.append(integer(token, "A token of LogitDiff that is not text"))
     return torch.zeros(mask.shape, dtype=torch.long).masked_scatter(mask, torch.tensor(ids))
-
-
-def _tokenizer(batch: Batch) -> Tokenizer:
-    if batch.tokenizer is None:
-        raise AnchorlensError("This batch has no tokenizer, so give LogitDiff token ids.")
-    return Tokenizer(batch.tokenizer)
 
 
 def _token_after(tokenizer: Tokenizer, previous: int, text: str) -> int:
@@ -154,7 +182,13 @@ def _token_after(tokenizer: Tokenizer, previous: int, text: str) -> int:
 class KL(Readout):
     """KL(untouched ‖ edited) of the next-token distribution, averaged over the tokens of `at`.
 
-    By default `at` is as for `LogitDiff`: where the answer is predicted, or else the final token.
+    Args:
+        at: Where the prediction is made. By default that is where the answer is predicted, or else
+            the final token, as for `LogitDiff`.
+
+    Example:
+        >>> (al.read(model, batch, al.KL(), edit=al.Knockout("subject")) > 0.1).tolist()
+        [True, True, True]
     """
 
     at: AnchorLike | None = None
@@ -166,7 +200,7 @@ class KL(Readout):
         return "KL divergence (nats)"
 
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
-        return _predicting(batch, self.at)
+        return _prediction_mask(batch, self.at)
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
         return reading.mean(ops.kl_divergence(reading.untouched(), reading.values))

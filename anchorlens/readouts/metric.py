@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float
@@ -16,10 +16,15 @@ from anchorlens.readouts.base import Reading, Readout
 from anchorlens.tokens.anchors import AnchorLike
 from anchorlens.tokens.batch import Batch
 
+ReadoutLike: TypeAlias = Readout | Callable[..., Tensor]
+
+# Logits that are not computed are filled with noise of this size, to see if the result changes.
+_NOISE_SCALE = 10
+
 
 @dataclass(frozen=True)
 class Metric(Readout):
-    """Any function of the logits. A bare function serves as a readout too.
+    """Any function of the logits. A bare function is also accepted wherever a readout is.
 
     Args:
         function: Takes `[row, pos, vocab]` logits and the `Batch` of just those rows, and returns
@@ -28,6 +33,16 @@ class Metric(Readout):
         at: The tokens whose logits it needs. The others are not computed, nor are those of
             padding, so a result that depends on them is an error. To find that out, the
             function is called again on each row's first reading.
+
+    Raises:
+        AnchorlensError: If the function does not take two arguments. When it is read, if the
+            function does not return a value for each row, or uses logits outside `at`.
+
+    Example:
+        >>> def top_probability(logits, batch):
+        ...     return logits[batch.mask("all.last")].softmax(-1).amax(-1)
+        >>> al.read(model, batch, al.Metric(top_probability, at="all.last")).shape
+        torch.Size([3])
     """
 
     function: Callable[[Float[Tensor, "row pos vocab"], Batch], Float[Tensor, "row ..."]]
@@ -56,27 +71,27 @@ class Metric(Readout):
     def _checked_call(self, reading: Reading) -> Float[Tensor, "row ..."]:
         """The function's result, if it does not depend on the logits that are missing."""
         result, vocab = self._call(reading, 0.0), reading.values.shape[-1]
-        noise = 10 * torch.randn(vocab, generator=torch.Generator().manual_seed(0))
-        # A count or a comparison can come out the same by chance, so it is tried harder.
-        whole = bool((result == result.round()).all())
+        noise = _NOISE_SCALE * torch.randn(vocab, generator=torch.Generator().manual_seed(0))
+        # A count or a comparison can come out the same by chance, so it gets more checks.
+        integral = bool((result == result.round()).all())
         with torch.no_grad():
-            fills = (noise, -noise) if whole else (noise,)
+            fills = (noise, -noise) if integral else (noise,)
             differs = any(not _same(self._call(reading, fill), result) for fill in fills)
-            # A function that draws random numbers differs from itself, and cannot be judged.
+            # A function that draws random numbers differs from itself, and cannot be checked.
             if differs and _same(self._call(reading, 0.0), result):
                 raise self._reads_too_much()
-            if whole and self._chooses_among_missing(reading):
+            if integral and self._chooses_among_missing(reading):
                 raise self._reads_too_much()
         return result
 
     def _chooses_among_missing(self, reading: Reading) -> bool:
-        """As `logits[:, -1].argmax(-1) == label` does, which is false whatever fills the gaps."""
+        """Catches `logits[:, -1].argmax(-1) == label`, which is false whatever fills the gaps."""
         with (
-            _NanWatch(reading.mask.shape[1] * reading.values.shape[-1]) as watch,
+            _NanDetector(reading.mask.shape[1] * reading.values.shape[-1]) as detector,
             suppress(Exception),
         ):
             self._call(reading, torch.nan)
-        return watch.seen
+        return detector.seen
 
     def _call(self, reading: Reading, fill: float | Tensor) -> Float[Tensor, "row ..."]:
         batch = reading.batch[reading.rows].to(reading.values.device)
@@ -96,7 +111,7 @@ class Metric(Readout):
         )
 
 
-class _NanWatch(TorchFunctionMode):
+class _NanDetector(TorchFunctionMode):
     """Notices a row of nothing but NaN going into an operation such as `argmax` or `>`."""
 
     def __init__(self, row_stride: int) -> None:
@@ -120,7 +135,7 @@ def _same(one: Tensor, other: Tensor) -> bool:
     return torch.allclose(one, other, rtol=1e-5, atol=1e-6, equal_nan=True)
 
 
-def as_readout(readout: Readout | Callable[..., Tensor]) -> Readout:
+def as_readout(readout: ReadoutLike) -> Readout:
     """Accept a readout or a function of `(logits, batch)`."""
     if callable(readout) and not isinstance(readout, Readout | type):
         return Metric(readout)

@@ -1,1 +1,1 @@
-"""Sweeps and their results."""
+"""Sweeps: an edit at each step of a schedule, measured exactly or estimated from gradients."""

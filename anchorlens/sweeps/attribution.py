@@ -1,7 +1,6 @@
-"""What gradients say about edits, from one forward and one backward pass."""
+"""Attribution patching: an estimate of a whole sweep from one forward and one backward pass."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,18 +8,16 @@ from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens import engine
-from anchorlens.edits import Change, Context, Edit, Layout
-from anchorlens.edits.attention import edge_change
-from anchorlens.edits.base import Apply
-from anchorlens.engine import Step
-from anchorlens.engine.running import Layers, Loss, ReadoutLike
+from anchorlens.engine.changes import Apply, Change, Layers
+from anchorlens.engine.layout import Layout
+from anchorlens.engine.running import run
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import Model, adapt
+from anchorlens.models import Model
+from anchorlens.models.adapter import EDGE_SITES
+from anchorlens.readouts import ReadoutLike
 from anchorlens.sweeps.curves import EffectCurve
 from anchorlens.sweeps.schedules import Schedule
-from anchorlens.sweeps.sweeping import Edits, Normalize, Plan, Under
-from anchorlens.tokens.anchors import AnchorLike
+from anchorlens.sweeps.sweeping import Edits, Normalize, SweepSetup, Under
 from anchorlens.tokens.batch import Batch
 
 
@@ -41,38 +38,62 @@ def attribute(
     The effect of each step is taken to be the change that the edit makes to the activations, times
     the readout's gradient there. That is close for small changes, such as to one head, and can be
     far off for large ones, such as to the residual stream.
+
+    Args:
+        model: The model.
+        batch: Any number of rows.
+        edit: An edit, or a dict of named edits.
+        readout: What to measure. It must give one differentiable number for each example.
+        schedule: By default `each_layer()`.
+        normalize: As for `sweep`.
+        under: As for `sweep`.
+        under_layers: As for `sweep`.
+
+    Returns:
+        A curve like that of `sweep`, with `estimate` set.
+
+    Raises:
+        AnchorlensError: As `sweep` does, and where there is no such estimate: for `KL`, a readout
+            with a layer axis, or edits to the residual stream at several layers of one step.
+
+    Example:
+        >>> edit = al.Ablate("answer.before.last", "z")
+        >>> curve = al.attribute(model, batch, edit, al.LogProb("answer"), al.each_head())
+        >>> curve.estimate, curve.effect.shape
+        (True, torch.Size([3, 12, 12]))
     """
-    plan = Plan.of(model, batch, edit, readout, schedule, under, under_layers)
-    _check_linear(plan)
-    donor = plan.donor_readout(normalize)
-    n_edits, n_layers, n_heads = plan.shape
+    setup = SweepSetup(model, batch, edit, readout, schedule, under, under_layers)
+    _check_linear(setup)
+    donor = setup.read_donor(normalize)
+    n_edits, n_layers, n_heads = setup.shape
     # Each edit is mixed in with a weight of zero, whose gradient is the estimate.
     gates = [torch.zeros(len(batch), n_layers, n_heads, requires_grad=True) for _ in range(n_edits)]
     changes = [
         gated
-        for gate, changes in zip(gates, plan.job.edits, strict=True)
+        for gate, changes in zip(gates, setup.workload.edits, strict=True)
         for change in changes
         for gated in _gated(change, gate)
     ]
-    job = replace(plan.job, edits=[changes], steps=[Step(tuple(range(n_layers)))], untouched=False)
-    outcome = engine.run(job, loss=_sum_of_scalars)
+    all_layers = tuple(range(n_layers))
+    results, route = run(setup.workload.with_edit(changes, all_layers), loss=_sum_of_scalars)
 
     slopes = torch.stack([torch.zeros_like(g) if g.grad is None else g.grad for g in gates], dim=1)
-    edited = torch.tensor([[float(k in layers) for k in range(n_layers)] for layers in plan.layers])
+    edited = torch.tensor([[float(k in layers) for k in all_layers] for layers in setup.layers])
     effect = einsum(slopes, edited, "row edit layer head, step layer -> row edit step head")
-    untouched = outcome.values["", 0]
-    intervened = untouched[:, None, None, None] + effect
-    curve = plan.curve(untouched, intervened, outcome.route.name, donor, normalize)
+    untouched = results["", 0]
+    curve = setup.curve(untouched, untouched[:, None, None, None] + effect, route, donor, normalize)
     return replace(curve, estimate=True)
 
 
-def _check_linear(plan: Plan) -> None:
-    if plan.readout.per_layer:
+def _check_linear(setup: SweepSetup) -> None:
+    if setup.readout.per_layer:
         raise AnchorlensError("attribute needs one number for each example. Try probes.at(layer).")
-    if plan.readout.compares:
-        raise AnchorlensError(f"{plan.readout.label} has no slope at the untouched run. Use sweep.")
-    residual = any(c.site.startswith("resid") for changes in plan.job.edits for c in changes)
-    if residual and any(len(layers) > 1 for layers in plan.layers):
+    if setup.readout.compares:
+        raise AnchorlensError(
+            f"{setup.readout.label} has no slope at the untouched run. Use sweep."
+        )
+    residual = any(change.site.startswith("resid") for change in setup.changes)
+    if residual and any(len(layers) > 1 for layers in setup.layers):
         raise AnchorlensError(
             "Edits to the residual stream at several layers overwrite each other, so their "
             "estimates do not add up. Use each_layer(), or sweep."
@@ -94,82 +115,21 @@ def _gated(change: Change, gate: Float[Tensor, "batch layer head"]) -> list[Chan
     """Changes that add `gate` times the difference which `change` would make."""
     pending: list[Tensor] = []
 
-    def note(apply: Apply, x: Tensor, at: Layout) -> Tensor:
+    def record_difference(apply: Apply, x: Tensor, at: Layout) -> Tensor:
         edited = apply(x.detach(), at)
         # A score of -inf has no finite difference, but the pattern that follows from it does.
         compare = _pattern if change.site == "scores" else (lambda y: y)
         pending.append((compare(edited) - compare(x)).detach())
         return x
 
-    def mix(x: Tensor, at: Layout) -> Tensor:
+    def add_difference(x: Tensor, at: Layout) -> Tensor:
         weight = gate[at.row, at.layer].to(x)
-        if change.site in ("scores", "pattern"):
-            weight = rearrange(weight, "group query head -> group head query")
+        if change.site in EDGE_SITES:
+            weight = rearrange(weight, "seq query head -> seq head query")
         return x + (weight if x.ndim == 3 else weight[..., None]) * pending.pop().to(x)
 
+    site = "pattern" if change.site == "scores" else change.site
     return [
-        replace(change, prepare=lambda rows: partial(note, change.prepare(rows))),
-        replace(
-            change,
-            site="pattern" if change.site == "scores" else change.site,
-            prepare=lambda _: mix,
-        ),
+        replace(change, prepare=lambda rows: partial(record_difference, change.prepare(rows))),
+        replace(change, site=site, prepare=lambda _: add_difference),
     ]
-
-
-@torch.inference_mode(False)
-def edge_saliency(
-    model: Model,
-    batch: Batch,
-    keys: AnchorLike,
-    queries: Mapping[str, AnchorLike],
-    readout: ReadoutLike,
-    loss: Loss,
-) -> dict[str, Float[Tensor, "example layer"]]:
-    """|A ⊙ ∂L/∂A| for the attention pattern A, summed over heads and over edges to `keys`.
-
-    Args:
-        model: The model.
-        batch: Any number of rows.
-        keys: The tokens attended to.
-        queries: Named sets of tokens that attend, each of which gets its own sum.
-        readout: What the loss is a function of.
-        loss: Takes the readout of some rows and their numbers in `batch.rows`, and returns the
-            sum of their losses.
-    """
-    if not isinstance(queries, Mapping) or not queries:
-        raise AnchorlensError("queries is a dict from names to anchors, such as {'to': 'answer'}.")
-    totals = {name: torch.zeros(len(batch), adapt(model).n_layers) for name in queries}
-    watch, *more = (_Watch(keys, queries[name], total) for name, total in totals.items())
-    engine.backward(model, batch, sum(more, watch), readout, loss)
-    return totals
-
-
-@dataclass(frozen=True, eq=False)
-class _Watch(Edit):
-    """Leaves attention as it is, and adds up the saliency of some edges as gradients pass."""
-
-    keys: AnchorLike
-    queries: AnchorLike
-    total: Float[Tensor, "batch layer"]
-
-    def changes(self, context: Context) -> list[Change]:
-        change = edge_change(context, "pattern", self.keys, self.queries, None, self._watch)
-
-        def afresh(rows: Tensor) -> Apply:
-            # Rows run again if memory runs out, perhaps halfway through their backward pass.
-            self.total[rows] = 0
-            return change.prepare(rows)
-
-        return [replace(change, prepare=afresh)]
-
-    def _watch(self, pattern: Tensor, edges: Tensor, at: Layout) -> Tensor:
-        weights = pattern.detach()
-
-        def add(gradient: Tensor) -> None:
-            saliency = ((weights * gradient).abs() * edges.to(weights.device)).float().sum((1, 3))
-            self.total[:, at.layer].index_add_(0, at.row.flatten(), saliency.flatten().cpu())
-
-        watched = pattern.clone().requires_grad_()
-        watched.register_hook(add)
-        return watched

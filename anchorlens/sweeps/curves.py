@@ -9,6 +9,7 @@ from torch import Tensor
 from anchorlens.arguments import flag, instance
 from anchorlens.errors import AnchorlensError
 
+# pandas, SciPy and Plotly are imported on first use, so that a sweep does not wait for them.
 if TYPE_CHECKING:
     from pandas import DataFrame
     from plotly.graph_objects import Figure
@@ -29,6 +30,13 @@ class EffectCurve:
         gap: What the effect is divided by, if it is normalised.
         estimate: Whether `intervened` is a first-order estimate rather than a run.
         route: `engine` or `plain`.
+
+    Example:
+        >>> curve
+        EffectCurve(Knockout of subject, window of 3 layers: change in log P(answer),
+        3 examples × 12 layers)
+        >>> list(curve.summary().columns)
+        ['layer', 'value', 'low', 'high', 'n']
     """
 
     baseline: Float[Tensor, "example *step"]
@@ -48,21 +56,21 @@ class EffectCurve:
         return change if self.gap is None else change / self.gap
 
     def to_frame(self) -> "DataFrame":
-        """A row for each example and step, with `baseline`, `intervened` and `effect`."""
+        """Returns a row for each example and step, with `baseline`, `intervened` and `effect`."""
         from anchorlens.arrays import as_array
 
         columns = {n: as_array(getattr(self, n), n) for n in ("baseline", "intervened", "effect")}
         return self._table(("example", *self.axes), columns)
 
     def summary(self) -> "DataFrame":
-        """A row for each step: the mean effect, with a 95% band from a bootstrap over examples."""
+        """Returns the mean effect of each step, with a 95% band from a bootstrap over examples."""
         from anchorlens.stats import bootstrap_mean
 
         mean = bootstrap_mean(self.effect)
         return self._table(self.axes, {n: getattr(mean, n) for n in ("value", "low", "high", "n")})
 
     def plot(self) -> "Figure":
-        """The mean effect as a Plotly figure: a line with a band, or a heatmap."""
+        """Returns a Plotly figure of the mean effect: a line with a band, or a heat map."""
         return plot_curve(self)
 
     def _table(self, axes: tuple[str, ...], columns: dict[str, Any]) -> "DataFrame":
@@ -79,8 +87,8 @@ class EffectCurve:
 
     def __repr__(self) -> str:
         shape = zip(("example", *self.axes), self.effect.shape, strict=False)
-        sizes = " × ".join(f"{size} {axis}{'s' * (size != 1)}" for axis, size in shape)
-        return f"EffectCurve({self.title}{' (estimate)' * self.estimate}: {self.label}, {sizes})"
+        sizes = " × ".join(f"{size} {axis}{'' if size == 1 else 's'}" for axis, size in shape)
+        return f"EffectCurve({_title(self)}: {self.label}, {sizes})"
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         drawable = self.effect.ndim == 1 + len(self.axes) <= 3
@@ -88,17 +96,30 @@ class EffectCurve:
 
 
 def plot_curve(curve: EffectCurve, *, lines: bool = False) -> "Figure":
-    """The mean effect of a sweep.
+    """Draw the mean effect of a sweep.
 
     Args:
         curve: A sweep by layer gives a line with its 95% band. One by anchor and layer, or by
             layer and head, gives a heat map on a scale that is centred on zero.
         lines: Draw a sweep over anchors as one line for each anchor instead.
+
+    Returns:
+        A Plotly figure.
+
+    Raises:
+        AnchorlensError: If `lines` is asked of a sweep by head, or the readout gives vectors.
+
+    Example:
+        >>> al.plots.plot_curve(curve).layout.title.text
+        '...Knockout of subject...'
     """
     from anchorlens.drawing.curves import draw_effects
 
     instance(curve, "curve", EffectCurve, "Pass one result of sweep or attribute.")
     if flag(lines, "lines") and "head" in curve.axes:
         raise AnchorlensError("A sweep by head is drawn as a heat map. Leave out lines=True.")
-    title = f"{curve.title} (estimate)" if curve.estimate else curve.title
-    return draw_effects(curve.summary(), title, curve.label, lines)
+    return draw_effects(curve.summary(), _title(curve), curve.label, lines)
+
+
+def _title(curve: EffectCurve) -> str:
+    return f"{curve.title} (estimate)" if curve.estimate else curve.title

@@ -9,12 +9,19 @@ from anchorlens.errors import AnchorlensError
 
 @dataclass(frozen=True)
 class Schedule:
-    """One step for each layer, or for each head of each layer.
+    """Says which layers each step of a sweep edits. There is one step for each layer.
 
     Args:
-        name: Names the schedule in figures.
-        edited: Given a step's layer and the number of layers, the layers that it edits.
-        by_head: Whether each head has a step of its own.
+        name: The schedule's name in figures.
+        edited: Takes a step's index and the number of layers, and returns the layers to edit.
+        by_head: Split each step into one for each head.
+
+    Raises:
+        AnchorlensError: If `edited` is not a function.
+
+    Example:
+        >>> al.Schedule("from this layer up", lambda k, n_layers: range(k, n_layers)).layers(3)
+        [(0, 1, 2), (1, 2), (2,)]
     """
 
     name: str
@@ -30,18 +37,33 @@ class Schedule:
             )
 
     def layers(self, n_layers: int) -> list[tuple[int, ...]]:
-        """The layers that each step edits."""
+        """Returns the layers that each step edits, in a model of `n_layers`."""
         steps = (integers(self.edited(k, n_layers), "A step's layers") for k in range(n_layers))
         return [check_layers(layers, n_layers) for layers in steps]
 
 
 def each_layer() -> Schedule:
-    """Step k edits layer k."""
+    """Returns the schedule in which step k edits layer k.
+
+    Example:
+        >>> al.each_layer().layers(3)
+        [(0,), (1,), (2,)]
+    """
     return Schedule("each layer", lambda k, _: [k])
 
 
 def window(width: int) -> Schedule:
-    """Step k edits `width` layers centred on k, clipped. An even window has one more below k."""
+    """Returns the schedule in which step k edits `width` layers centred on k.
+
+    Windows are clipped at both ends of the model. An even window has one more layer below k.
+
+    Raises:
+        AnchorlensError: If `width` is not a positive integer.
+
+    Example:
+        >>> al.window(3).layers(4)
+        [(0, 1), (0, 1, 2), (1, 2, 3), (2, 3)]
+    """
     below = integer(width, "A window's width in layers", least=1) // 2
     return Schedule(
         f"window of {width} layers",
@@ -50,10 +72,23 @@ def window(width: int) -> Schedule:
 
 
 def cumulative() -> Schedule:
-    """Step k edits layers 0 to k."""
+    """Returns the schedule in which step k edits layers 0 to k.
+
+    Example:
+        >>> al.cumulative().layers(3)
+        [(0,), (0, 1), (0, 1, 2)]
+    """
     return Schedule("cumulative", lambda k, _: range(k + 1))
 
 
 def each_head() -> Schedule:
-    """Each step edits one head of one layer. At `k` and `v` these are the key-value heads."""
+    """Returns the schedule in which each step edits one head of one layer.
+
+    At the sites `k` and `v`, these are the key-value heads.
+
+    Example:
+        >>> edit = al.Ablate("answer.before.last", "z")
+        >>> al.sweep(model, batch[0], edit, al.LogProb("answer"), al.each_head()).effect.shape
+        torch.Size([1, 12, 12])
+    """
     return Schedule("each head", lambda k, _: [k], by_head=True)

@@ -276,6 +276,7 @@ SLIPS = [
     (lambda m: al.generate(m, BATCH, stop=[2]), "stop takes text"),
     (lambda m: al.generate(m, BATCH, max_new_tokens=2.5), "must be an integer"),
     (lambda m: al.options(progress="no").__enter__(), "True or False"),
+    (lambda m: al.options(cpu_tuning="off").__enter__(), "True or False"),
     (lambda m: al.edge_saliency(m, BATCH, "span", "answer", ANSWER, None), "dict from names"),
     (lambda m: al.backward(m, BATCH, al.Rescale("span", None, 1), ANSWER, lambda v, _: v), "one number"),
     (lambda m: oracle.random_probes(m)(torch.zeros(3, 1, 32)), "end in"),

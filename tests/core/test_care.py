@@ -134,6 +134,13 @@ def test_reads_and_generation_inside_intervene_are_under_its_edit(model):
     close(torch.cat(generated.logits), torch.cat(expected[1].logits))
 
 
+def test_the_hooks_of_intervene_leave_a_donor_alone(model):
+    knockout, patch = al.Knockout("span"), al.Patch("span", ragged_batch(seed=1), "v")
+    expected = al.read(model, BATCH, ANSWER, edit=knockout + patch)
+    with al.intervene(model, BATCH, knockout):
+        close(al.read(model, BATCH, ANSWER, edit=patch), expected)
+
+
 @pytest.mark.parametrize(
     "edit", [al.Knockout("span"), al.Ablate(al.Anchor("span").after, "mlp_out")]
 )

@@ -1,6 +1,7 @@
 """The engine gives the numbers of `run_with_hooks`, and does less work to get them."""
 
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
-from anchorlens.engine.cpu import has_fast_products
+from anchorlens.engine import cpu
 from tests.core import oracle
 from tests.core.oracle import STEPS, close, pad_left, ragged_batch, random_probes
 from tests.tiny import FAMILIES, HOOKED, tiny_bridge, tiny_model
@@ -77,7 +78,7 @@ def test_the_bridge_of_the_older_release_takes_the_engine_too(family):
 
 @settings(max_examples=40)
 @given(data=st.data(), family=st.sampled_from(["mistral", "gpt2"]), batch_tokens=st.integers(1, 40))
-def test_any_rows_in_any_pieces_equal_the_plain_route(data, family, batch_tokens):
+def test_any_rows_in_any_micro_batches_equal_the_plain_route(data, family, batch_tokens):
     model = family_model(family)
     # Three token ids, so that prefixes are often shared.
     rows = data.draw(
@@ -106,7 +107,6 @@ def test_any_rows_in_any_pieces_equal_the_plain_route(data, family, batch_tokens
 @pytest.fixture
 def tokens_run(model, monkeypatch):
     """How many tokens go through each layer's MLP."""
-    al.route(model)
     counts = [0] * model.cfg.n_layers
     for layer, block in enumerate(model.blocks):
 
@@ -115,6 +115,8 @@ def tokens_run(model, monkeypatch):
             return forward(x, *args)
 
         monkeypatch.setitem(vars(block.mlp), "forward", counting)
+    al.route(model)
+    counts[:] = [0] * len(counts)
     return counts
 
 
@@ -127,7 +129,7 @@ def test_a_sweep_runs_only_the_tokens_and_layers_that_matter(model, tokens_run):
     al.sweep(model, shared_prefix_batch(), al.Knockout("span"), al.LogProb("answer"))
     # The prefix once and 3 tokens a row; then 2 tokens a row for each step that has begun.
     needed = [40 + 8 * 3 + 8 * 2 * begun for begun in (1, 2, 3)]
-    # Up to one tile more, where a loop over whole rows would run 1,408 at every layer.
+    # Up to one packed sequence more, where a loop over whole rows would run 1,408 at every layer.
     assert all(n <= ran <= n + 24 for n, ran in zip(needed, tokens_run, strict=True))
 
 
@@ -218,7 +220,7 @@ def test_wide_models_keep_their_numbers_and_gradients_through_fast_products():
             close(found.effect, plain.effect)
 
 
-@pytest.mark.skipif(not has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
+@pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "compatibility"])
 def test_no_large_product_misses_the_fast_kernel(family):
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
@@ -234,6 +236,43 @@ def test_no_large_product_misses_the_fast_kernel(family):
     ran = {event.key for event in profile.key_averages()}
     assert "mkldnn::_linear_pointwise" in ran
     assert not ran & {"aten::mm", "aten::addmm"}
+
+
+@pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_switch_turns_all_cpu_tuning_off(monkeypatch, dtype):
+    model = tiny_model(dtype=dtype, hidden_size=256, intermediate_size=512, initializer_range=0.05)
+    monkeypatch.setattr(cpu, "_is_emulated", lambda dtype: dtype == torch.bfloat16)
+    used, empty, call = set(), torch.empty, cpu._Intercept.__torch_function__
+
+    def allocate(*size, **options):
+        if size == (cpu._LARGE_BLOCK_BYTES,):
+            used.add("large block")
+        return empty(*size, **options)
+
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(
+        cpu._Intercept, "__torch_function__", lambda *a: used.add("kernel") or call(*a)
+    )
+    monkeypatch.setattr(cpu, "platform", Mock(libc_ver=lambda: ("glibc", "")))
+    monkeypatch.setattr(cpu, "ctypes", Mock(CDLL=lambda _: used.add("trim") or Mock()))
+
+    def work():
+        used.clear()
+        values = al.read(model, ragged_batch(), al.LogProb("answer"))
+        al.generate(model, ragged_batch(), max_new_tokens=2)
+        with cpu.fast_products():
+            torch.ones(2) + 1
+        cpu.release_memory()
+        if cpu.tokens_per_call(10**6, torch.device("cpu")) < 10**6:
+            used.add("small calls")
+        return values, set(used)
+
+    with al.options(cpu_tuning=False):
+        untuned, nothing = work()
+    tuned, everything = work()
+    assert (nothing, everything) == (set(), {"kernel", "large block", "trim", "small calls"})
+    close(untuned, tuned, 1e-4 if dtype == torch.float32 else 0.1)
 
 
 @pytest.mark.skipif(HOOKED, reason="HookedTransformer has no long rotary scaling")
@@ -263,14 +302,15 @@ def test_a_model_that_the_engine_does_not_match_takes_the_plain_route():
 
 def test_batches_shrink_when_memory_runs_out(model, monkeypatch):
     work = [model, shared_prefix_batch(), al.Knockout("span"), al.LogProb("answer")]
-    expected, forward = al.sweep(*work), model.blocks[1].mlp.forward
+    forward, most_tokens = model.blocks[1].mlp.forward, torch.inf
 
     def small_memory(x, *args):
-        if x.shape[0] * x.shape[1] > 30:
+        if x.shape[0] * x.shape[1] > most_tokens:
             raise torch.OutOfMemoryError
         return forward(x, *args)
 
     monkeypatch.setitem(vars(model.blocks[1].mlp), "forward", small_memory)
+    expected, most_tokens = al.sweep(*work), 30
     close(al.sweep(*work).effect, expected.effect)
 
 

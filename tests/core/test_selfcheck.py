@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import anchorlens as al
-from anchorlens.edits import Layout
-from anchorlens.engine import cpu as products
-from anchorlens.engine.lanes import Lane
-from anchorlens.engine.tiles import Tiles
+from anchorlens.engine import cpu, selfcheck
+from anchorlens.engine.layout import Layout
+from anchorlens.engine.packed.packing import PackedBatch
+from anchorlens.engine.packed.stream import ResidualStream
 from anchorlens.models import bridge
 from tests.core import oracle
 from tests.core.oracle import close
@@ -36,41 +36,41 @@ def long_rows(n_rows, length):
 
 
 def no_mask(monkeypatch):
-    make = Tiles._call
+    make = PackedBatch._call
 
-    def unmasked(self, tiles):
-        call = make(self, tiles)
+    def unmasked(self, sequences):
+        call = make(self, sequences)
         visible = torch.ones_like(call.attention.visible)
         return replace(call, attention=replace(call.attention, visible=visible))
 
-    monkeypatch.setattr(Tiles, "_call", unmasked)
+    monkeypatch.setattr(PackedBatch, "_call", unmasked)
 
 
 def no_edit(monkeypatch):
     """The engine, and not the plain route, applies a knockout to no edge."""
-    edges, layouts, inside = Layout.edges, Lane.step_layouts, set()
+    edges, layouts, inside = Layout.edges, ResidualStream.step_layouts, set()
 
     def noting(*args):
         found = layouts(*args)
         inside.update(id(layout.key_position) for layout in found.values())
         return found
 
-    monkeypatch.setattr(Lane, "step_layouts", noting)
+    monkeypatch.setattr(ResidualStream, "step_layouts", noting)
     monkeypatch.setattr(
         Layout, "edges", lambda at, *masks: edges(at, *masks) & (id(at.key_position) not in inside)
     )
 
 
 def wrong_positions(monkeypatch):
-    make = Tiles._call
+    make = PackedBatch._call
 
-    def unplaced(self, tiles):
-        call = make(self, tiles)
+    def unplaced(self, sequences):
+        call = make(self, sequences)
         memo = _AtStart(call.attention.position)
         return replace(call, attention=replace(call.attention, memo=memo))
 
     class _AtStart(dict):
-        """Gives every token the rotation of a tile's first."""
+        """Gives every token the rotation of a packed sequence's first."""
 
         def __init__(self, _):
             super().__init__()
@@ -78,7 +78,7 @@ def wrong_positions(monkeypatch):
         def __setitem__(self, key, rows):
             super().__setitem__(key, rows if rows.ndim == 4 else rows[:, :1].expand_as(rows))
 
-    monkeypatch.setattr(Tiles, "_call", unplaced)
+    monkeypatch.setattr(PackedBatch, "_call", unplaced)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -111,7 +111,7 @@ def test_a_window_that_is_off_by_one_is_caught_at_the_length_where_it_starts(mon
 @needs_version_4
 @pytest.mark.parametrize("handled", [True, False])
 def test_a_window_by_key_index_gives_the_right_numbers(monkeypatch, handled):
-    """GPT-Neo's window is wider than these rows, but narrower than the keys of a tile."""
+    """GPT-Neo's window is wider than these rows, but narrower than a packed sequence's keys."""
     if not handled:
         monkeypatch.setattr(bridge, "_move_mask_to_arguments", lambda *_: {})
     settings = {"window_size": 256, "max_position_embeddings": 2048}
@@ -129,6 +129,67 @@ def test_a_model_is_checked_again_in_another_dtype(monkeypatch):
     assert al.route(model).name == "engine"
     no_mask(monkeypatch)
     assert al.route(model.to(torch.bfloat16)).name == "plain"
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The length of each self-check that is made."""
+    lengths, compare = [], selfcheck.compare_routes
+    monkeypatch.setattr(
+        selfcheck, "compare_routes", lambda m, n: lengths.append(n) or compare(m, n)
+    )
+    return lengths
+
+
+def test_a_model_is_checked_once_while_only_its_weights_change(checks):
+    model, batch = tiny_model(), oracle.ragged_batch()
+    for _ in range(2):
+        al.sweep(model, batch, al.Patch("span", batch), al.LogProb("answer"))
+        al.generate(model, batch, max_new_tokens=2)
+        with al.intervene(model, batch, al.Knockout("span")):
+            al.read(model, batch, al.LogProb("answer"))
+        next(model.parameters()).detach().mul_(1.1)
+    assert checks == [selfcheck.SHORT]
+
+
+class LastTokenOnly(torch.nn.Module):
+    """Steers the last position, which in a packed sequence is some other token."""
+
+    def forward(self, x):
+        return torch.cat([x[:, :-1], -x[:, -1:]], dim=1)
+
+
+def test_the_route_follows_a_forward_method_that_is_replaced_and_restored(checks):
+    model = tiny_model()
+    mlp = model.blocks[1].mlp
+    assert al.route(model, 10).name == "engine"
+    forward = mlp.forward
+    vars(mlp)["forward"] = lambda x: LastTokenOnly()(forward(x))
+    assert al.route(model, 10).name == "plain"
+    del vars(mlp)["forward"]
+    assert (al.route(model, 10).name, len(checks)) == ("engine", 2)
+
+
+@pytest.mark.skipif(HOOKED, reason="its activation function is not a module")
+def test_the_route_follows_a_module_that_is_swapped():
+    model = tiny_model()
+    assert al.route(model, 10).name == "engine"
+    mlp = model.blocks[1].mlp.original_component
+    mlp.act_fn = torch.nn.Sequential(mlp.act_fn, LastTokenOnly())
+    assert al.route(model, 10).name == "plain"
+
+
+def test_a_model_is_checked_again_under_other_settings(checks):
+    model = tiny_model()
+    al.route(model, 10)
+    model.cfg.eps *= 2
+    al.route(model, 10)
+    with torch.autocast("cpu"):
+        al.route(model, 10)
+    assert len(checks) == 3
+    with al.options(cpu_tuning=False):
+        al.route(model, 10)
+    assert len(checks) == (4 if cpu.has_fast_products("cpu") else 3)
 
 
 @needs_version_4
@@ -181,7 +242,7 @@ def test_half_precision_logits_are_not_rounded(family, dtype, route):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_bf16_products_in_fp32_give_the_models_own_values_and_gradients(monkeypatch, family):
-    monkeypatch.setattr(products, "_is_emulated", lambda dtype: dtype == torch.bfloat16)
+    monkeypatch.setattr(cpu, "_is_emulated", lambda dtype: dtype == torch.bfloat16)
     model = tiny_model(family, dtype=torch.bfloat16, hidden_size=256, initializer_range=0.05)
     work = oracle.ragged_batch(), al.Ablate("span", "mlp_out"), al.LogProb("answer")
     for run in (al.sweep, al.attribute):

@@ -1,8 +1,8 @@
-"""Guesses at a row's next tokens, which a pass over a few rows can check at little extra cost.
+"""Speculative decoding by prompt lookup: tokens are drafted by copying from earlier in the row.
 
-Such a pass spends its time on reading the weights, not on its tokens. Answers often repeat words
-of the question, so the guess is what followed the row's last token before. A guess counts only
-if it is the token that the model then chooses, so the text is the same as without.
+A pass over a few rows spends its time on reading the weights, so it can verify some draft tokens
+at little extra cost. Answers often repeat words of the question, so such drafts are often right.
+A draft token is accepted only if the model chooses it, so the text is the same as without drafts.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def cheap_tokens(model: Adapter) -> int:
 
 
 def draft(prompt: Sequence[int], written: Sequence[int], length: int) -> list[int]:
-    """Up to `length` tokens that followed the last written token where it last stood before."""
+    """Find the previous occurrence of the last token, and copy up to `length` tokens after it."""
     if length < 1:
         return []
     text = [*prompt, *written]

@@ -1,4 +1,4 @@
-"""Guessing tokens saves passes, and never changes what is generated."""
+"""Speculative decoding saves passes, and never changes what is generated."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
-from anchorlens.engine import decoders
-from anchorlens.engine.decoders import CachedDecoder
-from anchorlens.engine.drafts import draft
+from anchorlens.engine.generation import decoders
+from anchorlens.engine.generation.decoders import CachedDecoder
+from anchorlens.engine.generation.speculative import draft
 from tests.core.oracle import close, ragged_batch
 from tests.tiny import tiny_model
 

@@ -1,0 +1,1 @@
+"""Generation. `loop` chooses tokens, `decoders` compute logits, and `speculative` drafts ahead."""

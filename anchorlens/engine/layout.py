@@ -1,0 +1,63 @@
+"""Where the tokens of a batch sit in the activations that a hook sees."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Maps each token of a `[sequence, query, ...]` activation back to its place in the batch.
+
+    On the plain route a sequence is one row. On the packed route it holds tokens of several rows.
+    An edit looks its masks up through the layout, so the same edit works on both.
+
+    The masks that it takes have one column more than the batch, for all generated tokens.
+
+    Attributes:
+        layer: The layer that is running.
+        row: The row of each token.
+        position: The position of each token.
+        key_position: The position of each key that the sequence attends to.
+        columns: For each row and position, the column of the batch.
+        active: The tokens that the edit may change. The others belong to other steps of a sweep.
+        head: In a sweep by head, the one head that the edit may change in each token.
+    """
+
+    layer: int
+    row: Int[Tensor, "sequence query"]
+    position: Int[Tensor, "sequence query"]
+    key_position: Int[Tensor, "sequence key"]
+    columns: Int[Tensor, "batch position"]
+    active: Bool[Tensor, "sequence query"]
+    head: Int[Tensor, "sequence query"] | None = None
+
+    @cached_property
+    def column(self) -> Int[Tensor, "sequence query"]:
+        """The column of the batch for each token."""
+        return self.columns[self.row, self.position]
+
+    def tokens(self, mask: Bool[Tensor, "batch column"]) -> Bool[Tensor, "sequence query"]:
+        """The active tokens that the mask covers."""
+        return mask[self.row, self.column] & self.active
+
+    def edges(
+        self, queries: Bool[Tensor, "batch column"], keys: Bool[Tensor, "batch column"]
+    ) -> Bool[Tensor, "sequence 1 query key"]:
+        """The edges from active queries to earlier keys. A token's edge to itself is left out."""
+        rows, local = self.row.unique(return_inverse=True)
+        by_position = keys[rows].gather(1, self.columns[rows])[local]
+        key_position = self.key_position[:, None].expand(-1, self.row.shape[1], -1)
+        earlier = key_position < self.position[:, :, None]
+        edges = by_position.gather(2, key_position) & earlier & self.tokens(queries)[:, :, None]
+        return edges[:, None]
+
+    def heads(self, by_layer: Bool[Tensor, "layer head"]) -> Bool[Tensor, "sequence query head"]:
+        """For each token, those of the chosen heads that the edit may change."""
+        chosen = by_layer[self.layer]
+        if self.head is None:
+            return chosen.expand(*self.row.shape, -1)
+        return chosen & (self.head[:, :, None] == torch.arange(len(chosen)))

@@ -1,0 +1,98 @@
+"""Works out which tokens have to run, for some rows and steps of a workload."""
+
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from anchorlens.engine.changes import first_touched
+from anchorlens.engine.packed.prefix_tree import PrefixTree
+from anchorlens.engine.workload import Step, Workload
+from anchorlens.tokens.batch import ragged
+
+
+class BranchedTree:
+    """The prefix tree of some untouched rows, with a branch for each step and row.
+
+    Run 0 is the untouched one. The others are the steps, in the order of their first edited layer.
+    Every token has a slot in the KV cache: first the tree's nodes, then the branches' tokens.
+
+    Attributes:
+        runs: The step of each run.
+        step_index: For each run, its index in `Workload.steps`.
+        first_layer, last_layer: For each run, the layers that it has to go through.
+        depth: How many layers any run needs.
+        columns: `[batch, pos]`: the column of the whole batch at each position.
+        tokens: `[row, pos]`: the token ids.
+        prefixes: The prefix tree.
+        paths: `[run, row, pos]`: the slot of each token. Before its branch, it is the tree's.
+        branch_tokens: `[3, token]`: the run, row and position of each token in a branch.
+    """
+
+    def __init__(self, workload: Workload, rows: Int[Tensor, " row"], steps: Sequence[int]) -> None:
+        self.workload, self.rows, batch = workload, rows, workload.batch
+        spans = sorted(
+            (workload.steps[s].layers[0], workload.last_layer(workload.steps[s]), s) for s in steps
+        )
+        edited = [workload.steps[step] for *_, step in spans]
+        self.runs: list[Step | None] = [None, *edited]
+        self.step_index: list[int | None] = [None, *(step for *_, step in spans)]
+        self.depth = 1 + max(map(workload.last_layer, self.runs if workload.untouched else edited))
+        self.first_layer = torch.tensor([0, *(first for first, _, _ in spans)])
+        self.last_layer = torch.tensor([self.depth - 1, *(last for _, last, _ in spans)])
+
+        end = workload.end[rows]
+        branch_start = workload.first_touched[[step.edit for step in edited]][:, rows]
+        positions = torch.arange(int(end.max()))
+        self.columns = (workload.start[:, None] + positions).clamp(max=batch.tokens.shape[1] - 1)
+        self.tokens = batch.tokens[rows].gather(1, self.columns[rows])
+
+        # A branch that starts at layer 0 begins from embeddings, and needs only the keys before it.
+        self._whole_rows = workload.untouched or bool(self.first_layer.any())
+        in_tree = positions < (end if self._whole_rows else branch_start.amax(0))[:, None]
+        background = workload.background
+        edited_from = first_touched(background, batch)[rows].tolist() if background else None
+        self.prefixes = PrefixTree(ragged(self.tokens, in_tree), edited_from)
+        untouched = torch.full_like(self.tokens, -1)
+        untouched[:, : self.prefixes.paths.shape[1]] = self.prefixes.paths
+
+        in_branch = (branch_start[:, :, None] <= positions) & (positions < end[:, None])
+        slots = len(self.prefixes) + in_branch.flatten().cumsum(0).view_as(in_branch) - 1
+        self.paths = torch.cat([untouched[None], torch.where(in_branch, slots, untouched)])
+        self.branch_tokens = in_branch.nonzero().T
+        self.branch_tokens[0] += 1  # Run 0 has no branch.
+        self.n_slots = len(self.prefixes) + self.branch_tokens.shape[1]
+
+        self._read: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, bound in workload.readouts.items():
+            row, column = bound.mask[rows].nonzero(as_tuple=True)
+            self._read[name] = row, column - workload.start[rows][row]
+
+    def prefix_tokens(self, cached: Bool[Tensor, " node"] | None) -> Int[Tensor, "3 token"]:
+        """The run, row and position of each node that has to run.
+
+        A node whose key and value are cached runs only if it is read or a branch starts from it.
+        """
+        nodes = torch.stack(
+            [torch.zeros_like(self.prefixes.row), self.prefixes.row, self.prefixes.position]
+        )
+        if cached is None:
+            return nodes
+        needed = torch.zeros(self.n_slots, dtype=torch.bool)
+        for row, position in self._read.values():
+            needed[self.paths[0 if self._whole_rows else 1 :, row, position]] = True
+        if self.first_layer.any():
+            needed[self.paths[0, self.branch_tokens[1], self.branch_tokens[2]]] = True
+        return nodes[:, needed[: len(self.prefixes)] | ~cached]
+
+    def runs_read(self, readout: str, layer: int) -> list[int]:
+        """The runs in which a readout reads a layer."""
+        bound = self.workload.readouts[readout]
+        measured = range(0 if self.workload.untouched else 1, len(self.runs))
+        return [run for run in measured if layer in bound.layers_read(self.runs[run])]
+
+    def slots_read(self, readout: str, layer: int, runs: list[int]) -> Int[Tensor, "run token"]:
+        """The slots that a readout reads, row after row. Until a run starts, it reads the tree."""
+        source = torch.tensor(runs).masked_fill(self.first_layer[runs] > layer, 0)
+        return self.paths[source[:, None], *self._read[readout]]

@@ -1,0 +1,135 @@
+"""Packs tokens into sequences of equal length, so that matrix products see no padding.
+
+Every token that runs has a slot in the KV cache. A path lists the slots of one row in one run. A
+packed sequence holds tokens of any paths, and its keys are the union of their ancestors. A prefix
+that they share is therefore fetched once, and a mask shows each token only its own ancestors.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil, sqrt
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from anchorlens.engine.layout import Layout
+from anchorlens.models import Attention
+
+# Fetching a key costs about as much as scoring it against this many queries.
+_FETCH_COST = 20
+# Attention holds a score for each query and key. The first limit bounds the queries of a sequence.
+# Beyond the second, a block is given fewer sequences at a time.
+_MAX_QUERIES = 256
+_MANY_KEYS = 1024
+
+
+@dataclass(frozen=True)
+class BlockCall:
+    """The packed sequences that go through a block together.
+
+    Attributes:
+        sequences: Which sequences of the packed batch.
+        attention: What each token attends to.
+        slot: Where each token's key and value go. The few that fill the last sequence go to -1.
+        keys: The slots that each sequence attends to.
+    """
+
+    sequences: slice
+    attention: Attention
+    slot: Int[Tensor, "sequence query"]
+    keys: Int[Tensor, "sequence key"]
+
+
+class PackedBatch:
+    """Packs tokens, each given by a path and a position, and each coming after its ancestors.
+
+    Attributes:
+        index, path, position, slot: Of the token at each `[sequence, query]`.
+        real: False for the copies of the last token that fill the last sequence.
+    """
+
+    def __init__(
+        self,
+        paths: Int[Tensor, "path pos"],
+        path: Int[Tensor, " token"],
+        position: Int[Tensor, " token"],
+    ) -> None:
+        n_sequences = ceil(len(path) / _best_length(paths, path, position))
+        index = torch.arange(n_sequences * ceil(len(path) / n_sequences)).view(n_sequences, -1)
+        self.real = index < len(path)
+        self.index = index = index.clamp(max=len(path) - 1)
+        self.path, self.position = path[index], position[index]
+        self.slot = paths[self.path, self.position].masked_fill(~self.real, -1)
+        self._paths = paths
+        self._keys, self._key_position = _ancestors(paths, self.path, self.position)
+        self._calls: dict[tuple[int, int], BlockCall] = {}
+
+    def __len__(self) -> int:
+        return len(self.path)
+
+    def calls(self, sequences: range, max_tokens: int) -> list[BlockCall]:
+        """Some sequences, split into calls of about `max_tokens` tokens."""
+        start, stop = sequences.start, sequences.stop
+        cost = self.path.shape[1] * max(1.0, self._keys.shape[1] / _MANY_KEYS)
+        size = max(1, int(max_tokens / cost))
+        size = ceil(len(self) / ceil(len(self) / size))
+        # The cuts stay where they are as the range moves, so most calls are reused by later layers.
+        cuts = [start, *range(start - start % size + size, stop, size), stop]
+        self._calls = {
+            ends: self._calls.get(ends) or self._call(slice(*ends)) for ends in pairwise(cuts)
+        }
+        return list(self._calls.values())
+
+    def layout(
+        self,
+        call: BlockCall,
+        layer: int,
+        rows: Int[Tensor, " row"],
+        columns: Int[Tensor, "batch pos"],
+    ) -> Layout:
+        """Where the tokens of a call are in the batch. Path `i` is of `rows[i % len(rows)]`."""
+        row, at = rows[self.path[call.sequences] % len(rows)], call.attention
+        return Layout(layer, row, at.position, at.key_position, columns, self.real[call.sequences])
+
+    def _call(self, sequences: slice) -> BlockCall:
+        n_keys = int((self._keys[sequences] >= 0).sum(-1).max())
+        keys, key_position = self._keys[sequences, :n_keys], self._key_position[sequences, :n_keys]
+        path, position = self.path[sequences], self.position[sequences]
+        on_own_path = self._paths[path[:, :, None], key_position[:, None]] == keys[:, None]
+        visible = on_own_path & (key_position[:, None] <= position[:, :, None])
+        attention = Attention(position, key_position, visible)
+        return BlockCall(sequences, attention, self.slot[sequences], keys.clamp(min=0))
+
+
+def _best_length(
+    paths: Int[Tensor, "path pos"], path: Int[Tensor, " token"], position: Int[Tensor, " token"]
+) -> int:
+    """Long sequences fetch shared keys less often, but score more keys that are then masked."""
+    keys_per_query = len(paths[path.unique_consecutive()].unique()) / len(path)
+    shared = float(position.float().mean()) + 1
+    return min(max(round(sqrt(_FETCH_COST * shared / max(keys_per_query, 1))), 1), _MAX_QUERIES)
+
+
+def _ancestors(
+    paths: Int[Tensor, "path pos"],
+    path: Int[Tensor, "sequence query"],
+    position: Int[Tensor, "sequence query"],
+) -> tuple[Int[Tensor, "sequence key"], Int[Tensor, "sequence key"]]:
+    """The slots that each sequence descends from, padded with -1, and their positions."""
+    # Of a path's tokens in one sequence, the last descends from all that the others do.
+    is_last = torch.ones_like(path, dtype=torch.bool)
+    is_last[:, :-1] = path[:, :-1] != path[:, 1:]
+    reach = torch.arange(paths.shape[1]) <= position[is_last][:, None]
+    tail, key_position = reach.nonzero(as_tuple=True)
+    sequence, slot = is_last.nonzero()[:, 0][tail], paths[path[is_last]][reach]
+
+    # Each (sequence, slot) pair is encoded as one number, so that `unique` drops the repeats.
+    n_slots = int(slot.max()) + 1
+    pairs, inverse = (sequence * n_slots + slot).unique(return_inverse=True)
+    counts = (pairs // n_slots).bincount(minlength=len(path))
+    filled = torch.arange(int(counts.max())) < counts[:, None]
+    keys, positions = torch.full(filled.shape, -1), torch.zeros(filled.shape, dtype=torch.long)
+    keys[filled] = pairs % n_slots
+    positions[filled] = torch.empty_like(pairs).scatter_(0, inverse, key_position)
+    return keys, positions

@@ -1,0 +1,76 @@
+"""The residual stream of a packed batch, as it goes through the layers."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import replace
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from anchorlens.engine.layout import Layout
+from anchorlens.engine.packed.blocks import embed
+from anchorlens.engine.packed.branches import BranchedTree
+from anchorlens.engine.packed.packing import BlockCall, PackedBatch
+
+
+class ResidualStream:
+    """Packed tokens, which join at their run's first layer and leave after its last.
+
+    A sequence joins as soon as any of its tokens must. The others in it repeat the untouched run
+    until their own edit begins.
+
+    Attributes:
+        running: The sequences that go through the current layer.
+        hidden: Their residual stream, `[sequence, query, d_model]`.
+        has_branches: Whether any token belongs to an edited run.
+    """
+
+    def __init__(self, tree: BranchedTree, tokens: Int[Tensor, "3 token"]) -> None:
+        self.tree, n_rows = tree, len(tree.rows)
+        run, row, position = tokens
+        self.packed = packed = PackedBatch(tree.paths.flatten(0, 1), run * n_rows + row, position)
+        self._run, self._row = packed.path // n_rows, packed.path % n_rows
+        # Both lists are sorted, so the sequences that run at a layer are a range.
+        self._first_layer = tree.first_layer[self._run].amin(1).tolist()
+        self._last_layer = tree.last_layer[self._run].amax(1).cummax(0).values.tolist()
+        self._index_of_slot = torch.empty(tree.n_slots + 1, dtype=torch.long)
+        self._index_of_slot[packed.slot.flatten()] = torch.arange(packed.slot.numel())
+
+        self.has_branches = bool(run.any())
+        self._edit = torch.tensor([step.edit if step else -1 for step in tree.runs])[self._run]
+        heads = [step.head if step else -1 for step in tree.runs]
+        self._head = None if None in heads else torch.tensor(heads)[self._run]
+        self.running, self.hidden = range(0), torch.empty(0)
+
+    def advance(self, layer: int, untouched: "ResidualStream") -> None:
+        """Drop the sequences that are finished, and start those that begin at this layer."""
+        before, stop = self.running, bisect_right(self._first_layer, layer)
+        now = range(min(stop, bisect_left(self._last_layer, layer)), stop)
+        parts = [self.hidden[now.start - before.start :]] if now.start < before.stop else []
+        joining = slice(max(before.stop, now.start), stop)
+        if joining.start < stop:
+            row, at = self._row[joining], self.packed.position[joining]
+            if layer == 0:
+                parts.append(embed(self.tree.workload.model, self.tree.tokens[row, at], at))
+            else:
+                index = untouched._index_of_slot[self.tree.paths[0, row, at]]
+                parts.append(untouched.hidden.flatten(0, 1)[index])
+        self.running = now
+        if parts:
+            self.hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def layout(self, call: BlockCall, layer: int) -> Layout:
+        """Where the tokens of a call are in the batch."""
+        return self.packed.layout(call, layer, self.tree.rows, self.tree.columns)
+
+    def step_layouts(self, call: BlockCall, layer: int) -> dict[int, Layout]:
+        """For each edit that applies in a call, a layout in which just its tokens are active."""
+        applies = [bool(step and layer in step.layers) for step in self.tree.runs]
+        if not (self.has_branches and any(applies)):
+            return {}
+        edited, edit = torch.tensor(applies)[self._run[call.sequences]], self._edit[call.sequences]
+        head = None if self._head is None else self._head[call.sequences]
+        return {
+            index: replace(self.layout(call, layer), active=edited & (edit == index), head=head)
+            for index in edit[edited].unique().tolist()
+        }

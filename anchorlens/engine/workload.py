@@ -1,0 +1,175 @@
+"""What to run and what to read, in a form that either route can carry out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from anchorlens.engine.changes import Change, first_touched
+from anchorlens.engine.hooks import SITE_ORDER, PreparedEdit, prepare
+from anchorlens.errors import AnchorlensError
+from anchorlens.models import Adapter, token_site
+from anchorlens.models.adapter import TOKEN_SITES
+from anchorlens.readouts import Reading, Readout, ReadoutLike, as_readout
+from anchorlens.tokens.batch import Batch, require
+
+#: The name of a readout, and the index of a step or `None` for the untouched run.
+ResultKey: TypeAlias = tuple[str, int | None]
+#: What a route returns for some rows: a tensor for each layer that was read.
+LayerResults: TypeAlias = dict[ResultKey, list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One edited run.
+
+    Attributes:
+        layers: The layers to edit, in order.
+        edit: The index of its edit in `Workload.edits`.
+        head: The one head to edit, if not all.
+        read_layer: The one layer to read, if not all that the readouts ask for.
+    """
+
+    layers: tuple[int, ...]
+    edit: int = 0
+    head: int | None = None
+    read_layer: int | None = None
+
+
+@dataclass(frozen=True)
+class BoundReadout:
+    """A readout, with the site, layers and tokens that it reads in one model and batch."""
+
+    readout: Readout
+    site: str
+    layers: tuple[int, ...]
+    mask: Bool[Tensor, "batch pos"]
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def layers_read(self, step: Step | None) -> tuple[int, ...]:
+        """The layers that it reads in a step, or in the untouched run if there is no step."""
+        return self.layers if step is None or step.read_layer is None else (step.read_layer,)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Several runs of a model on one batch. Every readout is measured in each of them.
+
+    Attributes:
+        edits: The changes of each edit that a step may use.
+        steps: The edited runs.
+        untouched: Whether the run without a step is measured too.
+        background: Changes that apply in every run, the untouched one included.
+        is_donor: Whether the batch is run only to supply activations to an edit.
+    """
+
+    model: Adapter
+    batch: Batch
+    readouts: Mapping[str, BoundReadout]
+    edits: Sequence[Sequence[Change]] = ()
+    steps: Sequence[Step] = ()
+    untouched: bool = True
+    background: Sequence[Change] = ()
+    is_donor: bool = False
+
+    @classmethod
+    def of(cls, model: Adapter, batch: Batch, readouts: Mapping[str, ReadoutLike]) -> "Workload":
+        """Check a batch and some readouts, and describe the untouched run."""
+        batch, bound = checked_batch(model, batch), {}
+        if not readouts:
+            raise AnchorlensError("There are no readouts to read.")
+        for name, given in readouts.items():
+            readout = as_readout(given)
+            site, layers = readout.source(model)
+            if site in TOKEN_SITES:
+                token_site(model, site, layers)
+            bound[name] = BoundReadout(readout, site, layers, readout.tokens(batch).cpu())
+        return cls(model, batch, bound)
+
+    def with_edit(self, changes: Sequence[Change], layers: tuple[int, ...]) -> "Workload":
+        """One edited run. The untouched run is kept only if a readout compares the two."""
+        compares = any(bound.readout.compares for bound in self.readouts.values())
+        return replace(self, edits=[changes], steps=[Step(layers)], untouched=compares)
+
+    @cached_property
+    def start(self) -> Int[Tensor, " batch"]:
+        """The column of each row's first token. A token's position counts from there."""
+        return first_column(self.batch)
+
+    @cached_property
+    def end(self) -> Int[Tensor, " batch"]:
+        """The position after each row's last read token. Later tokens need not run."""
+        read = torch.stack([bound.mask for bound in self.readouts.values()]).any(0)
+        return read.shape[1] - read.flip(-1).int().argmax(-1) - self.start
+
+    @cached_property
+    def first_touched(self) -> Int[Tensor, "edit batch"]:
+        """The position of the first token that each edit alters, or `end` if that comes sooner."""
+        # Against a background edit, putting back the untouched value is itself a change.
+        firsts = [first_touched(edit, self.batch, not self.background) for edit in self.edits]
+        return torch.stack(firsts).minimum(self.end) if firsts else self.end[None][:0]
+
+    def last_layer(self, step: Step | None) -> int:
+        """The last layer that a step has to run, or that the untouched run does."""
+        return max(bound.layers_read(step)[-1] for bound in self.readouts.values())
+
+    def prepare(self, rows: Int[Tensor, " row"], steps: Sequence[int]) -> dict[int, PreparedEdit]:
+        """Make the edits that some steps use ready for some rows."""
+        used = {self.steps[step].edit for step in steps}
+        return {edit: prepare(self.edits[edit], rows) for edit in used}
+
+    def measure(
+        self,
+        bound: BoundReadout,
+        rows: Int[Tensor, " row"],
+        layer: int,
+        values: Tensor,
+        untouched: Callable[[], Tensor],
+    ) -> Tensor:
+        """Apply a readout to its values. It is offered `untouched` only if that run is made."""
+        reading = Reading(values, self.batch, rows, bound.mask[rows], layer, memo=bound.memo)
+        if self.untouched:
+            reading = replace(reading, untouched=untouched)
+        return bound.readout.measure(reading).cpu()
+
+    def check_edits_reach_readouts(self) -> None:
+        """Refuse a workload whose effects would all be zero by construction."""
+        if self.steps and not any(map(self._reaches, self.steps)):
+            raise AnchorlensError(
+                "The edit cannot reach the readout: it comes after the tokens or the layers that "
+                "are read, so every effect would be zero."
+            )
+
+    def _reaches(self, step: Step) -> bool:
+        changes = self.edits[step.edit]
+        edited = step.layers[0], min(SITE_ORDER.index(change.site) for change in changes)
+        return bool((first_touched(changes, self.batch) < self.end).any()) and any(
+            edited <= (bound.layers_read(step)[-1], SITE_ORDER.index(bound.site))
+            for bound in self.readouts.values()
+        )
+
+
+def first_column(batch: Batch) -> Int[Tensor, " batch"]:
+    """The column of each row's first token, which is not 0 if the row is padded on the left."""
+    return batch.real.int().argmax(-1)
+
+
+def checked_batch(model: Adapter, batch: Batch, new_tokens: int = 0) -> Batch:
+    """Check that the model can take a batch, and return it on the CPU, where work is planned."""
+    if not isinstance(batch, Batch):
+        raise AnchorlensError(f"Expected a Batch, not a {type(batch).__name__}. See encode().")
+    if not len(batch):
+        raise AnchorlensError("The batch has no rows.")
+    batch = batch.to("cpu")
+    n_ctx, d_vocab, tokens = model.cfg.n_ctx, model.cfg.d_vocab, batch.tokens
+    require(
+        batch.lengths + new_tokens <= n_ctx,
+        f"The text {'fills' if new_tokens else 'is longer than'} the context of {n_ctx} tokens",
+    )
+    known = ((tokens >= 0) & (tokens < d_vocab)) | ~batch.real
+    require(known.all(-1), f"A token id is outside the model's vocabulary of {d_vocab}")
+    return batch

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 from einops import rearrange
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Real
 from torch import Tensor
 
 from anchorlens import ops
@@ -76,8 +76,8 @@ class Rescale(Edit):
         heads: As for `Knockout`.
 
     Raises:
-        AnchorlensError: When it is applied, if `factor` has another shape or is not finite, and
-            where `Knockout` would.
+        AnchorlensError: If `factor` is not a number or a tensor. When it is applied, if `factor`
+            has another shape or is not finite, and where `Knockout` would.
 
     Example:
         >>> edits = al.Rescale("subject", None, 0.0), al.Knockout("subject", renormalize=False)
@@ -87,17 +87,19 @@ class Rescale(Edit):
 
     keys: AnchorLike
     queries: AnchorLike | None
-    factor: float | Float[Tensor, "..."]
+    factor: int | float | Real[Tensor, "..."]
     _: KW_ONLY
     heads: HeadSelection = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.factor, str | Mapping | None) or callable(self.factor):
+            raise AnchorlensError(f"factor must be a number or a tensor, not {self.factor!r:.80}.")
 
     @property
     def label(self) -> str:
         return f"Rescaling of {self.keys}"
 
     def changes(self, context: Context) -> list[Change]:
-        if isinstance(self.factor, str | Mapping | None) or callable(self.factor):
-            raise AnchorlensError(f"factor must be a number or a tensor, not {self.factor!r:.80}.")
         if not (factor := torch.as_tensor(self.factor)).isfinite().all():
             raise AnchorlensError("factor must be finite.")
         shape = (len(context.batch), context.model.n_layers)

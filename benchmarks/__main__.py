@@ -10,7 +10,7 @@ import anchorlens as al
 from benchmarks import features, primitives, study
 from benchmarks.bench import Bench, pretrained, random_8b
 from benchmarks.measure import product_rate
-from benchmarks.table import RIVALS, Table
+from benchmarks.table import BASELINES, Table
 
 Work = Literal[
     "cumulative", "window", "patching", "heads", "one-row", "attribution", "generate",
@@ -18,7 +18,7 @@ Work = Literal[
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",
-    "borrowing", "loop", "lens.patching", "plain", "float64",
+    "tuned", "loop", "lens.patching", "plain", "float64",
 ]  # fmt: skip
 
 
@@ -31,7 +31,7 @@ class Options:
     """A data set's name or a file. The probes and the study use the built-in questions."""
     work: tuple[Work, ...] = get_args(Work)
     prompt: tuple[Literal["chat", "bare"], ...] = ("chat", "bare")
-    peers: tuple[Peer, ...] = (*RIVALS, "borrowing")
+    peers: tuple[Peer, ...] = (*BASELINES, "tuned")
     """The ratio is against the fastest of the first four or, with none of those, of the rest."""
     rows: int | None = None
     """Rows for every kind of work, in place of its usual number."""
@@ -67,8 +67,8 @@ def main(options: Options) -> None:
         elif work == "study":
             study.race(bench, options.rows, table)
         else:
-            for contest in features.CONTESTS[work](bench, options.rows):
-                table.run(contest)
+            for benchmark in features.BENCHMARKS[work](bench, options.rows):
+                table.run(benchmark)
 
 
 if __name__ == "__main__":

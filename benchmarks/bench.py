@@ -38,7 +38,7 @@ class Bench:
         runners = {
             "transformers": peers.Transformers(module),
             "lens": peers.Lens(model),
-            "borrowing": peers.Borrowing(module),
+            "tuned": peers.Tuned(module),
         }
         if "nnsight" in wanted:
             runners["nnsight"] = peers.NNsight(copy.deepcopy(module))

@@ -1,4 +1,4 @@
-"""Contests in probes and scoring, and timings of work that has no peer."""
+"""Benchmarks in probes and scoring, and timings of work that has no peer."""
 
 import subprocess
 import sys
@@ -14,13 +14,13 @@ from anchorlens.probes.folds import assign_folds
 from anchorlens.probes.training import STRENGTHS
 from benchmarks.bench import Bench
 from benchmarks.by_hand import fits, generation
-from benchmarks.table import Contest
+from benchmarks.table import Benchmark
 
 # These need right answers as well as wrong ones, which small models give on the built-in questions.
 GRADED = qa.DEFAULT_SOURCE
 
 
-def probes(bench: Bench, rows: int | None) -> Iterator[Contest]:
+def probes(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     answers = qa.answer(bench.model, qa.load(GRADED, limit=rows or 500, seed=bench.seed))
     values = al.read(bench.model, answers.batch, pathways.POSITIONS[pathways.DEFAULT_POSITION])
     labels = answers.table.correct[answers.table.excluded.isna()].to_numpy(bool)
@@ -39,10 +39,10 @@ def probes(bench: Bench, rows: int | None) -> Iterator[Contest]:
         peer = partial(fits.probes, values.numpy(), labels, l2, folds)
         peer()  # Starts its workers.
         forms = [peer, partial(peer, parallel=False)]
-        yield Contest(work, len(labels), partial(ours, l2, tolerance), {"sklearn": forms})
+        yield Benchmark(work, len(labels), partial(ours, l2, tolerance), {"sklearn": forms})
 
 
-def score(bench: Bench, rows: int | None) -> Iterator[Contest]:
+def score(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     """Answering and scoring, beside answering alone."""
     # The cost of scoring does not depend on how many rows the detector was fitted on.
     detector = al.Detector.fit(bench.model, qa.load(GRADED, limit=96))
@@ -51,29 +51,29 @@ def score(bench: Bench, rows: int | None) -> Iterator[Contest]:
     ends = generation.line_ends(bench.model.tokenizer)
     forms = generation.forms(bench.module, prompts, prompt.max_new_tokens, ends)
     ours = _uncompared(partial(detector.score, bench.model, questions))
-    yield Contest("score, beside generate alone", len(questions), ours, {"transformers": forms})
+    yield Benchmark("score, beside generate alone", len(questions), ours, {"transformers": forms})
 
 
-def spans(bench: Bench, rows: int | None) -> Iterator[Contest]:
+def spans(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     table = qa.answer(bench.model, bench.questions(rows or 256)).table
     table = table[table.excluded.isna()]
     questions, responses = list(table.question), list(table.response)
-    yield Contest("question spans", len(table), partial(qa.question_spans, questions))
-    yield Contest("answer spans", len(table), partial(qa.answer_spans, questions, responses))
+    yield Benchmark("question spans", len(table), partial(qa.question_spans, questions))
+    yield Benchmark("answer spans", len(table), partial(qa.answer_spans, questions, responses))
 
 
-def bootstrap(bench: Bench, rows: int | None) -> Iterator[Contest]:
+def bootstrap(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     rng, rows = np.random.default_rng(bench.seed), rows or 2000
     values, labels = rng.random((rows, bench.model.cfg.n_layers)), rng.random(rows) < 0.3
-    yield Contest("bootstrap of a mean by layer", rows, partial(stats.bootstrap_mean, values))
+    yield Benchmark("bootstrap of a mean by layer", rows, partial(stats.bootstrap_mean, values))
     auroc = partial(stats.bootstrap_auroc, values, labels)
-    yield Contest("bootstrap of an AUROC by layer", rows, auroc)
+    yield Benchmark("bootstrap of an AUROC by layer", rows, auroc)
 
 
-def startup(bench: Bench, rows: int | None) -> Iterator[Contest]:
+def startup(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     command = [sys.executable, "-m", "anchorlens", "--help"]
     run = partial(subprocess.run, command, check=True, capture_output=True)
-    yield Contest("anchorlens --help", 0, run)
+    yield Benchmark("anchorlens --help", 0, run)
 
 
 def _uncompared(work: Callable[[], object]) -> Callable[[], None]:
@@ -83,4 +83,4 @@ def _uncompared(work: Callable[[], object]) -> Callable[[], None]:
     return run
 
 
-CONTESTS = {work.__name__: work for work in (probes, score, spans, bootstrap, startup)}
+BENCHMARKS = {work.__name__: work for work in (probes, score, spans, bootstrap, startup)}

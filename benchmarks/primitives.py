@@ -1,4 +1,4 @@
-"""Contests in sweeps, attribution and generation."""
+"""Benchmarks in sweeps, attribution and generation."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ import anchorlens as al
 from benchmarks.bench import Bench
 from benchmarks.by_hand import generation, gradients, sweeps
 from benchmarks.by_hand.parts import in_parts
-from benchmarks.table import Contest
+from benchmarks.table import Benchmark
 
 ROWS = {
     "cumulative": 128,
@@ -26,18 +26,18 @@ TEMPLATES = {"chat": "chat", "bare": "Q: {question}\nA:"}
 NEW_TOKENS = 16
 
 
-def contest(bench: Bench, work: str, prompt: str, rows: int | None, singly: bool) -> Contest:
+def contest(bench: Bench, work: str, prompt: str, rows: int | None, singly: bool) -> Benchmark:
     """With `singly`, each row has a call of its own, and the times add up."""
     examples, label = bench.examples(rows or ROWS[work]), f"{work}, {prompt}"
     if work != "one-row" and not singly:
-        return _contest(bench, label, work, examples, TEMPLATES[prompt])
+        return _benchmark(bench, label, work, examples, TEMPLATES[prompt])
     work = "window" if work == "one-row" else work
-    each = [_contest(bench, label, work, [example], TEMPLATES[prompt]) for example in examples]
+    each = [_benchmark(bench, label, work, [example], TEMPLATES[prompt]) for example in examples]
     peers = {
         name: [partial(_joined, form) for form in zip(*(c.peers[name] for c in each), strict=True)]
         for name in each[0].peers
     }
-    return Contest(f"{label}, singly", len(each), partial(_joined, [c.ours for c in each]), peers)
+    return Benchmark(f"{label}, singly", len(each), partial(_joined, [c.ours for c in each]), peers)
 
 
 def _joined(runs: Sequence[Callable[[], Any]]) -> Any:
@@ -45,9 +45,9 @@ def _joined(runs: Sequence[Callable[[], Any]]) -> Any:
     return list(chain(*results)) if isinstance(results[0], list) else torch.cat(results)
 
 
-def _contest(
+def _benchmark(
     bench: Bench, label: str, work: str, examples: list[al.Example], template: str
-) -> Contest:
+) -> Benchmark:
     model = bench.model
     if work == "generate":
         prompts = al.encode(
@@ -61,6 +61,7 @@ def _contest(
 
     else:
         batch = al.encode(model, examples, template=template)
+        # The donor has other subject tokens. Which ones does not matter for the time.
         other = batch.tokens + batch.anchors["subject"] * 7
         donor = al.Batch(other % model.cfg.d_vocab, batch.anchors, batch.attention_mask)
         arguments, loops = _sweep(bench, work, donor)
@@ -72,7 +73,7 @@ def _contest(
             return run(model, batch, *arguments).effect
 
     plain = al.options(route="plain")(ours)
-    return Contest(label, len(examples), ours, peers | {"plain": [plain]})
+    return Benchmark(label, len(examples), ours, peers | {"plain": [plain]})
 
 
 def _sweep(bench: Bench, work: str, donor: al.Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:

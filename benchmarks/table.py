@@ -1,4 +1,4 @@
-"""Runs contests, and prints a line of a Markdown table for each."""
+"""Runs benchmarks, and prints a line of a Markdown table for each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,18 +9,18 @@ import numpy as np
 from benchmarks.measure import LinearFlops, Timing, timed
 
 #: The peers that a ratio is taken against. The others are there to explain it, or to check it.
-RIVALS = ("transformers", "lens", "nnsight", "sklearn")
-Forms = Sequence[Callable[[], Any]]
+BASELINES = ("transformers", "lens", "nnsight", "sklearn")
+Variants = Sequence[Callable[[], Any]]
 
 
 @dataclass(frozen=True)
-class Contest:
-    """Our way to do some work, and each peer's ways, of which the fastest counts."""
+class Benchmark:
+    """Our code for some work, and each peer's variants of it. A peer's fastest one counts."""
 
     work: str
     rows: int
     ours: Callable[[], Any]
-    peers: Mapping[str, Forms] = field(default_factory=dict)
+    peers: Mapping[str, Variants] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,18 @@ class Table:
         _print(columns := ["work", "rows", "ours", *self.peers, *last])
         print("|---" * len(columns) + "|")
 
-    def run(self, contest: Contest) -> None:
-        ours, flops = count_and_time(contest.ours)
+    def run(self, benchmark: Benchmark) -> None:
+        ours, flops = count_and_time(benchmark.ours)
         theirs = {
-            name: fastest(contest.peers[name]) for name in self.peers if name in contest.peers
+            name: fastest(benchmark.peers[name]) for name in self.peers if name in benchmark.peers
         }
-        self.line(contest.work, contest.rows, ours, theirs, flops)
+        self.line(benchmark.work, benchmark.rows, ours, theirs, flops)
 
     def line(
         self, work: str, rows: int, ours: Timing, theirs: Mapping[str, Timing], flops: float = 0
     ) -> None:
-        rivals = [timing for name, timing in theirs.items() if name in RIVALS]
-        best = min(rivals or theirs.values(), key=lambda timing: timing.seconds, default=None)
+        baselines = [timing for name, timing in theirs.items() if name in BASELINES]
+        best = min(baselines or theirs.values(), key=lambda timing: timing.seconds, default=None)
         _print(
             [
                 work,
@@ -69,7 +69,7 @@ def count_and_time(work: Callable[[], Any]) -> tuple[Timing, float]:
     return timing, flops.total
 
 
-def fastest(forms: Forms) -> Timing:
+def fastest(forms: Variants) -> Timing:
     return min(map(timed, forms), key=lambda timing: timing.seconds)
 
 

@@ -80,7 +80,8 @@ def choose_route(model: Adapter, length: int, checked_length: int | None = None)
         return Route("plain", "the model has other hooks, which may need to see whole rows")
     if length > model.stable_length:
         return Route("plain", f"positions are scaled by row length past {model.stable_length}")
-    by_length: dict[int, Route] = model.findings.setdefault(_cache_key(model), {})
+    by_length: dict[int, Route]
+    by_length = model.findings.setdefault("routes", {}).setdefault(_cache_key(model), {})
     short, needed = min(selfcheck.SHORT, model.stable_length), checked_length or length
     if short not in by_length:
         by_length[short] = _check(model, short)
@@ -93,7 +94,7 @@ def choose_route(model: Adapter, length: int, checked_length: int | None = None)
     return by_length[short if by_length[rounded].name == "engine" else rounded]
 
 
-def _cache_key(model: Adapter) -> Any:
+def _cache_key(model: Adapter) -> Hashable:
     """What the self-check's answer depends on, besides the dtype and device that key `findings`.
 
     The values of the weights are left out. Both routes use the same ones, and a training loop
@@ -104,7 +105,6 @@ def _cache_key(model: Adapter) -> Any:
     wrapped = getattr(model.model, "original_model", None)
     configs = [model.cfg] if wrapped is None else [model.cfg, wrapped.config.get_text_config()]
     return (
-        "routes",
         frozenset(Counter(map(type, modules)).items()),
         frozenset((id(module), _code(module.forward)) for module in replaced),
         *map(_settings_of, configs),

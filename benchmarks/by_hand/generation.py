@@ -12,7 +12,7 @@ import anchorlens as al
 def forms(
     module: Any, prompts: al.Batch, max_new_tokens: int, ends: list[int]
 ) -> list[Callable[[], list[list[int]]]]:
-    """The ways worth trying: large and small batches, and for one row transformers' own guesses."""
+    """The variants to time: large and small batches, and for one row, prompt lookup."""
     run = partial(generate, module, prompts, max_new_tokens, ends)
     if len(prompts) == 1:
         return [run, partial(run, prompt_lookup_num_tokens=7)]

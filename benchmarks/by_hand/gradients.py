@@ -26,12 +26,12 @@ def head_attribution(
     peer: Transformers, n_heads: int, part: Part
 ) -> Float[Tensor, "row layer head"]:
     with torch.no_grad():
-        _, lent = peer.run(Pass(part.donor, keep=("z", lambda z: z)))
+        _, donor = peer.run(Pass(part.donor, keep=("z", lambda z: z)))
     hidden, own = peer.run(Pass(part.tokens, keep=("z", Tensor.requires_grad_)))
     slopes = torch.autograd.grad(answer_log_prob(peer, part, hidden).sum(), own)
     effects = [
         ((b - a.detach()) * slope).float().sum(1)
-        for a, b, slope in zip(own, lent, slopes, strict=True)
+        for a, b, slope in zip(own, donor, slopes, strict=True)
     ]
     return torch.stack(effects, 1).unflatten(2, (n_heads, -1)).sum(-1)
 

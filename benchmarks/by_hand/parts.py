@@ -1,13 +1,17 @@
-"""Batches for hand-written loops: rows of like length, with little padding."""
+"""Batches for hand-written loops: rows of similar length, with little padding."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import anchorlens as al
+
+# The tokens in one forward pass. A GPU needs more than a CPU to be kept busy.
+_CUDA_TOKENS, _CPU_TOKENS = 8192, 768
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,9 @@ def in_parts(
         anchors = {name: cut(mask) for name, mask in batch.anchors.items()}
         return Part(rows, cut(batch.tokens), cut((donor or batch).tokens), anchors)
 
-    n_parts = -(-int(batch.lengths.sum()) // (8192 if device.type == "cuda" else 768))
+    n_parts = ceil(
+        int(batch.lengths.sum()) / (_CUDA_TOKENS if device.type == "cuda" else _CPU_TOKENS)
+    )
     order = batch.lengths.argsort()
     found = [work(part(rows)).cpu() for rows in order.tensor_split(min(n_parts, len(batch)))]
     return torch.cat(found)[order.argsort()]

@@ -136,7 +136,7 @@ class Transformers:
         return self.module.lm_head(hidden)
 
 
-class Borrowing(Transformers):
+class Tuned(Transformers):
     """`Transformers` with two of the engine's savings: its kernel, and no layer below the edit."""
 
     def _forward(self, work: Pass) -> Tensor:

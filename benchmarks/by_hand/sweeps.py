@@ -65,11 +65,11 @@ def window_knockout(peer: Any, n_layers: int, part: Part) -> Float[Tensor, "row 
 
 
 def _patching(peer: Any, part: Part, site: str, places: list[Tensor]) -> Float[Tensor, "row step"]:
-    _, lent = peer.run(Pass(part.donor, keep=(site, lambda x: x)))
+    _, donor = peer.run(Pass(part.donor, keep=(site, lambda x: x)))
     before = _score(peer, part)
     after = [
         _score(peer, part, layers=[layer], write=(site, partial(torch.where, place, values)))
-        for layer, values in enumerate(lent)
+        for layer, values in enumerate(donor)
         for place in places
     ]
     return torch.stack(after, 1) - before[:, None]
@@ -98,8 +98,8 @@ def lens_patching(model: Any, by_head: bool, part: Part) -> Float[Tensor, "row .
         rows.append(_summed(part, logits[part.anchors["answer"].roll(-1, 1)]))
         return rows[-1].mean()
 
-    def at_subject(x: Tensor, _: Any, lent: Tensor) -> Tensor:
-        return torch.where(part.anchors["subject"][:, :, None], lent, x)
+    def at_subject(x: Tensor, _: Any, donor: Tensor) -> Tensor:
+        return torch.where(part.anchors["subject"][:, :, None], donor, x)
 
     logits, cache = model(part.tokens), model.run_with_cache(part.donor)[1]
     metric(logits)

@@ -1,5 +1,6 @@
 """Hand-written hooks on single unpadded rows, which share no code with the package."""
 
+import pytest
 import torch
 
 import anchorlens as al
@@ -14,6 +15,17 @@ STEPS = {
     "window": (al.window(3), [[0, 1], [0, 1, 2], [1, 2]]),
     "cumulative": (al.cumulative(), [[0], [0, 1], [0, 1, 2]]),
 }
+
+
+def pairs(one, other):
+    """Every pair. The quick suite has each value of both lists, and the other pairs are slow."""
+    one, other = list(one), list(other)
+    quick = {(i % len(one), i % len(other)) for i in range(max(len(one), len(other)))}
+    return [
+        pytest.param(a, b, marks=[] if (i, j) in quick else pytest.mark.slow)
+        for i, a in enumerate(one)
+        for j, b in enumerate(other)
+    ]
 
 
 def ragged_batch(side="right", seed=0):

@@ -11,6 +11,7 @@ from tests.core.oracle import SITES, STEPS, close, pad_left, ragged_batch
 from tests.tiny import HOOKED, tiny_model
 
 ANSWER = al.LogProb("answer")
+EDITS = ["patch", "zero", "mean", "resample", "noise", "transform"]
 
 
 def span_activations(model, batch, site):
@@ -21,17 +22,17 @@ def span_activations(model, batch, site):
 def edit_and_truth(name, model, batch, site):
     """An edit, and the function `(row, layer, old values) -> new values` that it stands for."""
     donor = ragged_batch("left", seed=1)
-    lent = span_activations(model, donor, site)
+    donated = span_activations(model, donor, site)
     if name == "zero":
         return al.Ablate("span", site), lambda row, layer, x: 0 * x
     if name == "mean":
-        mean = torch.cat(lent, dim=1).mean(1)
+        mean = torch.cat(donated, dim=1).mean(1)
         return al.Ablate("span", site, mode="mean", reference=donor), lambda r, layer, x: mean[
             layer
         ]
     if name == "resample":
         edit = al.Ablate("span", site, mode="resample", reference=donor[1])
-        return edit, lambda row, layer, x: lent[1][layer, [0, 1, 0][: len(x)]]
+        return edit, lambda row, layer, x: donated[1][layer, [0, 1, 0][: len(x)]]
     if name == "noise":
 
         def noisy(row, layer, x):
@@ -42,7 +43,7 @@ def edit_and_truth(name, model, batch, site):
         return al.Ablate("span", site, mode="noise", scale=0.5), noisy
     if name == "transform":
         return al.Transform("span", lambda x, at: x + at.layer + 1, site), lambda r, k, x: x + k + 1
-    return al.Patch("span", donor, site), lambda row, layer, x: lent[row][layer]
+    return al.Patch("span", donor, site), lambda row, layer, x: donated[row][layer]
 
 
 def by_hand(model, batch, site, truth, layers, head=slice(None)):
@@ -71,8 +72,7 @@ def through_hooks(model, batch, hooks):
     return picked.where(batch.anchors["answer"][:, 1:], 0).sum(-1)
 
 
-@pytest.mark.parametrize("site", SITES)
-@pytest.mark.parametrize("name", ["zero", "mean", "resample", "noise", "patch", "transform"])
+@pytest.mark.parametrize(("name", "site"), oracle.pairs(EDITS, SITES))
 def test_every_edit_site_and_schedule_equals_a_hand_written_hook(model, name, site):
     batch = ragged_batch()[:3] if name != "patch" else ragged_batch()
     edit, truth = edit_and_truth(name, model, batch, site)

@@ -17,8 +17,7 @@ from tests.tiny import FAMILIES, HOOKED, tiny_bridge, tiny_model
 family_model = cache(tiny_model)
 
 
-@pytest.mark.parametrize("schedule", STEPS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "schedule"), oracle.pairs(FAMILIES, STEPS))
 def test_every_family_equals_hand_written_hooks(family, schedule):
     model, (schedule, steps) = family_model(family), STEPS[schedule]
     batch, probes = ragged_batch("left" if len(steps[0]) > 1 else "right"), random_probes(model)
@@ -76,10 +75,14 @@ def test_the_bridge_of_the_older_release_takes_the_engine_too(family):
     close(found.intervened, expected.intervened)
 
 
-@settings(max_examples=40)
-@given(data=st.data(), family=st.sampled_from(["mistral", "gpt2"]), batch_tokens=st.integers(1, 40))
-def test_any_rows_in_any_micro_batches_equal_the_plain_route(data, family, batch_tokens):
-    model = family_model(family)
+@pytest.mark.parametrize("n_examples", [10, pytest.param(40, marks=pytest.mark.slow)])
+def test_any_rows_in_any_micro_batches_equal_the_plain_route(n_examples):
+    settings(max_examples=n_examples)(given(st.data())(compare_random_sweep))()
+
+
+def compare_random_sweep(data):
+    model = family_model(data.draw(st.sampled_from(["mistral", "gpt2"])))
+    batch_tokens = data.draw(st.integers(1, 40))
     # Three token ids, so that prefixes are often shared.
     rows = data.draw(
         st.lists(st.lists(st.integers(3, 5), min_size=3, max_size=14), min_size=1, max_size=6)

@@ -93,7 +93,7 @@ def test_a_broken_engine_is_not_used(monkeypatch, dtype, fault):
 
 
 @needs_version_4
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [pytest.param(DTYPES[0], marks=pytest.mark.slow), *DTYPES[1:]])
 def test_a_window_that_is_off_by_one_is_caught_at_the_length_where_it_starts(monkeypatch, dtype):
     mask = bridge._mask
     wider = lambda recorded, *rest: mask(recorded.maximum(recorded.roll(-1, -1)), *rest)  # noqa: E731

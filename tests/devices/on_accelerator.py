@@ -72,8 +72,8 @@ def test_it_has_cudas_rules():
         np.asarray(there)
 
 
-@pytest.mark.parametrize("route", ["auto", "plain"])
-@pytest.mark.parametrize("place", ["cpu", DEVICE], ids=str)
+@pytest.mark.parametrize("route", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", [pytest.param("cpu", marks=pytest.mark.slow), DEVICE], ids=str)
 def test_the_primitives_give_the_cpus_numbers(models, route, place):
     assert adapt(models[0]).device == DEVICE
     batch, probes = ragged_batch("left").to(place), random_probes(models[1])
@@ -115,6 +115,7 @@ def test_half_precision(on_cpu, folder):
     close(curves[0].effect, curves[1].effect, 0.3)
 
 
+@pytest.mark.slow
 def test_a_whole_study_gives_the_cpus_tables(on_cpu, speaker_folder, tmp_path):
     rows, model = toy.half_known(on_cpu[1], 48), al.load_model(speaker_folder)
     found = al.run_study(model, rows, out=tmp_path / "there", **toy.SETTINGS)

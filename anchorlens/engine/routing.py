@@ -113,7 +113,7 @@ def _cache_key(model: Adapter) -> Hashable:
     )
 
 
-def _code(function: Any) -> Hashable:
+def _code(function: Any) -> Any:
     """Identifies a function without holding on to it, which could keep the model alive."""
     function = getattr(function, "func", function)
     return getattr(function, "__code__", type(function))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Bool, Float
@@ -14,6 +15,9 @@ from anchorlens.models import Adapter, token_site
 from anchorlens.readouts.base import Reading, Readout
 from anchorlens.tokens.anchors import Anchor, AnchorLike
 from anchorlens.tokens.batch import Batch
+
+#: A tensor or a numpy array.
+AnyArray: TypeAlias = Any
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class Probes(Readout):
     layer k. You can also call it on stored activations. `fit_probes` returns one.
 
     Args:
-        weight: The direction of each layer's probe.
+        weight: The direction of each layer's probe, as a tensor or a numpy array.
         bias: The bias of each layer's probe.
         site: Where x is read.
         anchor: x is the mean activation over these tokens.
@@ -73,8 +77,8 @@ class Probes(Readout):
         tensor([0.5000, 0.5000, 0.5000])
     """
 
-    weight: Float[Tensor, "layer d_model"]
-    bias: Float[Tensor, " layer"]
+    weight: Float[AnyArray, "layer d_model"]
+    bias: Float[AnyArray, " layer"]
     site: str = "mlp_out"
     anchor: AnchorLike = Anchor("exact_answer").last
 
@@ -87,10 +91,10 @@ class Probes(Readout):
                 f"not {list(self.weight.shape)} and {list(self.bias.shape)}."
             )
 
-    def __call__(self, x: Float[Tensor, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
+    def __call__(self, x: Float[AnyArray, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
         return self.logits(x).sigmoid()
 
-    def logits(self, x: Float[Tensor, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
+    def logits(self, x: Float[AnyArray, "*batch layer d_model"]) -> Float[Tensor, "*batch layer"]:
         """Returns the log-odds for stored activations `x`."""
         if (x := torch.as_tensor(x)).shape[-2:] != self.weight.shape:
             raise AnchorlensError(

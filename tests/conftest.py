@@ -7,7 +7,7 @@ from hypothesis import settings
 from tests.shapes import check_shapes
 
 # Shapes are enforced under pytest only.
-check_shapes(*os.environ.get("SHAPES", "anchorlens.ops").split())
+check_shapes("anchorlens")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers, and the processes that they start, would otherwise fight over the same cores.

@@ -65,13 +65,13 @@ def check_members(owner, module):
             setattr(owner, name, type(member)(checked(member.__func__)))
 
 
-def check_shapes(*packages):
-    """Check the modules of these packages as they are imported."""
+def check_shapes(package):
+    """Check the modules of a package as they are imported."""
 
     class Finder:
         @staticmethod
         def find_spec(name, path, target=None):
-            if not f"{name}.".startswith(tuple(f"{package}." for package in packages)):
+            if not f"{name}.".startswith(f"{package}."):
                 return None
             if spec := PathFinder.find_spec(name, path):
                 execute = spec.loader.exec_module

@@ -13,7 +13,7 @@ from anchorlens.engine.plain import PlainPass, current_pass
 from anchorlens.engine.workload import checked_batch
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Hook, Model, adapt
-from anchorlens.models.adapter import EDGE_SITES
+from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.tokens.batch import Batch
 
 

@@ -22,8 +22,8 @@ from torch.overrides import TorchFunctionMode
 
 from anchorlens.engine import settings
 from anchorlens.models import Adapter
+from anchorlens.models.adapters.precision import HALF, widened
 from anchorlens.models.modules import overridden
-from anchorlens.models.precision import HALF, widened
 
 # Below this many weights, a product takes less time than oneDNN needs to set it up.
 _MIN_WEIGHTS = 2**16

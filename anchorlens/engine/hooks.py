@@ -12,7 +12,7 @@ from anchorlens.engine.changes import Apply, Change
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook
-from anchorlens.models.adapter import HOOK_NAMES
+from anchorlens.models.adapters.sites import HOOK_NAMES
 from anchorlens.readouts import LOGITS
 
 #: The sites in the order in which a forward pass reaches them.

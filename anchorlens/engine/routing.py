@@ -13,7 +13,7 @@ from anchorlens.arguments import integer
 from anchorlens.engine import cpu, selfcheck, settings
 from anchorlens.errors import out_of_memory
 from anchorlens.models import Adapter, Model, adapt, check_causal
-from anchorlens.models.support import other_mixers, run_trials
+from anchorlens.models.adapters.checks import recurrent_layers, run_trials
 
 # GPT-2's logits are around -100. There, two kernels' roundings move a log-probability by over 1e-4,
 # so readouts leave its unembedding to the kernel that the model itself uses.
@@ -100,7 +100,7 @@ def _cache_key(model: Adapter) -> Hashable:
     The values of the weights are left out. Both routes use the same ones, and a training loop
     would otherwise be checked at every step.
     """
-    modules = model._modules
+    modules = model.all_modules
     replaced = (m for m in modules if "forward" in m.__dict__)
     wrapped = getattr(model.model, "original_model", None)
     configs = [model.cfg] if wrapped is None else [model.cfg, wrapped.config.get_text_config()]
@@ -141,7 +141,7 @@ def _longest_that_fits(model: Adapter) -> int:
 
 @torch.no_grad()
 def _check(model: Adapter, length: int) -> Route:
-    if other_mixers(model):
+    if recurrent_layers(model):
         return Route("plain", "some of its layers keep a state that is not keys and values")
     try:
         logits = selfcheck.compare_routes(model, length)

@@ -13,7 +13,7 @@ from anchorlens.engine.changes import Change, first_touched
 from anchorlens.engine.hooks import SITE_ORDER, PreparedEdit, prepare
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, token_site
-from anchorlens.models.adapter import TOKEN_SITES
+from anchorlens.models.adapters.sites import TOKEN_SITES
 from anchorlens.readouts import Reading, Readout, ReadoutLike, as_readout
 from anchorlens.tokens.batch import Batch, require
 

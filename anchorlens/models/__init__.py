@@ -11,7 +11,6 @@
 #   modules.py          Helpers for torch modules that all of these use.
 
 # The names that are imported "as" themselves are for the rest of the package, not for users.
-from anchorlens.models.adapters import bridge as bridge
 from anchorlens.models.adapters.base import Adapter, Attention, BlockRunner, Hook
 from anchorlens.models.adapters.checks import check_causal as check_causal
 from anchorlens.models.adapters.checks import check_edges as check_edges

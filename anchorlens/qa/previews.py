@@ -18,7 +18,8 @@ from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.printing import printable
 from anchorlens.qa.prompts import Prompt, choose_prompt
 from anchorlens.qa.responses import has_response, passage
-from anchorlens.tokens.templates import Renderer
+from anchorlens.tokens.spans import split_at_spans
+from anchorlens.tokens.templates import PromptRenderer
 
 _BRACKETS = {"subject": "[{}]", "relation": "<{}>", "exact answer": "[{}]"}
 _COLOURS = {"subject": "#e69f0066", "relation": "#56b4e966", "exact answer": "#009e7366"}
@@ -108,11 +109,11 @@ def prompt_text(row: Row, tokenizer: Any, prompt: Prompt) -> str:
     question = row.get("question") or ""
     if not question.strip():
         return "".join(prompt.template.around(tokenizer))
-    return Renderer(prompt.template, tokenizer).render(question, passage(row)).text
+    return PromptRenderer(prompt.template, tokenizer).render(question, passage(row)).text
 
 
 def _lines(row: Row) -> Iterator[tuple[str, _Segments]]:
-    asked = {"relation": row.get("relation_spans"), "subject": row.get("subject_spans")}
+    asked = {"subject": row.get("subject_spans"), "relation": row.get("relation_spans")}
     yield "question", _segments(row["question"] or "", asked)
     if row.get("response"):
         span = row.get("answer_span")
@@ -126,9 +127,9 @@ def _lines(row: Row) -> Iterator[tuple[str, _Segments]]:
 
 
 def _segments(text: str, spans: dict[str, Any]) -> _Segments:
-    names = {i: name for name, found in spans.items() for a, b in found or [] for i in range(a, b)}
-    runs = groupby(range(len(text)), names.get)
-    return [("".join(text[i] for i in run), name) for name, run in runs]
+    pieces = split_at_spans(text, {name: found or [] for name, found in spans.items()})
+    runs = groupby(pieces, key=lambda piece: piece[1])
+    return [("".join(part for part, _ in run), name) for name, run in runs]
 
 
 def _as_text(segments: _Segments) -> str:

@@ -11,8 +11,19 @@ from torch import nn
 from anchorlens.arguments import flag, instance, integer
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import tokenizer_of
-from anchorlens.tokens.chats import RefusedChatError, closing_tag, is_chat_model, template_source
-from anchorlens.tokens.templates import SLOT, SWITCH, Renderer, Template, as_template
+from anchorlens.models.chat_templates import (
+    RefusedChatError,
+    closing_tag,
+    is_chat_model,
+    template_source,
+)
+from anchorlens.tokens.templates import (
+    SLOT,
+    THINKING_ARGUMENT,
+    PromptRenderer,
+    Template,
+    as_template,
+)
 from anchorlens.tokens.thoughts import after_thought, ends_in_thought, mentions_thought
 
 STYLES = ("auto", "short", "chat", "few-shot", "thinking")
@@ -135,7 +146,7 @@ def place_instruction(template: Template, tokenizer: Any) -> Template:
     """
     try:
         template.around(tokenizer)
-        answered = Renderer(template, tokenizer).render("?", answer="!").text
+        answered = PromptRenderer(template, tokenizer).render("?", answer="!").text
         if (template.system or "").strip() in answered:
             return template
     except RefusedChatError:
@@ -159,8 +170,8 @@ def _prompt_for_style(style: str, tokenizer: Any, arguments: Mapping[str, Any]) 
         return _prompt_for_template(template, tokenizer)
     if style == "short" and mentions_thought(source):
         template = replace(template, skip_thought=True)
-    if style == "thinking" and SWITCH in source and not _thinks(template, tokenizer):
-        template = replace(template, arguments={SWITCH: True, **arguments})
+    if style == "thinking" and THINKING_ARGUMENT in source and not _thinks(template, tokenizer):
+        template = replace(template, arguments={THINKING_ARGUMENT: True, **arguments})
     return replace(prompt, template=template)
 
 
@@ -173,10 +184,12 @@ def _thinks(template: Template, tokenizer: Any) -> bool:
     source = template_source(tokenizer)
     if not template.chat or template.skip_thought or not mentions_thought(source):
         return False
-    if SWITCH not in source:
+    if THINKING_ARGUMENT not in source:
         return True
     bare = Template(chat=True, arguments=template.arguments)
-    return bare.around(tokenizer) != _with_arguments(bare, {SWITCH: False}).around(tokenizer)
+    return bare.around(tokenizer) != _with_arguments(bare, {THINKING_ARGUMENT: False}).around(
+        tokenizer
+    )
 
 
 def _prompt_for_template(template: Template, tokenizer: Any) -> Prompt:

@@ -9,11 +9,11 @@ import torch
 
 from anchorlens.engine import generate
 from anchorlens.models import Model, describe, tokenizer_of
+from anchorlens.models.chat_templates import RefusedChatError
 from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.prompts import Prompt, first_line, response_marks
-from anchorlens.tokens.chats import RefusedChatError
 from anchorlens.tokens.encoding import Example, encode
-from anchorlens.tokens.templates import Renderer
+from anchorlens.tokens.templates import PromptRenderer
 from anchorlens.tokens.thoughts import after_thought, without_opening
 from anchorlens.tokens.tokenizing import Tokenizer
 
@@ -91,7 +91,9 @@ def _thought_tokens(
     """The tokens of a thought and its answer after the prompt, as the template would write them."""
     if prompt.template.skip_thought:
         return None
-    render = partial(Renderer(prompt.template, tokenizer).render, row["question"], passage(row))
+    render = partial(
+        PromptRenderer(prompt.template, tokenizer).render, row["question"], passage(row)
+    )
     asked, written = render().text, without_opening(text) if opened else text
     # Some templates drop a thought, and gpt-oss's refuses one. It then stays as it was written.
     with suppress(RefusedChatError):

@@ -11,10 +11,10 @@ import psutil
 import torch
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.checkpoints import choose_dtype, empty_module
-from anchorlens.models.hub import Checkpoint
-from anchorlens.models.placement import Placement
-from anchorlens.models.sizes import count_parameters, quantisation, weight_bytes
+from anchorlens.models.checkpoints.files import Checkpoint
+from anchorlens.models.checkpoints.placement import Placement
+from anchorlens.models.checkpoints.sizes import count_parameters, quantisation, weight_bytes
+from anchorlens.models.checkpoints.weights import choose_dtype, empty_module
 from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.study.collection import positions, sample_sizes
 from anchorlens.study.resume import RUNS, default_folder_prefix

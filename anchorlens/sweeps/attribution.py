@@ -13,7 +13,7 @@ from anchorlens.engine.layout import Layout
 from anchorlens.engine.running import run
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model
-from anchorlens.models.adapter import EDGE_SITES
+from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.readouts import ReadoutLike
 from anchorlens.sweeps.curves import EffectCurve
 from anchorlens.sweeps.schedules import Schedule

@@ -16,9 +16,6 @@ from anchorlens.models.chat_templates import (
     render_chat,
     template_source,
 )
-from anchorlens.models.chat_templates import RefusedChatError as RefusedChatError
-from anchorlens.models.chat_templates import closing_tag as closing_tag
-from anchorlens.models.chat_templates import is_chat_model as is_chat_model
 from anchorlens.tokens.spans import LocatedText, common_suffix_length
 
 # What a template may do to a turn's content, if it does no more than copy it.

@@ -17,8 +17,8 @@ from anchorlens.tokens.chats import ChatRenderer, as_messages
 from anchorlens.tokens.spans import LocatedText, Part, Span, is_span, locate, locate_outside
 from anchorlens.tokens.templates import (
     CONTEXT,
+    PromptRenderer,
     RenderedPrompt,
-    Renderer,
     Template,
     as_template,
     check_arguments,
@@ -132,7 +132,7 @@ def encode(
         raise AnchorlensError("examples is a list of Example, not a table. Make one of each row.")
     tokenizer = Tokenizer(tokenizer_of(model))
     template = as_template(template, tokenizer.wrapped)
-    renderer, rows = Renderer(template, tokenizer.wrapped), []
+    renderer, rows = PromptRenderer(template, tokenizer.wrapped), []
     for row, example in enumerate(per_row(examples, "examples")):
         with _naming_row(row):
             _check_example(example, template)
@@ -214,7 +214,9 @@ def _encode_chat(
     return tokenizer.encode(text, literal), turns
 
 
-def _encode_example(tokenizer: Tokenizer, renderer: Renderer, example: Example) -> _EncodedRow:
+def _encode_example(
+    tokenizer: Tokenizer, renderer: PromptRenderer, example: Example
+) -> _EncodedRow:
     generated = example.answer_tokens is not None
     prompt = renderer.render(
         example.question, example.context, "" if generated else example.answer or ""

@@ -14,7 +14,7 @@ from anchorlens.tokens.spans import LocatedText, Span
 SLOT = "{question}"
 CONTEXT = "{context}"
 #: The argument with which most chat templates turn thinking on or off.
-SWITCH = "enable_thinking"
+THINKING_ARGUMENT = "enable_thinking"
 _SLOTS = re.compile(r"(\{question\}|\{context\})")
 # What is removed for an example without a passage: the line that holds {context}, or only that slot
 # if the question is on the same line.
@@ -80,7 +80,7 @@ class Template:
 
     def around(self, tokenizer: Any) -> tuple[str, str]:
         """The prompt's text before and after the question, for an example without a passage."""
-        prompt = Renderer(self, tokenizer).render(_PLACEHOLDER)
+        prompt = PromptRenderer(self, tokenizer).render(_PLACEHOLDER)
         return prompt.text[: prompt.question.start], prompt.text[prompt.question.end :]
 
 
@@ -94,7 +94,7 @@ class RenderedPrompt:
     answer: LocatedText | None = None
 
 
-class Renderer:
+class PromptRenderer:
     """Puts examples into one template. Use one for many rows, since it caches the chat's layout."""
 
     def __init__(self, template: Template, tokenizer: Any) -> None:
@@ -104,8 +104,8 @@ class Renderer:
         if template.chat:
             check_arguments(template.arguments, tokenizer)
             arguments = dict(template.arguments)
-            if template.skip_thought and SWITCH in template_source(tokenizer):
-                arguments.setdefault(SWITCH, False)
+            if template.skip_thought and THINKING_ARGUMENT in template_source(tokenizer):
+                arguments.setdefault(THINKING_ARGUMENT, False)
             else:
                 self._extend_to_answer = template.skip_thought
             self._chat = ChatRenderer(tokenizer, arguments)
@@ -174,7 +174,9 @@ def check_arguments(arguments: Mapping[str, Any], tokenizer: Any) -> None:
     source = template_source(tokenizer)
     for name, value in arguments.items():
         # Templates test `is false`, which holds neither for 0 nor for "false".
-        if type(value) is not bool and (name == SWITCH or str(value).lower() in ("true", "false")):
+        if type(value) is not bool and (
+            name == THINKING_ARGUMENT or str(value).lower() in ("true", "false")
+        ):
             raise AnchorlensError(f"The argument {name} must be True or False, not {value!r}.")
         if name not in _RENDERING_OPTIONS and not re.search(rf"\b{re.escape(name)}\b", source):
             raise AnchorlensError(f"The model's chat template takes no argument {name!r}.")

@@ -9,7 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import anchorlens as al
-from anchorlens.edits.donors import Lender
+from anchorlens.edits.donors import DonorActivations
 from anchorlens.tokens import tokenizing
 from tests import tiny
 from tests.core.oracle import SITES, close, ragged_batch
@@ -177,8 +177,10 @@ def test_saliency_counts_once_when_memory_runs_out_in_the_backward_pass(model, m
 
 
 def test_a_deep_model_borrows_from_fewer_donor_rows_at_a_time(monkeypatch):
-    model, held, fetch = tiny_model(num_hidden_layers=16), [], Lender.fetch
-    monkeypatch.setattr(Lender, "fetch", lambda s, rows: held.append(len(rows)) or fetch(s, rows))
+    model, held, fetch = tiny_model(num_hidden_layers=16), [], DonorActivations.fetch
+    monkeypatch.setattr(
+        DonorActivations, "fetch", lambda s, rows: held.append(len(rows)) or fetch(s, rows)
+    )
     tokens = torch.randint(3, 200, (2, 16, 16), generator=torch.Generator().manual_seed(0))
     batch, donor = (al.Batch(side, {}) for side in tokens)
     with al.options(batch_tokens=32):

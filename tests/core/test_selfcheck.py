@@ -10,7 +10,7 @@ from anchorlens.engine import cpu, selfcheck
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.packing import PackedBatch
 from anchorlens.engine.packed.stream import ResidualStream
-from anchorlens.models import bridge
+from anchorlens.models.adapters import bridge
 from tests.core import oracle
 from tests.core.oracle import close
 from tests.families import family_bridge
@@ -113,7 +113,7 @@ def test_a_window_that_is_off_by_one_is_caught_at_the_length_where_it_starts(mon
 def test_a_window_by_key_index_gives_the_right_numbers(monkeypatch, handled):
     """GPT-Neo's window is wider than these rows, but narrower than a packed sequence's keys."""
     if not handled:
-        monkeypatch.setattr(bridge, "_move_mask_to_arguments", lambda *_: {})
+        monkeypatch.setattr(bridge, "_move_neo_window_to_mask", lambda *_: {})
     settings = {"window_size": 256, "max_position_embeddings": 2048}
     model, batch = family_bridge("GPTNeoForCausalLM", **settings), long_rows(8, 100)
     curve = al.sweep(model, batch, al.Ablate("span", "mlp_out"), al.LogProb("answer"))

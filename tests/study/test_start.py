@@ -7,7 +7,6 @@ import torch
 import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.cli import main
-from anchorlens.models import checkpoints
 from anchorlens.pathways.experiments import PATCHES, random_tokens, swap_tokens
 from anchorlens.qa.spans import reader
 from tests.families import family_module
@@ -25,7 +24,7 @@ def run(capsys, *arguments):
 def no_weights(monkeypatch):
     fail = lambda *_, **__: pytest.fail("It loaded the weights.")  # noqa: E731
     monkeypatch.setattr("anchorlens.models.loading.read_module", fail)
-    monkeypatch.setattr(checkpoints, "read_module", fail)
+    monkeypatch.setattr("anchorlens.models.checkpoints.weights.read_module", fail)
 
 
 @pytest.mark.skipif(HOOKED, reason="TransformerLens 3.9 does not load all of these.")

@@ -44,9 +44,9 @@ class Attention:
         tensor([[1, 2, 3]])
     """
 
-    position: Int[Tensor, "tile query"]
-    key_position: Int[Tensor, "tile key"]
-    visible: Bool[Tensor, "tile query key"]
+    position: Int[Tensor, "sequence query"]
+    key_position: Int[Tensor, "sequence key"]
+    visible: Bool[Tensor, "sequence query key"]
     memo: dict[Any, Any] = field(default_factory=dict)
 
 
@@ -205,13 +205,13 @@ class Adapter(ABC):
 
     def has_foreign_hooks(self) -> bool:
         """Whether the model has hooks other than those of the libraries that run it."""
-        return any(foreign_hooks(self._modules))
+        return any(foreign_hooks(self.all_modules))
 
     # Modes that last for a `with` block.
 
     def without_foreign_hooks(self) -> AbstractContextManager[None]:
         """Remove the foreign hooks inside this block."""
-        return without_foreign_hooks(self._modules)
+        return without_foreign_hooks(self.all_modules)
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """The model's lock. Calls add hooks and swap methods, so threads must take turns."""
@@ -226,7 +226,7 @@ class Adapter(ABC):
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Switch dropout off inside this block."""
-        return overridden({m: {"training": False} for m in self._modules if m.training})
+        return overridden({m: {"training": False} for m in self.all_modules if m.training})
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -234,7 +234,7 @@ class Adapter(ABC):
         # By name, since offloading puts a new tensor in a weight's place each time it is used.
         places: list[tuple[Any, str]] = [
             (module._parameters, name)
-            for module in self._modules
+            for module in self.all_modules
             for name, weight in module._parameters.items()
             if weight is not None and weight.requires_grad
         ]
@@ -284,13 +284,13 @@ class Adapter(ABC):
 
     def checksum(self) -> list[Any]:
         """A value that changes when the weights do, and when the model's bridge is rebuilt."""
-        weights = {w for m in self._modules for w in m._parameters.values() if w is not None}
+        weights = {w for m in self.all_modules for w in m._parameters.values() if w is not None}
         return [ref(self._inner_model), *map(weight_checksum, sorted(weights, key=id))]
 
     @cached_property
     def multipliers(self) -> set[nn.Module]:
         """The modules whose own `forward` multiplies by a weight matrix."""
-        return {module for module in self._modules if self._multiplies(module)}
+        return {module for module in self.all_modules if self._multiplies(module)}
 
     def _multiplies(self, module: nn.Module) -> bool:
         return any(w is not None and w.ndim > 1 for w in module._parameters.values())
@@ -305,7 +305,7 @@ class Adapter(ABC):
         return self.model.hook_dict
 
     @cached_property
-    def _modules(self) -> set[nn.Module]:
+    def all_modules(self) -> set[nn.Module]:
         # `modules()` builds a name for each of thousands of modules, which slows short calls down.
         found, level = set(), {self.model, self._inner_model}
         while level:

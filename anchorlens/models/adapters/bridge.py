@@ -88,7 +88,7 @@ class BridgeAdapter(Adapter):
         overrides = []
         if self._inner_model.config.model_type == "gpt_neo":
             pairs = zip(blocks, recorded, strict=True)
-            overrides = [_move_mask_to_arguments(block, kwargs) for block, (_, kwargs) in pairs]
+            overrides = [_move_neo_window_to_mask(block, kwargs) for block, (_, kwargs) in pairs]
 
         def run(layer: int, hidden: Tensor, attention: Attention, update: CacheUpdate) -> Tensor:
             (_, *args), kwargs = recorded[layer]
@@ -201,7 +201,7 @@ def _argument_for_call(
 
 def _mask(
     recorded: Shaped[Tensor, "_ _ _ _"], attention: Attention, dtype: torch.dtype
-) -> Float[Tensor, "tile 1 query key"]:
+) -> Float[Tensor, "sequence 1 query key"]:
     """The additive mask for a call: the visible keys that lie within this layer's window."""
     allowed = _allowed(recorded[0, 0])
     visible = attention.visible.to(allowed.device)
@@ -217,7 +217,7 @@ def _allowed(mask: Shaped[Tensor, " *shape"]) -> Shaped[Tensor, " *shape"]:
     return mask if mask.dtype == torch.bool else mask == 0
 
 
-def _move_mask_to_arguments(block: nn.Module, kwargs: dict[str, Any]) -> dict[nn.Module, Any]:
+def _move_neo_window_to_mask(block: nn.Module, kwargs: dict[str, Any]) -> dict[nn.Module, Any]:
     """Add GPT-Neo's window to a block's recorded mask, and return the override that turns it off.
 
     GPT-Neo applies its window by a key's index. The engine's keys are not in order of position.

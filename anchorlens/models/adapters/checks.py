@@ -41,7 +41,7 @@ def token_site(model: Adapter, site: str, layers: Sequence[int] | None = None) -
 
 def check_edges(model: Adapter, site: str) -> None:
     """Check that attention edges can be edited, and that they are the only path between tokens."""
-    if others := other_mixers(model):
+    if others := recurrent_layers(model):
         raise AnchorlensError(
             f"{len(others)} of this model's {model.n_layers} layers pass information between "
             "tokens by a recurrence or a convolution, as state-space and linear-attention layers "
@@ -74,7 +74,7 @@ def run_trials(model: Adapter) -> None:
         check_edges(model, "scores")
 
 
-def other_mixers(model: Adapter) -> list[int]:
+def recurrent_layers(model: Adapter) -> list[int]:
     """The layers that mix tokens by a recurrence or a convolution, with or without attention."""
     return [
         layer

@@ -72,10 +72,10 @@ def _apply_rotary(
     attn: Any,
     attention: Attention,
     length: int,
-    x: Float[Tensor, "tile pos head d_head"],
+    x: Float[Tensor, "sequence pos head d_head"],
     offset: int,
     _: None,
-) -> Float[Tensor, "tile pos head d_head"]:
+) -> Float[Tensor, "sequence pos head d_head"]:
     if length > len(attn.rotary_cos):
         attn._extend_rotary_embeddings(length)
     position = attention.position if offset else attention.key_position
@@ -85,8 +85,8 @@ def _apply_rotary(
 
 
 def _apply_mask(
-    attn: Any, attention: Attention, scores: Float[Tensor, "tile head query key"], *_: Any
-) -> Float[Tensor, "tile head query key"]:
+    attn: Any, attention: Attention, scores: Float[Tensor, "sequence head query key"], *_: Any
+) -> Float[Tensor, "sequence head query key"]:
     window = attn.cfg.window_size if attn.attn_type == "local" else None
     if (key := (window, scores.device)) not in attention.memo:
         masked = ~attention.visible

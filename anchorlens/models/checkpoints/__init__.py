@@ -6,7 +6,3 @@
 - `tokenizer` reads the tokenizer.
 - `sizes` works out the memory that the weights take, without reading them.
 """
-
-from anchorlens.models.checkpoints.weights import choose_dtype as choose_dtype
-from anchorlens.models.checkpoints.weights import empty_module as empty_module
-from anchorlens.models.checkpoints.weights import read_module as read_module

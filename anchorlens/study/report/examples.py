@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from anchorlens.pathways.held_out import Curve, held_out_rows
 from anchorlens.pathways.measures import verdict
 from anchorlens.pathways.summary import all_curves
 from anchorlens.study.saved import SavedRun
+from anchorlens.tokens.spans import split_at_spans
 
 # A list shows this many gold answers, and this many characters between two anchors.
 MOST_ALIASES, LONGEST_STRETCH = 3, 600
@@ -72,13 +72,8 @@ def pieces(text: str, anchors: Mapping[str, Any]) -> list[str]:
 
     Cutting here spares the page from offsets, which JavaScript counts differently beyond U+FFFF.
     """
-    spans = [(letter, a, b) for letter, found in anchors.items() for a, b in _items(found)]
-    cuts = sorted({0, len(text), *(int(end) for _, *ends in spans for end in ends)})
-    return [
-        next((letter for letter, start, end in spans if start <= left < end), " ")
-        + shorten(text[left:right])
-        for left, right in pairwise(cuts)
-    ]
+    spans = {letter: _items(found) for letter, found in anchors.items()}
+    return [(letter or " ") + shorten(piece) for piece, letter in split_at_spans(text, spans)]
 
 
 def shorten(text: str) -> str:

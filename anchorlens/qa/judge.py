@@ -41,7 +41,7 @@ _GRADE = (
 )
 
 
-class Judgment(NamedTuple):
+class Annotation(NamedTuple):
     """One row's spans or grade.
 
     Attributes:
@@ -131,7 +131,7 @@ def grade_by_rules(
 
 def decide(
     judge: Judge | None, task: str, rules: Callable[..., Sequence[Any]], *columns: Sequence[Any]
-) -> list[Judgment]:
+) -> list[Annotation]:
     """One of `_TASKS` for each row, from the judge if there is one and it gives a usable reply.
 
     Args:
@@ -141,15 +141,17 @@ def decide(
         columns: A list for each field of the task.
     """
     rows = list(zip(*columns, strict=True))
-    judgments = _ask(judge, task, rows) if judge and rows else [Judgment(None, "rules")] * len(rows)
-    if remaining := [i for i, judgment in enumerate(judgments) if judgment.by == "rules"]:
+    annotations = (
+        _ask(judge, task, rows) if judge and rows else [Annotation(None, "rules")] * len(rows)
+    )
+    if remaining := [i for i, found in enumerate(annotations) if found.by == "rules"]:
         values = rules(*([rows[i][n] for i in remaining] for n in range(len(columns))))
         for i, value in zip(remaining, values, strict=True):
-            judgments[i] = judgments[i]._replace(value=value)
-    return judgments
+            annotations[i] = annotations[i]._replace(value=value)
+    return annotations
 
 
-def _ask(judge: Judge, task: str, rows: list[tuple[Any, ...]]) -> list[Judgment]:
+def _ask(judge: Judge, task: str, rows: list[tuple[Any, ...]]) -> list[Annotation]:
     """Ask about each distinct row that is not in the cache. Only a usable reply is cached."""
     instructions, fields, read = _TASKS[task]
     endpoint, folder = _connect(judge), _cache_folder(judge)
@@ -158,27 +160,27 @@ def _ask(judge: Judge, task: str, rows: list[tuple[Any, ...]]) -> list[Judgment]
     texts = [json.dumps(item, ensure_ascii=False) for item in items]
     distinct = dict(zip(texts, items, strict=True))
 
-    def ask(text: str, item: Row) -> Judgment:
+    def ask(text: str, item: Row) -> Annotation:
         key = json.dumps([str(endpoint.client.base_url), judge.model, instructions, text])
         path = folder / f"{hashlib.sha256(key.encode()).hexdigest()}.txt"
         with suppress(OSError, UnicodeDecodeError):
             if (value := read(item, _last_json_object(path.read_text("utf-8")))) is not None:
-                return Judgment(value, "judge")
+                return Annotation(value, "judge")
         reply = endpoint.ask(instructions, text)
         if reply is None or (value := read(item, _last_json_object(reply))) is None:
-            return Judgment(None, "rules", refused=reply is None)
+            return Annotation(None, "rules", refused=reply is None)
         _write_cache(path, reply)
-        return Judgment(value, "judge")
+        return Annotation(value, "judge")
 
     with endpoint.client, ThreadPoolExecutor(judge.workers) as pool:
         by_text = dict(zip(distinct, pool.map(ask, distinct, distinct.values()), strict=True))
-    judgments = [by_text[text] for text in texts]
-    if unusable := sum(j.by == "rules" and not j.refused for j in judgments):
+    annotations = [by_text[text] for text in texts]
+    if unusable := sum(j.by == "rules" and not j.refused for j in annotations):
         message = "%d of the judge's %d replies were unusable; rules decided those."
         _log.warning(message, unusable, len(rows))
-    if refused := sum(j.refused for j in judgments):
+    if refused := sum(j.refused for j in annotations):
         _log.warning("The judge refused %d of %d rows.", refused, len(rows))
-    return judgments
+    return annotations
 
 
 def _connect(judge: Judge) -> Any:

@@ -7,7 +7,8 @@ import torch
 import anchorlens as al
 from anchorlens import pathways, qa
 from anchorlens.cli import main
-from anchorlens.pathways.experiments import PATCHES, random_tokens, swap_tokens
+from anchorlens.pathways import random_tokens
+from anchorlens.pathways.experiments.token_patching import ANCHORS, swap_tokens
 from anchorlens.qa.spans import reader
 from tests.families import family_module
 from tests.study import toy
@@ -169,7 +170,7 @@ def test_a_study_on_llama_3s_vocabulary_and_template_leaves_the_template_whole(t
     batch = qa.encode_answers(model, study.examples, prompt)
     before, after = prompt.template.around(model.tokenizer)
     changed = [
-        swap_tokens(batch, batch[torch.arange(300).roll(1)], p) for p in [*PATCHES, "random"]
+        swap_tokens(batch, batch[torch.arange(300).roll(1)], p) for p in [*ANCHORS, "random"]
     ]
     hidden = batch.with_anchors(
         hidden=random_tokens(batch) | batch.mask(pathways.experiments.EXACT)

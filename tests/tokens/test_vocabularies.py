@@ -7,7 +7,8 @@ import torch
 
 import anchorlens as al
 from anchorlens import pathways, qa
-from anchorlens.pathways.experiments import PATCHES, random_tokens, swap_tokens
+from anchorlens.pathways import random_tokens
+from anchorlens.pathways.experiments.token_patching import ANCHORS, swap_tokens
 from tests.tiny import tiny_tokenizer
 from tests.vocabularies import llama_3, sentencepiece, speaking
 
@@ -76,7 +77,7 @@ def test_no_control_or_splice_changes_the_templates_text(model, template):
     before, after = whole.split(FACTS[0][0])
     for shift in range(1, len(batch)):
         donor = batch[torch.arange(len(batch)).roll(shift)]
-        for part in [*PATCHES, "random"]:
+        for part in [*ANCHORS, "random"]:
             for text in texts(model, swap_tokens(batch, donor, part, seed=shift)):
                 assert text.startswith(before), part
                 assert text.endswith(after), part

@@ -8,6 +8,7 @@ import pytest
 
 import anchorlens as al
 from anchorlens import pathways, qa
+from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.pathways.tables import where
 
 SWAPS = ["patch_subject", "patch_relation", "patch_both", "patch_random"]
@@ -99,4 +100,5 @@ def test_the_summary_has_every_experiment_and_the_main_curves_at_nine_positions(
     assert not summary.duplicated(list(summary.columns[:6])).any()
     assert set(where(summary, measure="heads")["x"]) == {0, 1, 2, 3}
     assert summary["n"].max() == (study.examples["split"] == "test").sum()
-    assert len(pathways.findings(summary, position="attn_out/before")) == 13
+    claims = sum(len(experiment.claims) for experiment in DEFINITIONS.values())
+    assert len(pathways.findings(summary, position="attn_out/before")) == claims >= 13

@@ -3,8 +3,8 @@
 import doctest
 import importlib
 import inspect
+import os
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -77,7 +77,9 @@ def test_the_examples_run(name, opening, request, tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def example_run(tmp_path_factory, opening):
     """The run that the example of `run_study` makes, which other examples open."""
-    folder = Path("/tmp/example-run")
+    base = tmp_path_factory.getbasetemp()
+    # Parallel workers share the parent of their folders, so only one of them makes the run.
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "example-run"
     with FileLock(f"{folder}.lock"):
         settings = {"limit": 160, "out": folder, "skip": ["heads", "pathway_reweighting"]}
         return al.run_study("gpt2", "atlas", **settings, progress=False).folder

@@ -5,7 +5,7 @@ and Plotly's objects take a hundred times as long to build. `to_figure` validate
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import ceil
 from typing import Any
 
@@ -21,15 +21,21 @@ Spec = dict[str, Any]
 CELLS = {"showgrid": False, "showline": False, "ticks": ""}  # the axes of a heat map
 MOST_COLUMNS = 4  # More panels in a row would each be too narrow to read on a laptop.
 _AXIS_ROOM, _TITLE_LINE, _LEGEND_LINE = 62, 18, 21  # pixels
+_GAP, _LABELLED_GAP = 0.09, 0.5  # between panels, as a share of a column
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One pair of axes: the lines of its title, its traces, and a reference line, if any."""
+    """One pair of axes: the lines of its title, its traces, and a reference line, if any.
+
+    `x` and `y` are settings of its own axes, which add to those of the figure.
+    """
 
     title: Sequence[str]
     traces: Sequence[Spec]
     guide: Spec | None = None
+    x: Spec = field(default_factory=dict)
+    y: Spec = field(default_factory=dict)
 
 
 def compose(
@@ -60,10 +66,13 @@ def compose(
     columns = min(columns, len(panels))
     data = [trace for i, panel in enumerate(panels) for trace in _placed(panel, i)]
     entries = _name_once(data)
-    for i in range(len(panels)):
-        layout[f"xaxis{_suffix(i)}"] = x
-        layout[f"yaxis{_suffix(i)}"] = _y_axis(y, shared and i > 0, leftmost=i % columns == 0)
-    layout |= _frame(panels, columns, height, entries) | {
+    # Panels whose rows have other labels cannot share them, and each needs room for its own.
+    alike = all(panel.y == panels[0].y for panel in panels)
+    for i, panel in enumerate(panels):
+        follows = shared and alike and i > 0
+        layout[f"xaxis{_suffix(i)}"] = x | panel.x
+        layout[f"yaxis{_suffix(i)}"] = _y_axis(y | panel.y, follows, leftmost=i % columns == 0)
+    layout |= _frame(panels, columns, height, entries, _GAP if alike else _LABELLED_GAP) | {
         "title": {"text": plain(title), "y": 1, "yanchor": "top", "pad": {"t": 16}},
         "annotations": [_heading(panel, i) for i, panel in enumerate(panels) if panel.title],
         "shapes": [_guide(panel.guide, i) for i, panel in enumerate(panels) if panel.guide],
@@ -127,12 +136,12 @@ def _y_axis(settings: Spec, follows: bool, leftmost: bool) -> Spec:
     return settings if leftmost else settings | {"title": None, "showticklabels": not follows}
 
 
-def _frame(panels: Sequence[Panel], columns: int, height: int, entries: int) -> Spec:
+def _frame(panels: Sequence[Panel], columns: int, height: int, entries: int, xgap: float) -> Spec:
     rows = ceil(len(panels) / columns)
     heading = _TITLE_LINE * max(len(panel.title) for panel in panels) + 8
     gap = _AXIS_ROOM + heading
     legend = _LEGEND_LINE * ceil(entries / 4) + 10 * bool(entries)
-    grid = {"rows": rows, "columns": columns, "xgap": 0.09, "ygap": gap / (gap + height)}
+    grid = {"rows": rows, "columns": columns, "xgap": xgap, "ygap": gap / (gap + height)}
     return {
         "grid": {**grid, "pattern": "independent"},
         "height": 40 + rows * (gap + height) + legend,

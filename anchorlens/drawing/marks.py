@@ -78,6 +78,13 @@ def whiskers(y: ArrayLike, rows: pd.DataFrame, colour: str) -> Spec:
     }
 
 
+def dots(x: ArrayLike, rows: pd.DataFrame, colour: str) -> Spec:
+    """As `whiskers`, on vertical lines."""
+    trace = whiskers(x, rows, colour)
+    trace["error_y"] = trace.pop("error_x")
+    return trace | {"x": trace["y"], "y": trace["x"]}
+
+
 def heatmap(x: ArrayLike, y: ArrayLike, rows: pd.DataFrame, label: Spec) -> Spec:
     """One cell for each row, on the figure's colour axis. `label` comes from `hover`."""
     (xs, across), (ys, down) = (np.unique(np.asarray(v), return_inverse=True) for v in (x, y))

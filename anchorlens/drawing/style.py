@@ -11,6 +11,13 @@ INK, GREY, RULE, GRID = "#22282f", "#7b8591", "#aeb6bf", "#edf0f3"
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
 DIVERGING = [[0, "#1d5c99"], [0.25, "#85b8da"], [0.5, "#f7f7f7"], [0.75, "#f0a67d"], [1, "#b03a12"]]
 SEQUENTIAL = [[0, "#f4f8fb"], [1, "#5aa7d6"]]
+# For lines that have an order: viridis, without the yellow end that is too pale on white.
+ORDERED = [
+    [0, "rgb(68,1,84)"],
+    [0.35, "rgb(53,95,141)"],
+    [0.7, "rgb(34,168,132)"],
+    [1, "rgb(170,200,40)"],
+]
 DASHES, DOTS, DASH_DOT, LONG_DASHES = "6px,4px", "2px,3px", "8px,3px,2px,3px", "12px,4px"
 
 _AXIS = {

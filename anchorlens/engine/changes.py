@@ -33,6 +33,8 @@ class Change:
         heads: The heads that it applies to at each layer, if the site has heads.
         redundant: Touched tokens to which it gives just what the untouched model has there.
         from_donor: Whether `prepare` fetches donor activations for the touched tokens.
+        keys: If it edits the attention edges to some tokens, those tokens. A sweep by position
+            then takes them one at a time, and not the touched ones.
     """
 
     site: str
@@ -42,6 +44,7 @@ class Change:
     heads: Bool[Tensor, "layer head"] | None = None
     redundant: Bool[Tensor, "batch pos"] | None = None
     from_donor: bool = False
+    keys: Bool[Tensor, "batch column"] | None = None
 
 
 @dataclass(frozen=True)

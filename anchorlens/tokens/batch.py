@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import ops
 from anchorlens.arguments import instance, integer, integers, per_row
-from anchorlens.errors import AnchorlensError
+from anchorlens.errors import AnchorlensError, error_summary
 from anchorlens.tokens import display
 from anchorlens.tokens.anchors import Anchor, AnchorLike, as_anchor
 
@@ -33,7 +33,7 @@ class Batch:
         tokens: Token ids, as a tensor, a numpy array or nested lists.
         anchors: For each name, a mask of the tokens that it covers.
         attention_mask: Which tokens are real. By default all: it is never guessed from a pad id.
-        tokenizer: Lets the batch show its tokens as text in Jupyter.
+        tokenizer: Lets the batch show its tokens as text, in Jupyter and in `print(batch)`.
 
     Attributes:
         rows: The number of each row: 0, 1, 2 and so on in a new batch. A row keeps its number in
@@ -141,8 +141,7 @@ class Batch:
         """Some rows, by index, slice, list or mask. The padding stays as it is."""
         if isinstance(rows, str | Anchor):
             raise AnchorlensError("batch[...] takes rows. For tokens, use batch.keep(anchor).")
-        rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
-        index = torch.tensor(np.arange(len(self))[rows]).reshape(-1)
+        index = chosen_rows(rows, len(self))
         anchors = {name: mask[index] for name, mask in self.anchors.items()}
         part = Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
         return part.numbered(self.rows[index])
@@ -205,12 +204,35 @@ class Batch:
         return [int.from_bytes(blake2b(key, digest_size=_SEED_BYTES).digest()) for key in keys]
 
     def __repr__(self) -> str:
-        rows, width = self.tokens.shape
-        return f"Batch({rows} rows, {width} positions, anchors: {', '.join(self.anchors)})"
+        (rows, width), names = self.tokens.shape, display.escaped(", ".join(self.anchors))
+        return f"Batch({rows} rows, {width} positions, anchors: {names})"
+
+    def __str__(self) -> str:
+        shown = self[: display.MAX_ROWS]
+        if not len(shown):
+            return repr(self)
+        rows = display.batch_text(*shown.to_rows(), self.tokenizer, shown.rows.tolist(), len(self))
+        return f"{self!r}\n{rows}"
 
     def _repr_html_(self) -> str:
         shown = self[: display.MAX_ROWS]
         return display.batch_html(*shown.to_rows(), self.tokenizer, n_rows=len(self))
+
+
+def chosen_rows(rows: Any, n_rows: int) -> Int[Tensor, " row"]:
+    """The rows that an index, a slice, a list or a mask chooses."""
+    rows = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+    try:
+        return torch.tensor(np.arange(n_rows)[rows].copy()).reshape(-1)
+    except IndexError as error:
+        raise _NoSuchRow(
+            f"There are {n_rows} rows. Choose some by index, slice, list, or a mask with an entry "
+            f"for each ({error_summary(error)})."
+        ) from None
+
+
+class _NoSuchRow(AnchorlensError, IndexError):
+    """It is an `IndexError` too, because that is what ends a `for` loop over the rows."""
 
 
 def _as_tensor(name: str, given: Any) -> Tensor:

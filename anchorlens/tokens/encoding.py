@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anchorlens.arguments import flag, instance, integer, integers, per_row
 from anchorlens.errors import AnchorlensError
@@ -15,6 +15,7 @@ from anchorlens.tokens.anchors import BOS
 from anchorlens.tokens.batch import Batch
 from anchorlens.tokens.chats import ChatRenderer, as_messages
 from anchorlens.tokens.spans import LocatedText, Part, Span, is_span, locate, locate_outside
+from anchorlens.tokens.tables import is_table, table_rows
 from anchorlens.tokens.templates import (
     CONTEXT,
     PromptRenderer,
@@ -25,6 +26,9 @@ from anchorlens.tokens.templates import (
 )
 from anchorlens.tokens.thoughts import after_thought, mentions_thought
 from anchorlens.tokens.tokenizing import Tokenized, Tokenizer
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ _EncodedRow: TypeAlias = tuple[list[int], dict[str, list[int]]]
 
 def encode(
     model: Model,
-    examples: Sequence[Example],
+    examples: "Sequence[Example] | DataFrame",
     *,
     template: Template | str | None = None,
     prepend_bos: bool | None = None,
@@ -106,7 +110,9 @@ def encode(
 
     Args:
         model: Gives the tokenizer.
-        examples: One for each row.
+        examples: One for each row. Or a DataFrame whose columns are named as the fields of
+            `Example`, in any letter case. Its other columns and its index are ignored, an empty
+            cell leaves its field out, and a whole number is taken as text.
         template: A `Template`, or text that holds `{question}`. By default a chat model's own
             template, and a `Q:`/`A:` pair for a base model.
         prepend_bos: Whether rows start with the BOS token. By default a chat does if its template
@@ -127,9 +133,13 @@ def encode(
         '<|endoftext|>Q: Where is Lima?\nA: Peru'
         >>> model.tokenizer.decode(rows.tokens[rows.mask("subject")])
         ' Lima'
+        >>> table = pd.DataFrame({"Question": ["Where is Lima?"], "Answer": ["Peru"]})
+        >>> torch.equal(al.encode(model, table).tokens, rows.tokens)
+        True
     """
-    if hasattr(examples, "columns"):
-        raise AnchorlensError("examples is a list of Example, not a table. Make one of each row.")
+    if is_table(examples):
+        cells = table_rows(examples, [field.name for field in fields(Example)])
+        examples = [Example(**{"question": ""} | row) for row in cells]
     tokenizer = Tokenizer(tokenizer_of(model))
     template = as_template(template, tokenizer.wrapped)
     renderer, rows = PromptRenderer(template, tokenizer.wrapped), []

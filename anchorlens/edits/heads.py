@@ -24,7 +24,7 @@ def choose_heads(
     model, edited = context.model, context.layers
     count = model.n_heads(site)
     if count is None and heads is not None:
-        raise AnchorlensError(f"The site {site!r} has no heads. Those that do are z, k and v.")
+        raise AnchorlensError(f"The site {site!r} has no heads. Those that do are q, k, v, pattern and z.")
     if count is None:
         return None
     chosen = torch.full((model.n_layers, count), heads is None)

@@ -8,8 +8,10 @@ import anchorlens as al
 NAMES = {
     site: f"hook_{site}" for site in ("resid_pre", "resid_mid", "resid_post", "attn_out", "mlp_out")
 }
-NAMES |= {site: f"attn.hook_{site}" for site in ("z", "k", "v", "attn_scores", "pattern")}
-SITES = list(NAMES)[:8]
+NAMES |= {site: f"attn.hook_{site}" for site in ("z", "k", "v", "q")}
+NAMES |= {"mlp_in": "hook_mlp_in", "mlp_post": "mlp.hook_post"}
+SITES = list(NAMES)
+NAMES |= {site: f"attn.hook_{site}" for site in ("attn_scores", "pattern")}
 STEPS = {
     "each_layer": (al.each_layer(), [[0], [1], [2]]),
     "window": (al.window(3), [[0, 1], [0, 1, 2], [1, 2]]),
@@ -90,7 +92,18 @@ def run(model, tokens, hooks=(), site="mlp_out"):
         (f"blocks.{layer}.{NAMES[site]}", lambda x, hook: seen.append(x[0].clone()))
         for layer in range(model.cfg.n_layers)
     ]
-    return model.run_with_hooks(tokens, fwd_hooks=[*hooks, *looks])[0], torch.stack(seen)
+    return run_with_hooks(model, tokens, [*hooks, *looks])[0], torch.stack(seen)
+
+
+def run_with_hooks(model, tokens, hooks, **arguments):
+    """The model's own method, with the flag that TransformerLens needs for `hook_mlp_in`."""
+    if not any(name.endswith("hook_mlp_in") for name, _ in hooks):
+        return model.run_with_hooks(tokens, fwd_hooks=list(hooks), **arguments)
+    model.set_use_hook_mlp_in(True)
+    try:
+        return model.run_with_hooks(tokens, fwd_hooks=list(hooks), **arguments)
+    finally:
+        model.set_use_hook_mlp_in(False)
 
 
 def log_prob(logits, tokens, positions):

@@ -18,13 +18,17 @@ from anchorlens.models.adapters.foreign_hooks import foreign_hooks, without_fore
 from anchorlens.models.adapters.precision import HALF, float32_from
 from anchorlens.models.adapters.sites import HEAD_SITES, KV_SITES, TOKEN_SITES, hook_name
 from anchorlens.models.chat_templates import end_of_turn
-from anchorlens.models.modules import Model, overridden, weight_checksum
+from anchorlens.models.modules import Model, is_instance, overridden, weight_checksum
 
 # Two correct ways to run a layer add their terms in different orders. They may differ by this many
 # rounding steps of the dtype. fp32's steps are so fine that it is allowed the fixed share instead.
 _ROUNDING_STEPS, _FP32_ROUNDING = 4, 1e-4
 # Every known family repeats its kinds of layer within this many, unless its config lists them.
 _LAYER_PERIOD = 4
+_WHY_LACKING = {
+    "resid_mid": ": its attention and MLP run in parallel",
+    "mlp_in": ": its MLP has no norm of its own, and shares its input with attention",
+}
 
 
 @dataclass(frozen=True)
@@ -154,25 +158,43 @@ class Adapter(ABC):
 
     def has_site(self, site: str, layer: int) -> bool:
         """Whether a layer has the hook point of a site."""
-        return hook_name(site, layer) in self._hook_points
+        if site == "mlp_post" and self._has_experts(layer):
+            return False  # A bridge gives that name to the output of all the experts together.
+        return self._hook_name(site, layer) in self._hook_points
+
+    def _hook_name(self, site: str, layer: int) -> str:
+        return hook_name(site, layer)
+
+    def _has_experts(self, layer: int) -> bool:
+        mlp = self.model.blocks[layer]._modules.get("mlp")
+        sparse = is_instance(mlp, "MoE", "GptOssMoE", "MoEBridge")
+        return sparse and not vars(mlp).get("_bound_dense")
 
     def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
         """Raise an error unless the model has a site at these layers; by default at all."""
         lacking = [layer for layer in range(self.n_layers) if not self.has_site(site, layer)]
         if not lacking or (layers and set(layers).isdisjoint(lacking)):
             return
-        if all(getattr(self.model.blocks[layer], "attn", None) is None for layer in lacking):
+        if site == "mlp_post" and all(map(self._has_experts, lacking)):
+            why = ": in a mixture of experts, each token goes through different neurons"
+        elif all(getattr(self.model.blocks[layer], "attn", None) is None for layer in lacking):
             why = ": they are state-space, linear-attention or convolution layers"
         else:
-            why = ": its attention and MLP run in parallel" if site == "resid_mid" else ""
+            why = _WHY_LACKING.get(site, "")
         where = "any of its layers" if len(lacking) == self.n_layers else f"layers {lacking}"
         raise AnchorlensError(f"This model has no site {site!r} at {where}{why}.")
 
     def token_site(self, site: str, layers: Sequence[int] | None = None) -> str:
         """As `check_site`, for a site that holds one activation for each token. Returns `site`."""
+        if site == "pattern":
+            raise AnchorlensError(
+                "The site 'pattern' holds a weight for each query and key, not a vector for each "
+                "token. Read it with Attention(queries, keys). Edit it with Patch, a zero Ablate, "
+                "Knockout or Rescale."
+            )
         if site not in TOKEN_SITES:
             sites = ", ".join(TOKEN_SITES)
-            raise AnchorlensError(f"Unknown site {site!r}. The sites are {sites}.")
+            raise AnchorlensError(f"Unknown site {site!r}. The sites are {sites} and pattern.")
         self.check_site(site, layers)
         return site
 
@@ -182,14 +204,21 @@ class Adapter(ABC):
             return getattr(self.cfg, "n_key_value_heads", None) or self.cfg.n_heads
         return self.cfg.n_heads if site in HEAD_SITES else None
 
+    @property
+    def n_neurons(self) -> int:
+        """How many neurons an MLP has."""
+        return self.cfg.d_mlp
+
     def width(self, site: str) -> int:
         """How many numbers a token has at a site."""
+        if site == "mlp_post":
+            return self.n_neurons
         heads = self.n_heads(site)
         return heads * self.cfg.d_head if heads else self.cfg.d_model
 
     def hooks(self, site: str, layer: int, change: Callable[[Tensor], Tensor | None]) -> list[Hook]:
         """Hooks that pass a site's activation to `change`. If that returns `None`, it is kept."""
-        return [(hook_name(site, layer), lambda activation, hook: change(activation))]
+        return [(self._hook_name(site, layer), lambda activation, hook: change(activation))]
 
     @contextmanager
     def attached(self, hooks: Iterable[Hook]) -> Iterator[None]:

@@ -138,8 +138,27 @@ class BridgeAdapter(Adapter):
         if site in EDGE_SITES and not self.edits_edges:
             raise AnchorlensError(
                 "TransformerLens leaves this model's attention to transformers, so edits to "
-                "attention edges would not take effect. Edit the sites k, v or z instead."
+                "attention edges would not take effect. Edit the sites q, k, v or z instead."
             )
+
+    def _hook_name(self, site: str, layer: int) -> str:
+        if site != "mlp_in":
+            return super()._hook_name(site, layer)
+        # `hook_mlp_in` fires only if the user has set a flag. These hold the same, and always fire.
+        direct = vars(self.model.blocks[layer]).get("mlp_reads_resid_directly")
+        return f"blocks.{layer}.{'mlp' if direct else 'ln2'}.hook_in"
+
+    @cached_property
+    def n_neurons(self) -> int:  # type: ignore[override]
+        # The config may give the width of an expert, or a setting that the family does not use.
+        for layer in range(self.n_layers):
+            if self.has_site("mlp_post", layer):
+                parts = self.model.blocks[layer].mlp._modules
+                projection = parts.get("out", parts.get("dense_out"))
+                # GPT-2's Conv1D calls it `nx`.
+                widths = (getattr(projection, name, None) for name in ("in_features", "nx"))
+                return next(filter(None, widths), self.cfg.d_mlp)
+        return self.cfg.d_mlp
 
     def hooks(self, site: str, layer: int, change: Callable[[Tensor], Tensor | None]) -> list[Hook]:
         if site != "resid_mid":

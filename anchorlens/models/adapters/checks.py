@@ -135,20 +135,26 @@ def _padding_problem(model: Adapter) -> str | None:
 
 def _site_problem(model: Adapter, site: str) -> str | None:
     heads = model.n_heads(site)
-    leading_axes, ndim = (2, _LENGTH, heads or model.cfg.d_model), 4 if heads else 3
+    leading_axes: tuple[int, ...]
+    leading_axes, ndim = (2, _LENGTH, heads or model.width(site)), 4 if heads else 3
+    if site == "q":  # Some families compute a gate with the queries, and the hook holds both.
+        leading_axes += (model.cfg.d_head,)
     shapes_fit = []
 
     def change_second_row(x: Tensor) -> Tensor | None:
-        shapes_fit.append(x.shape[:3] == leading_axes and x.ndim == ndim)
+        shapes_fit.append(x.shape[: len(leading_axes)] == leading_axes and x.ndim == ndim)
         return torch.stack([x[0], x[1].roll(1, -1) + 1]) if shapes_fit[-1] else None
 
     logits = _logits(model, _equal_rows(), _in_all_layers(model, site, change_second_row))
     if not shapes_fit or not all(shapes_fit):
-        why = f"its hook does not give a vector for each {'token and head' if heads else 'token'}"
+        each = "token and head" if heads else "token"
+        why = f"its hook does not give a vector of the same size for each {each}"
     elif torch.equal(*logits):
         why = "what its hook returns does not reach the output"
     elif site == "resid_mid" and not _sublayers_add_up(model):
         why = "its blocks do not simply add attention and the MLP to the residual stream"
+    elif site == "mlp_in" and not _reaches_only_mlp(model):
+        why = "an edit there would change the residual stream as well as the MLP's input"
     else:
         return None
     return f"This model has no site {site!r} that can be read and edited: {why}."
@@ -168,6 +174,13 @@ def _sublayers_add_up(model: Adapter) -> bool:
     _logits(model, _unequal_rows(), hooks)
     added = seen["attn_out"] + seen["mlp_out"]
     return not _differ(model, added, seen["resid_post"] - seen["resid_pre"])
+
+
+def _reaches_only_mlp(model: Adapter) -> bool:
+    """Whether an edit to mlp_in is undone by putting back the MLP's output."""
+    edit = _in_all_layers(model, "mlp_in", lambda x: torch.stack([x[0], x[1].roll(1, -1) + 1]))
+    undo = _in_all_layers(model, "mlp_out", lambda x: torch.stack([x[0], x[0]]))
+    return not _differ(model, *_logits(model, _equal_rows(), edit + undo))
 
 
 def _equal_rows() -> Int[Tensor, "2 pos"]:

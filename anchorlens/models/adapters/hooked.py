@@ -4,7 +4,8 @@ Its attention works both out from the shape of its input, in `apply_rotary` and 
 While a block runs, those two methods are replaced by ones that use the engine's positions and mask.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +15,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.adapters.base import Adapter, Attention, BlockRunner, CacheUpdate
+from anchorlens.models.adapters.base import Adapter, Attention, BlockRunner, CacheUpdate, Hook
 from anchorlens.models.modules import overridden
 
 # Attention passes the length of the cached keys to `apply_rotary` with its queries, and 0 with its
@@ -63,9 +64,37 @@ class HookedAdapter(Adapter):
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
     def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
-        if self.cfg.attn_only and site in ("resid_mid", "mlp_out"):
+        if self.cfg.attn_only and site in ("resid_mid", "mlp_in", "mlp_post", "mlp_out"):
             raise AnchorlensError(f"This model has no site {site!r}: it has no MLP.")
         super().check_site(site, layers)
+
+    def hooks(self, site: str, layer: int, change: Callable[[Tensor], Tensor | None]) -> list[Hook]:
+        if site != "mlp_in":
+            return super().hooks(site, layer, change)
+        # The block calls `hook_mlp_in` only if a flag is set. These hooks set it for that long,
+        # so they also work as the `fwd_hooks` of a pass that the user makes.
+        was_set = True
+
+        def set_flag(_: Tensor) -> None:
+            nonlocal was_set
+            was_set, self.cfg.use_hook_mlp_in = self.cfg.use_hook_mlp_in, True
+
+        def change_mlp_in(mlp_in: Tensor) -> Tensor | None:
+            self.cfg.use_hook_mlp_in &= was_set
+            return change(mlp_in)
+
+        hooks = super().hooks
+        return [*hooks("attn_out", layer, set_flag), *hooks(site, layer, change_mlp_in)]
+
+    @contextmanager
+    def attached(self, hooks: Iterable[Hook]) -> Iterator[None]:
+        was_set = self.cfg.use_hook_mlp_in
+        try:
+            with super().attached(hooks):
+                yield
+        except BaseException:  # The pass may have stopped between the two hooks of `mlp_in`.
+            self.cfg.use_hook_mlp_in = was_set
+            raise
 
 
 def _apply_rotary(

@@ -5,6 +5,10 @@ from einops import einsum, rearrange
 from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 
+# Unit vectors count as dependent if they are this close to it, or within their dtype's rounding.
+# It allows for a few fp32 operations on them, each of which rounds by about 1e-7.
+_DEPENDENT = 1e-5
+
 
 def before(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
     """Returns every position before the first true one of `mask`. A row with none stays empty.
@@ -107,6 +111,37 @@ def replace(
         [[[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]]
     """
     return activation.index_put((mask.to(activation.device),), values.to(activation))
+
+
+def orthonormal_basis(directions: Float[Tensor, "direction d"]) -> Float[Tensor, "rank d"]:
+    """Returns orthonormal vectors with the span of `directions`, in fp32 and on the CPU.
+
+    The directions may be of any length, zero included, and need not be independent.
+
+    Example:
+        >>> al.ops.orthonormal_basis(torch.tensor([[2.0, 0.0], [-5.0, 0.0]])).abs().tolist()
+        [[1.0, 0.0]]
+    """
+    nonzero = directions.cpu().double()[directions.any(-1).cpu()]
+    unit = nonzero / nonzero.norm(dim=-1, keepdim=True)
+    # The gradient of an SVD is infinite for orthonormal vectors. So the SVD only picks independent
+    # mixtures of the directions, and the gradient goes through a QR decomposition of those.
+    mixtures, sizes, _ = torch.linalg.svd(unit.detach(), full_matrices=False)
+    independent = sizes > max(_DEPENDENT, torch.finfo(directions.dtype).eps)
+    return torch.linalg.qr(unit.T @ mixtures[:, independent]).Q.T.float()
+
+
+def project(
+    x: Float[Tensor, "*batch d"], basis: Float[Tensor, "rank d"]
+) -> Float[Tensor, "*batch d"]:
+    """Returns the part of `x` that lies in the span of an orthonormal `basis`.
+
+    Example:
+        >>> al.ops.project(torch.tensor([3.0, 4.0]), torch.tensor([[1.0, 0.0]])).tolist()
+        [3.0, 0.0]
+    """
+    basis = basis.to(x)
+    return x @ basis.T @ basis
 
 
 def sum_rows(

@@ -11,7 +11,7 @@ from torch import Tensor
 from anchorlens import ops
 from anchorlens.arguments import flag
 from anchorlens.edits.base import Edit
-from anchorlens.edits.heads import HeadSelection, choose_heads
+from anchorlens.edits.heads import HeadSelection, choose_heads, named_layers, store_selections
 from anchorlens.engine.changes import Change, Context
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
@@ -22,19 +22,24 @@ from anchorlens.tokens.batch import require
 
 @dataclass(frozen=True)
 class Knockout(Edit):
-    """Stop tokens from attending to an anchor. A token always keeps its edge to itself.
+    """Stop tokens from attending to an anchor. By default a token keeps its edge to itself.
 
     Args:
         keys: The tokens to hide.
-        queries: The tokens to hide them from; by default every token outside `keys`.
+        queries: The tokens to hide them from; by default every token outside `keys`, or with
+            `self_edge` every token.
         heads: By default all. A list applies at every layer; `{9: [9, 6]}` or `[(9, 9), (9, 6)]`
             names heads by layer.
         renormalize: Mask before the softmax, so that nothing leaks through its denominator. If
             false, set the edges to zero after it.
+        self_edge: Also stop a token that is both a query and a key from attending to itself. A
+            softmax needs one key, so if a sliding window or another knockout hides all the
+            token's other keys, it keeps this one.
 
     Raises:
-        AnchorlensError: When it is applied, if no query of some row comes after a key, or if the
-            model can pass information between tokens by other means than attention.
+        AnchorlensError: When it is applied, if no query of some row comes after a key, if
+            `self_edge` would cut all of a token's edges before the softmax, or if the model can
+            pass information between tokens by other means than attention.
 
     Example:
         >>> edit = al.Knockout("subject", "answer.before.last")
@@ -48,20 +53,42 @@ class Knockout(Edit):
     _: KW_ONLY
     heads: HeadSelection = None
     renormalize: bool = True
+    self_edge: bool = False
 
     def __post_init__(self) -> None:
+        store_selections(self)
         flag(self.renormalize, "renormalize")
+        flag(self.self_edge, "self_edge")
 
     @property
     def label(self) -> str:
         return f"Knockout of {self.keys}"
 
     def changes(self, context: Context) -> list[Change]:
-        def cut(x: Tensor, edges: Tensor, _: Layout) -> Tensor:
-            return ops.knock_out(x, edges) if self.renormalize else ops.rescale(x, edges, 0.0)
+        queries = "all" if self.self_edge and self.queries is None else self.queries
+        model_dtype = context.model.embedding.dtype
+
+        def cut(x: Tensor, edges: Tensor, at: Layout) -> Tensor:
+            if not self.renormalize:
+                return ops.rescale(x, edges, 0.0)
+            if not self.self_edge:
+                return ops.knock_out(x, edges)
+            # A query's own score goes far below any real one, but stays above those of masked keys.
+            # Its weight is then exactly zero, unless the query has no other key left.
+            floor = max(torch.finfo(x.dtype).min, torch.finfo(model_dtype).min) / 2
+            own = edges & at.self_edges
+            return torch.where(own.to(x.device), x.clamp(max=floor), ops.knock_out(x, edges))
 
         site = "scores" if self.renormalize else "pattern"
-        return [edge_change(context, site, self.keys, self.queries, self.heads, cut)]
+        change = edge_change(context, site, self.keys, queries, self.heads, cut, self.self_edge)
+        if self.self_edge and self.renormalize:
+            other_keys = context.batch.real & ~context.mask(self.keys)[:, :-1]
+            require(
+                ~(change.touched[:, :-1] & (other_keys.cumsum(-1) == 0)).any(-1),
+                "With self_edge=True, a token would have nothing left to attend to",
+                "Leave the row's first token out of the keys, or pass renormalize=False.",
+            )
+        return [change]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +119,7 @@ class Rescale(Edit):
     heads: HeadSelection = None
 
     def __post_init__(self) -> None:
+        store_selections(self)
         if isinstance(self.factor, str | Mapping | None) or callable(self.factor):
             raise AnchorlensError(f"factor must be a number or a tensor, not {self.factor!r:.80}.")
 
@@ -125,13 +153,17 @@ def edge_change(
     queries: AnchorLike | None,
     heads: HeadSelection,
     act: Callable[[Tensor, Bool[Tensor, "sequence #head query key"], Layout], Tensor],
+    self_edge: bool = False,
 ) -> Change:
     """The change that calls `act(scores or pattern, edges, layout)` on edges between anchors."""
     check_edges(context.model, site)
+    context = named_layers(context, heads)
     queries = ~as_anchor(keys) if queries is None else queries
     key_mask, query_mask = context.mask(keys), context.mask(queries)
     touched = query_mask & ops.after(ops.first(key_mask))
     touched[:, -1] |= query_mask[:, -1] & key_mask[:, -1]
+    if self_edge:
+        touched |= query_mask & key_mask
     require(
         (touched if context.generating else touched[:, :-1]).any(-1),
         f"No token of {str(queries)!r} comes after a token of {str(keys)!r}",
@@ -141,7 +173,7 @@ def edge_change(
     assert chosen is not None
 
     def apply(x: Tensor, at: Layout) -> Tensor:
-        edges = at.edges(query_mask, key_mask)
+        edges = at.edges(query_mask, key_mask, self_edge)
         if heads is not None or at.head is not None:
             edges = edges & rearrange(at.heads(chosen), "seq query head -> seq head query 1")
         return act(x, edges, at)

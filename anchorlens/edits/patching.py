@@ -1,19 +1,29 @@
 """Activation patching and ablation."""
 
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Literal, TypeAlias, get_args
 
 import torch
+from jaxtyping import Real
 from torch import Tensor
 
 from anchorlens.arguments import instance, integer, number, one_of
 from anchorlens.edits.base import Edit
+from anchorlens.edits.directions import Subspace, as_tensor
 from anchorlens.edits.donors import Alignment, DonorActivations, align_spans
-from anchorlens.edits.heads import HeadSelection
-from anchorlens.edits.tokens import PrepareTokens, Where, token_change
+from anchorlens.edits.heads import (
+    HeadSelection,
+    NeuronSelection,
+    choose_neurons,
+    named_layers,
+    store_selections,
+)
+from anchorlens.edits.patterns import patch_pattern, zero_pattern
+from anchorlens.edits.tokens import PrepareTokens, TokenFunction, Where, token_change
 from anchorlens.engine.changes import Change, Context
 from anchorlens.errors import AnchorlensError
+from anchorlens.readouts.activations import AnyArray
 from anchorlens.tokens.anchors import BOS, AnchorLike
 from anchorlens.tokens.batch import Batch, require_same_rows
 
@@ -30,16 +40,20 @@ class Patch(Edit):
     Args:
         anchor: The tokens to overwrite.
         donor: The batch to take activations from.
-        site: Where to patch.
+        site: Where to patch. At `pattern`, the anchor's tokens attend as they do in the donor, key
+            for key. Each must then be at the same position in both rows.
         align: What to do if the two spans differ in length. `strict` refuses. `start` and `end`
             pair tokens from that side and leave the rest alone. `mean` gives each token the mean of
             the donor's.
         heads: As for `Knockout`.
+        neurons: As for `Ablate`.
         donor_anchor: The donor's tokens; by default `anchor`.
+        directions: Patch only the subspace that these span, and leave the rest of each activation
+            as it is. They are given as for `Project`.
 
     Raises:
-        AnchorlensError: When it is applied, if the donor has another number of rows, or if spans
-            differ in length and `align` is `strict`.
+        AnchorlensError: When it is applied, if the donor has another number of rows, if spans
+            differ in length and `align` is `strict`, or if patterns differ in length.
 
     Example:
         Give Peru's row the subject of Japan's, and the model prefers Tokyo:
@@ -56,21 +70,53 @@ class Patch(Edit):
     _: KW_ONLY
     align: Alignment = "strict"
     heads: HeadSelection = None
+    neurons: NeuronSelection = None
     donor_anchor: AnchorLike | None = None
+    directions: Real[AnyArray, "..."] | None = None
+
+    def __post_init__(self) -> None:
+        store_selections(self)
+        if self.site == "pattern" and (self.align == "mean" or self.directions is not None):
+            raise AnchorlensError(
+                "A pattern is patched key for key, so it takes neither align='mean' nor "
+                "directions=. The site 'q' takes both."
+            )
+        if self.directions is not None:
+            object.__setattr__(self, "directions", as_tensor(self.directions, "directions"))
+            if self.neurons is not None:
+                raise AnchorlensError("Give neurons= or directions=, not both.")
 
     @property
     def label(self) -> str:
-        return f"Patch of {self.site} at {self.anchor}"
+        kind = "Patch" if self.directions is None else "Subspace patch"
+        return f"{kind} of {self.site} at {self.anchor}"
 
     def changes(self, context: Context) -> list[Change]:
         require_same_rows(context.batch, self.donor)
+        context = named_layers(context, self.heads, self.neurons)
         source = self.donor.mask(self.anchor if self.donor_anchor is None else self.donor_anchor)
         target = context.batch.mask(self.anchor)
         index = align_spans(target, source, self.align)
         donor = DonorActivations(context, self.site, self.donor, source, mean=self.align == "mean")
-        copy = donor.copier(torch.arange(len(self.donor)), index)
-        change = token_change(context, self.anchor, self.site, self.heads, copy, new_tokens=False)
+        if self.site == "pattern":
+            choose_neurons(context, self.site, self.neurons)
+            change = patch_pattern(donor, self.anchor, index, self.heads)
+        else:
+            change = self._token_change(context, donor.copier(torch.arange(len(self.donor)), index))
         return [replace(change, redundant=donor.redundant(target, index), from_donor=True)]
+
+    def _token_change(self, context: Context, copier: PrepareTokens) -> Change:
+        change = partial(
+            token_change, context, self.anchor, self.site, self.heads, new_tokens=False
+        )
+        if self.directions is None:
+            return change(copier, neurons=self.neurons)
+        subspace = Subspace(context, self.site, self.directions, self.heads)
+
+        def copy_within(copy: TokenFunction, x: Tensor, where: Where) -> Tensor:
+            return subspace.replace(x, copy(x, where), where.layer)
+
+        return subspace.limit(change(lambda rows: partial(copy_within, copier(rows))))
 
 
 @dataclass(frozen=True)
@@ -79,13 +125,16 @@ class Ablate(Edit):
 
     Args:
         anchor: The tokens to ablate.
-        site: Where to ablate.
+        site: Where to ablate. At `pattern` the mode must be `zero`, and the anchor's tokens then
+            attend to nothing.
         mode: `zero`, the default, writes zeros. `mean` writes the mean over the anchor's tokens in
             `reference`. `resample` writes those of another row, drawn from `reference`. `noise`
             adds Gaussian noise.
         reference: The batch that `mean` and `resample` draw on. If it has no anchors but `bos`,
             all of its tokens are used.
         heads: As for `Knockout`.
+        neurons: At `mlp_post`, the neurons to edit; by default all. A list applies at every layer;
+            `{5: [20, 131]}` or `[(5, 20), (5, 131)]` names neurons by layer.
         scale: The standard deviation of the noise, by default 3. With a `reference`, the unit is
             the standard deviation there. Without one, it is each token's own root mean square.
         seed: Seeds the random draws. A row's draws depend only on this and on its own tokens.
@@ -107,10 +156,12 @@ class Ablate(Edit):
     mode: AblationMode | None = None
     reference: Batch | None = None
     heads: HeadSelection = None
+    neurons: NeuronSelection = None
     scale: float | None = None
     seed: int = 0
 
     def __post_init__(self) -> None:
+        store_selections(self)
         if self.mode is None and (self.reference is not None or self.scale is not None):
             raise AnchorlensError(
                 "Without mode= an ablation writes zeros, and has no use for reference= or scale=. "
@@ -121,6 +172,11 @@ class Ablate(Edit):
         object.__setattr__(self, "mode", mode)
         object.__setattr__(self, "scale", scale)
         integer(self.seed, "seed")
+        if self.site == "pattern" and mode != "zero":
+            raise AnchorlensError(
+                f"Patterns differ in length, so mode={mode!r} has no meaning at 'pattern'. Use "
+                "mode='zero' or a Patch there, or ablate the site 'q' or 'z'."
+            )
         if self.reference is not None:
             instance(self.reference, "reference", Batch, "Give the batch to draw on.")
         elif self.mode in ("mean", "resample"):
@@ -134,11 +190,21 @@ class Ablate(Edit):
         return f"{str(self.mode).capitalize()} ablation of {self.site} at {self.anchor}"
 
     def changes(self, context: Context) -> list[Change]:
+        context = named_layers(context, self.heads, self.neurons)
+        if self.site == "pattern":
+            choose_neurons(context, self.site, self.neurons)
+            return [zero_pattern(context, self.anchor, self.heads)]
         # Draws are made for the batch's own tokens, so they cannot extend to generated ones.
         fixed = self.mode in ("zero", "mean")
         prepare = self._prepare(context)
         change = token_change(
-            context, self.anchor, self.site, self.heads, prepare, new_tokens=fixed
+            context,
+            self.anchor,
+            self.site,
+            self.heads,
+            prepare,
+            neurons=self.neurons,
+            new_tokens=fixed,
         )
         return [replace(change, from_donor=self.mode == "resample")]
 

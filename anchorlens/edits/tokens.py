@@ -10,7 +10,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens import ops
-from anchorlens.edits.heads import HeadSelection, choose_heads
+from anchorlens.edits.heads import (
+    HeadSelection,
+    NeuronSelection,
+    choose_heads,
+    choose_neurons,
+    named_layers,
+)
 from anchorlens.engine.changes import Change, Context
 from anchorlens.engine.layout import Layout
 from anchorlens.models import token_site
@@ -51,13 +57,16 @@ def token_change(
     heads: HeadSelection,
     prepare: PrepareTokens,
     *,
+    neurons: NeuronSelection = None,
     new_tokens: bool = True,
 ) -> Change:
     """The change that passes an anchor's activations through a function.
 
     Without `new_tokens`, it leaves generated tokens alone even if they belong to the anchor.
     """
+    context = named_layers(context, heads, neurons)
     chosen = choose_heads(context, token_site(context.model, site, context.layers), heads)
+    chosen_neurons = choose_neurons(context, site, neurons)
     mask = context.mask(anchor, new_tokens=new_tokens)
     index = mask.cumsum(-1) - 1
 
@@ -69,6 +78,8 @@ def token_change(
         new = function(old, Where(at.layer, row, index[row, at.column[tokens]])).to(old)
         if chosen is not None:
             new = torch.where(at.heads(chosen)[tokens][:, :, None].to(old.device), new, old)
+        if chosen_neurons is not None:
+            new = torch.where(chosen_neurons[at.layer].to(old.device), new, old)
         return ops.replace(activation, tokens, new)
 
     return Change(site, context.layers, mask, lambda rows: partial(apply, prepare(rows)), chosen)

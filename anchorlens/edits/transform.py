@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anchorlens.arguments import takes
 from anchorlens.edits.base import Edit
-from anchorlens.edits.heads import HeadSelection
+from anchorlens.edits.heads import HeadSelection, NeuronSelection, store_selections
 from anchorlens.edits.tokens import TokenFunction, Where, token_change
 from anchorlens.engine.changes import Change, Context
 from anchorlens.errors import AnchorlensError
@@ -28,11 +28,13 @@ class Transform(Edit):
 
     Args:
         anchor: The tokens to edit.
-        function: Takes `[token, d_model]` activations (`[token, head, d_head]` at `z`, `k` and `v`)
-            and a `Where`, and returns their replacement. It must treat each token on its own, since
-            which tokens come together depends on batching. A few extra calls check that.
+        function: Takes `[token, d_model]` activations (`[token, head, d_head]` at a site with
+            heads, and `[token, neuron]` at `mlp_post`) and a `Where`, and returns their
+            replacement. It must treat each token on its own, since which tokens come together
+            depends on batching. A few extra calls check that.
         site: Where to edit.
-        heads: As for `Knockout`.
+        heads: As for `Knockout`. The function is given all heads, and only these are replaced.
+        neurons: The same for neurons, as for `Ablate`.
 
     Raises:
         AnchorlensError: If the function does not take two arguments. When it is applied, if the
@@ -51,8 +53,10 @@ class Transform(Edit):
     site: str = "resid_pre"
     _: KW_ONLY
     heads: HeadSelection = None
+    neurons: NeuronSelection = None
 
     def __post_init__(self) -> None:
+        store_selections(self)
         takes(self.function, "Transform's second argument", "x, where")
 
     @property
@@ -72,7 +76,11 @@ class Transform(Edit):
                 self._check_tokens_are_independent(x.detach(), new.detach(), where)
             return new
 
-        return [token_change(context, self.anchor, self.site, self.heads, lambda _: replace)]
+        return [
+            token_change(
+                context, self.anchor, self.site, self.heads, lambda _: replace, neurons=self.neurons
+            )
+        ]
 
     def _call(self, x: Float[Tensor, "token ..."], where: Where) -> Float[Tensor, "..."]:
         new = self.function(x, where)

@@ -25,6 +25,8 @@ class Layout:
         columns: For each row and position, the column of the batch.
         active: The tokens that the edit may change. The others belong to other steps of a sweep.
         head: In a sweep by head, the one head that the edit may change in each token.
+        visible: Which keys are of each token's own row, and not after it. It may be left out if
+            each sequence is one row.
     """
 
     layer: int
@@ -34,6 +36,7 @@ class Layout:
     columns: Int[Tensor, "batch position"]
     active: Bool[Tensor, "sequence query"]
     head: Int[Tensor, "sequence query"] | None = None
+    visible: Bool[Tensor, "sequence query key"] | None = None
 
     @cached_property
     def column(self) -> Int[Tensor, "sequence query"]:
@@ -45,15 +48,37 @@ class Layout:
         return mask[self.row, self.column] & self.active
 
     def edges(
-        self, queries: Bool[Tensor, "batch column"], keys: Bool[Tensor, "batch column"]
+        self,
+        queries: Bool[Tensor, "batch column"],
+        keys: Bool[Tensor, "batch column"],
+        self_edge: bool = False,
     ) -> Bool[Tensor, "sequence 1 query key"]:
-        """The edges from active queries to earlier keys. A token's edge to itself is left out."""
+        """The edges from active queries to earlier keys, and with `self_edge` to themselves."""
         rows, local = self.row.unique(return_inverse=True)
         by_position = keys[rows].gather(1, self.columns[rows])[local]
         key_position = self.key_position[:, None].expand(-1, self.row.shape[1], -1)
-        earlier = key_position < self.position[:, :, None]
+        earlier = key_position < self.position[:, :, None] + int(self_edge)
         edges = by_position.gather(2, key_position) & earlier & self.tokens(queries)[:, :, None]
         return edges[:, None]
+
+    @property
+    def self_edges(self) -> Bool[Tensor, "sequence 1 query key"]:
+        """The edges to keys at the query's own position. All but its own are masked."""
+        return (self.key_position[:, None] == self.position[:, :, None])[:, None]
+
+    def keys_of(
+        self, queries: Bool[Tensor, "sequence query"], first_column: Int[Tensor, " batch"]
+    ) -> tuple[Int[Tensor, "token key"], Bool[Tensor, "token key"]]:
+        """For some queries, each key's distance from their row's start, and if they see it."""
+        row, position = self.row[queries], self.key_position[queries.nonzero()[:, 0]]
+        if self.visible is None:
+            assert (self.key_position.diff() == 1).all(), "A packed layout needs `visible`."
+            visible = position <= self.position[queries][:, None]
+        else:
+            visible = self.visible[queries]
+        # On the plain route, positions count the padding before a row.
+        position = position - (first_column[row] - self.columns[row, 0])[:, None]
+        return position, visible & (position >= 0)
 
     def heads(self, by_layer: Bool[Tensor, "layer head"]) -> Bool[Tensor, "sequence query head"]:
         """For each token, those of the chosen heads that the edit may change."""

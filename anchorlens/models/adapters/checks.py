@@ -24,6 +24,8 @@ _TOKENS, _OTHER_SPAN = range(300, 300 + _LENGTH), range(319, 322)
 _N_PADDING = 3
 
 BIDIRECTIONAL = "This model's attention is bidirectional; it must be causal."
+_NO_SITE = "This model has no site {!r} that can be read and edited: {}."
+_DEAD_HOOK = "what its hook returns does not reach the output"
 _LEAKS = (
     "In this model, tokens that are hidden from attention still reach later ones by another path, "
     "so an edit to attention edges would not do what it says."
@@ -55,6 +57,12 @@ def check_edges(model: Adapter, site: str) -> None:
     _run_trial(model, "a knockout", _knockout_problem)
 
 
+def check_pattern(model: Adapter, layers: Sequence[int] | None = None) -> None:
+    """Check that attention patterns can be overwritten."""
+    model.check_site("pattern", layers)
+    _run_trial(model, "the site 'pattern'", _pattern_problem)
+
+
 def check_causal(model: Adapter) -> None:
     """Check that no token sees a later one."""
     _run_trial(model, "a forward pass", _causality_problem)
@@ -72,6 +80,8 @@ def run_trials(model: Adapter) -> None:
             token_site(model, site)
     with suppress(AnchorlensError):
         check_edges(model, "scores")
+    with suppress(AnchorlensError):
+        check_pattern(model)
 
 
 def recurrent_layers(model: Adapter) -> list[int]:
@@ -123,6 +133,19 @@ def _knockout_problem(model: Adapter) -> str | None:
     return _LEAKS if _differ(model, *after_span) else None
 
 
+def _pattern_problem(model: Adapter) -> str | None:
+    shapes = set()
+
+    def zero_second_row(x: Tensor) -> Tensor:
+        shapes.add(x.shape)
+        return torch.cat([x[:1], 0 * x[1:]])
+
+    logits = _logits(model, _equal_rows(), _in_all_layers(model, "pattern", zero_second_row))
+    if shapes != {(2, model.cfg.n_heads, _LENGTH, _LENGTH)}:
+        return _NO_SITE.format("pattern", "its hook does not give a weight for each query and key")
+    return _NO_SITE.format("pattern", _DEAD_HOOK) if torch.equal(*logits) else None
+
+
 def _padding_problem(model: Adapter) -> str | None:
     tokens = _equal_rows()
     real = torch.ones_like(tokens, dtype=torch.bool)
@@ -150,14 +173,14 @@ def _site_problem(model: Adapter, site: str) -> str | None:
         each = "token and head" if heads else "token"
         why = f"its hook does not give a vector of the same size for each {each}"
     elif torch.equal(*logits):
-        why = "what its hook returns does not reach the output"
+        why = _DEAD_HOOK
     elif site == "resid_mid" and not _sublayers_add_up(model):
         why = "its blocks do not simply add attention and the MLP to the residual stream"
     elif site == "mlp_in" and not _reaches_only_mlp(model):
         why = "an edit there would change the residual stream as well as the MLP's input"
     else:
         return None
-    return f"This model has no site {site!r} that can be read and edited: {why}."
+    return _NO_SITE.format(site, why)
 
 
 def _sublayers_add_up(model: Adapter) -> bool:

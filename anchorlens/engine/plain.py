@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from jaxtyping import Int
@@ -14,14 +15,19 @@ from torch import Tensor
 from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
 from anchorlens.engine.layout import Layout
+from anchorlens.engine.packed.blocks import unembed
 from anchorlens.engine.settings import assigned
-from anchorlens.engine.workload import LayerResults, Step, Workload
+from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
 from anchorlens.readouts import LOGITS
+from anchorlens.readouts.attention import attention_paid
 from anchorlens.tokens.batch import Batch
 
 # The numbers that a pass may hold for each of `batch_tokens`: 1 GB of fp32 in all on a CPU.
 _BUDGET = 2**18
+
+#: What a pass found at each readout's tokens, by the readout's name, the site and the layer.
+_Recorded: TypeAlias = dict[tuple[str, str, int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -80,22 +86,35 @@ def run_plain(
 ) -> LayerResults:
     """Run some steps on some rows. The rows keep their padding, which users' hooks expect."""
     edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
-    reads_logits = any(bound.site == LOGITS for bound in workload.readouts.values())
-    # A user's hook on a later layer expects to fire.
-    whole_model = reads_logits or workload.model.has_foreign_hooks()
+    foreign_hooks = workload.model.has_foreign_hooks()
     results: LayerResults = defaultdict(list)
-    untouched: dict[tuple[str, int], Tensor] = {}
+    untouched: _Recorded = {}
+
+    def values(recorded: _Recorded, name: str, layer: int) -> Tensor:
+        site = workload.readouts[name].site
+        if (name, site, layer) in recorded:
+            return recorded[name, site, layer]
+        # Logits are wide, so those of earlier layers are computed one layer at a time. This is no
+        # part of the forward pass, so a user's hook on the final norm must not see it.
+        with workload.model.without_foreign_hooks() if foreign_hooks else nullcontext():
+            return unembed(workload.model, recorded[name, "resid_post", layer])
+
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
     for run in runs:
         step = None if run is None else workload.steps[run]
         edit = edits[step.edit] if step else {}
-        values = _forward(workload, rows, step, edit, background, whole_model)
+        # A user's hook on a later layer expects to fire.
+        recorded = _forward(workload, rows, step, edit, background, whole_model=foreign_hooks)
         if step is None:
-            untouched = values
+            untouched = recorded
         for name, bound in workload.readouts.items():
+            earlier = {(site, layer): recorded[name, site, layer] for site, layer in bound.earlier}
             for layer in bound.layers_read(step):
-                before = partial(untouched.__getitem__, (name, layer))
-                measured = workload.measure(bound, rows, layer, values[name, layer], before)
+                after, before = (
+                    values(recorded, name, layer),
+                    partial(values, untouched, name, layer),
+                )
+                measured = workload.measure(bound, rows, layer, after, before, earlier)
                 results[name, run].append(measured)
         advance(1 / len(runs))
     return results
@@ -108,16 +127,28 @@ def _forward(
     edit: PreparedEdit,
     background: PreparedEdit,
     whole_model: bool,
-) -> dict[tuple[str, int], Tensor]:
-    """One pass. Returns the values at each readout's tokens, by its name and the layer."""
-    model, batch, values = workload.model, workload.batch, {}
+) -> _Recorded:
+    """One pass. It stops after the last layer that is read, unless `whole_model` is set."""
+    model, batch, recorded = workload.model, workload.batch, {}
     positions = range(batch.tokens.shape[1])
     columns = torch.arange(len(positions)).expand(len(batch), -1)
     plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
 
-    def record(name: str, layer: int, activation: Tensor) -> None:
-        values[name, layer] = activation[workload.readouts[name].mask[rows]].float()
+    def record(name: str, site: str, layer: int, activation: Tensor) -> None:
+        bound = workload.readouts[name]
+        if site == "pattern" and bound.attended is not None:
+            row, query = bound.mask[rows].nonzero(as_tuple=True)
+            values = attention_paid(activation[row, :, query], bound.attended[rows][row])
+        else:
+            values = activation[bound.mask[rows]].float()
+        recorded[name, site, layer] = values
 
+    reads = [
+        (name, site, layer)
+        for name, bound in workload.readouts.items()
+        for site, layer in _places_read(bound, step, model.n_layers - 1)
+    ]
+    whole_model |= any(site == LOGITS for _, site, _ in reads)
     hooks = []
     depth = model.n_layers if whole_model else workload.last_layer(step) + 1
     for layer in range(depth):
@@ -126,16 +157,25 @@ def _forward(
             here += site_hooks(background, plain_pass.layout(layer, positions))
         if step and layer in step.layers:
             here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
-        for name, bound in workload.readouts.items():
-            if bound.site != LOGITS and layer in bound.layers_read(step):
-                here.append((bound.site, partial(record, name, layer)))
+        for name, site, read_at in reads:
+            if read_at == layer and site != LOGITS:
+                here.append((site, partial(record, name, site, layer)))
         hooks += layer_hooks(model, layer, here)
     with plain_pass.hooked(model, hooks):
         if not whole_model:
             model.run_layers(batch.tokens[rows], batch.real[rows], depth)
-            return values
+            return recorded
         logits = model.forward(batch.tokens[rows], batch.real[rows])
-    for name, bound in workload.readouts.items():
-        if bound.site == LOGITS:
-            record(name, bound.layers[0], logits)
-    return values
+    for name, site, layer in reads:
+        if site == LOGITS:
+            record(name, site, layer, logits)
+    return recorded
+
+
+def _places_read(bound: BoundReadout, step: Step | None, last: int) -> list[tuple[str, int]]:
+    """The sites and layers to record. Only the `last` layer has logits of its own."""
+    own = [
+        ("resid_post" if bound.site == LOGITS and layer < last else bound.site, layer)
+        for layer in bound.layers_read(step)
+    ]
+    return [*own, *bound.earlier]

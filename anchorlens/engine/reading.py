@@ -60,7 +60,7 @@ def read(
         [True, True, True]
     """
     readouts = readout if isinstance(readout, Mapping) else {"": readout}
-    results, _ = run(_one_run(model, batch, readouts, edit, layers))
+    results, _ = run(one_run(model, batch, readouts, edit, layers))
     found = {name: results[name, None if edit is None else 0] for name in readouts}
     return found if isinstance(readout, Mapping) else found[""]
 
@@ -99,17 +99,18 @@ def backward(
         torch.Size([1, 12])
     """
     instance(edit, "The edit", EditLike, "backward trains the tensors of an edit.")  # type: ignore[type-abstract]
-    results, _ = run(_one_run(model, batch, {"": readout}, edit, layers), loss)
+    results, _ = run(one_run(model, batch, {"": readout}, edit, layers), loss)
     return results["", 0]
 
 
-def _one_run(
+def one_run(
     model: Model,
     batch: Batch,
     readouts: Mapping[str, ReadoutLike],
     edit: EditLike | None,
     layers: Layers,
 ) -> Workload:
+    """Check the arguments of `read`, and describe its run."""
     workload = Workload.of(adapt(model), batch, readouts)
     edited = edited_layers(workload.model, edit, layers)
     if edit is None:

@@ -144,6 +144,9 @@ def _microbatches(workload: Workload, steps: range, route: Route, gradients: boo
     order, tree_nodes = sort_by_prefix(workload.batch)
     edits = [workload.steps[step].edit for step in steps]
     branches = _branch_costs(workload)[edits].sum(0)
+    # An activation that is kept for a readout until the last layer counts as a quarter of a token,
+    # which has keys, values and a block's output beside its residual stream.
+    kept = sum(len(b.earlier) * b.mask.sum(-1) / 4 for b in workload.readouts.values())
     if gradients:
         return MicroBatches(order, branches, _BUDGET_WITH_GRADIENTS)
     # Donor activations for all layers stay in memory, so they count against the budget. They have
@@ -151,4 +154,6 @@ def _microbatches(workload: Workload, steps: range, route: Route, gradients: boo
     changes = chain(workload.background, *(workload.edits[edit] for edit in set(edits)))
     donors = sum(len(c.layers) * c.touched.sum(-1) / 2 for c in changes if c.from_donor)
     tree = tree_nodes * (1 + workload.end / _LONG_ROW)
-    return MicroBatches(order, (tree + branches).clamp(min=donors), _BUDGET)
+    return MicroBatches(
+        order, (tree + branches + kept * (1 + len(steps))).clamp(min=donors), _BUDGET
+    )

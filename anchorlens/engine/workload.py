@@ -14,7 +14,7 @@ from anchorlens.engine.hooks import SITE_ORDER, PreparedEdit, prepare
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, token_site
 from anchorlens.models.adapters.sites import TOKEN_SITES
-from anchorlens.readouts import Reading, Readout, ReadoutLike, as_readout
+from anchorlens.readouts import LOGITS, Reading, Readout, ReadoutLike, as_readout
 from anchorlens.tokens.batch import Batch, require
 
 #: The name of a readout, and the index of a step or `None` for the untouched run.
@@ -31,7 +31,7 @@ class Step:
         layers: The layers to edit, in order.
         edit: The index of its edit in `Workload.edits`.
         head: The one head to edit, if not all.
-        read_layer: The one layer to read, if not all that the readouts ask for.
+        read_layer: The one layer to read for readouts with a layer axis, if not all.
     """
 
     layers: tuple[int, ...]
@@ -42,17 +42,26 @@ class Step:
 
 @dataclass(frozen=True)
 class BoundReadout:
-    """A readout, with the site, layers and tokens that it reads in one model and batch."""
+    """A readout, with the site, layers and tokens that it reads in one model and batch.
+
+    Attributes:
+        attended: If it reads attention, the keys over which the pattern is summed.
+        earlier: The other sites and layers at which its tokens' activations are kept for it.
+    """
 
     readout: Readout
     site: str
     layers: tuple[int, ...]
     mask: Bool[Tensor, "batch pos"]
     memo: dict[Any, Any] = field(default_factory=dict)
+    attended: Bool[Tensor, "batch pos"] | None = None
+    earlier: Sequence[tuple[str, int]] = ()
 
     def layers_read(self, step: Step | None) -> tuple[int, ...]:
         """The layers that it reads in a step, or in the untouched run if there is no step."""
-        return self.layers if step is None or step.read_layer is None else (step.read_layer,)
+        if step is None or step.read_layer is None or not self.readout.per_layer:
+            return self.layers
+        return (step.read_layer,)
 
 
 @dataclass(frozen=True)
@@ -85,9 +94,11 @@ class Workload:
         for name, given in readouts.items():
             readout = as_readout(given)
             site, layers = readout.source(model)
-            if site in TOKEN_SITES:
+            mask, attended = readout.tokens(batch).cpu(), readout.attended(batch)
+            if site in TOKEN_SITES and attended is None:
                 token_site(model, site, layers)
-            bound[name] = BoundReadout(readout, site, layers, readout.tokens(batch).cpu())
+            earlier = readout.earlier(model)
+            bound[name] = BoundReadout(readout, site, layers, mask, {}, attended, earlier)
         return cls(model, batch, bound)
 
     def with_edit(self, changes: Sequence[Change], layers: tuple[int, ...]) -> "Workload":
@@ -129,28 +140,53 @@ class Workload:
         layer: int,
         values: Tensor,
         untouched: Callable[[], Tensor],
+        earlier: Mapping[tuple[str, int], Tensor] | None = None,
     ) -> Tensor:
         """Apply a readout to its values. It is offered `untouched` only if that run is made."""
         reading = Reading(values, self.batch, rows, bound.mask[rows], layer, memo=bound.memo)
+        reading = replace(reading, earlier=earlier or {}, model=self.model)
         if self.untouched:
             reading = replace(reading, untouched=untouched)
         return bound.readout.measure(reading).cpu()
 
     def check_edits_reach_readouts(self) -> None:
         """Refuse a workload whose effects would all be zero by construction."""
-        if self.steps and not any(map(self._reaches, self.steps)):
-            raise AnchorlensError(
-                "The edit cannot reach the readout: it comes after the tokens or the layers that "
-                "are read, so every effect would be zero."
+        if not self.steps or any(map(self._reaches, self.steps)):
+            return
+        problem = (
+            "The edit cannot reach the readout: it comes after the tokens or the layers that "
+            "are read, so every effect would be zero."
+        )
+        if any(step.read_layer is not None for step in self.steps):
+            problem += (
+                " A step reads one layer, and an edit reaches other tokens only through a later "
+                "attention. Read a later layer, or edit several with window() or cumulative()."
             )
+        raise AnchorlensError(problem)
 
     def _reaches(self, step: Step) -> bool:
         changes = self.edits[step.edit]
-        edited = step.layers[0], min(SITE_ORDER.index(change.site) for change in changes)
         return bool((first_touched(changes, self.batch) < self.end).any()) and any(
-            edited <= (bound.layers_read(step)[-1], SITE_ORDER.index(bound.site))
+            _reaches(change, layer, bound, bound.layers_read(step)[-1])
+            for change in changes
+            for layer in set(step.layers) & set(change.layers)
             for bound in self.readouts.values()
         )
+
+
+def _reaches(change: Change, layer: int, bound: BoundReadout, read_layer: int) -> bool:
+    """Whether a change at one layer can alter what a readout finds at another."""
+    if layer != read_layer:
+        return layer < read_layer
+    if SITE_ORDER.index(change.site) > SITE_ORDER.index(bound.site):
+        return False
+    if bound.attended is None and not (bound.site == LOGITS and bound.readout.per_layer):
+        return True
+    # Within a layer, one token affects another only by its key and value, and a pattern does not
+    # depend on the values.
+    if change.site == "v":
+        return bound.attended is None
+    return change.site in ("resid_pre", "k") or bool((change.touched[:, :-1] & bound.mask).any())
 
 
 def first_column(batch: Batch) -> Int[Tensor, " batch"]:

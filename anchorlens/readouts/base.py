@@ -1,7 +1,7 @@
 """The base class of readouts. A readout names some tokens and a site, and reduces their values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -38,9 +38,11 @@ class Reading:
         rows: Indices into that batch, whose `batch.rows[rows]` are the rows' own numbers. A row
             appears once for each step of a sweep.
         mask: The tokens that were read in those rows.
-        layer: The layer that was read, unless the values are logits.
+        layer: The layer that was read. The model's own logits are those of the last layer.
         untouched: Computes the same values without the edit.
         memo: A place for what a readout wants to keep between the readings of one call.
+        earlier: By site and layer, the same tokens' activations that the readout asked to keep.
+        model: The model that was read.
 
     Example:
         >>> mask = batch.mask("subject")
@@ -56,6 +58,8 @@ class Reading:
     layer: int = -1
     untouched: Callable[[], Float[Tensor, "token ..."]] = _no_untouched_run
     memo: dict[Any, Any] = field(default_factory=dict)
+    earlier: Mapping[tuple[str, int], Float[Tensor, "token ..."]] = field(default_factory=dict)
+    model: Adapter | None = None
 
     def take(self, table: Tensor) -> Tensor:
         """Returns each token's entry in a `[batch, pos]` table."""
@@ -118,9 +122,28 @@ class Readout(ABC):
         """Whether the result has a layer axis. If so, step k of a sweep reads layer k."""
         return False
 
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Names for the axes that follow the example and the layer, so that they can be plotted."""
+        return ()
+
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
-        """Returns the site and the layers that it reads in `model`."""
+        """Returns the site and the layers that it reads in `model`.
+
+        The logits of a layer before the last are its `resid_post`, unembedded.
+        """
         return LOGITS, (model.n_layers - 1,)
+
+    def earlier(self, model: Adapter) -> Sequence[tuple[str, int]]:
+        """Returns the sites and layers of `model` to keep for `reading.earlier`.
+
+        They must not come after its source, which must be a single layer.
+        """
+        return ()
+
+    def attended(self, batch: Batch) -> Bool[Tensor, "batch pos"] | None:
+        """Returns a mask of keys in `batch`, if it reads how much attention each head pays them."""
+        return None
 
     @abstractmethod
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:

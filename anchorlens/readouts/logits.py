@@ -79,12 +79,11 @@ class TokenScores(LogProb):
 
 def _next_tokens(reading: Reading) -> Int[Tensor, " token"]:
     ids = reading.batch.tokens[reading.rows].roll(-1, dims=1)[reading.mask]
-    return _checked_ids(ids, reading)
+    return checked_ids(ids, reading.values.shape[-1])
 
 
-def _checked_ids(ids: Int[Tensor, " token"], reading: Reading) -> Int[Tensor, " token"]:
+def checked_ids(ids: Int[Tensor, " token"], n_logits: int) -> Int[Tensor, " token"]:
     """Check that there is a logit for each id. On CUDA, a missing one would end the process."""
-    n_logits = reading.values.shape[-1]
     if outside := ids[(ids < 0) | (ids >= n_logits)].tolist():
         raise AnchorlensError(f"The model has {n_logits} logits, so none for token {outside[0]}.")
     return ids
@@ -124,14 +123,17 @@ class LogitDiff(Readout):
         return mask
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
+        sides = self.compared(reading, n_logits=reading.values.shape[-1])
+        correct, wrong = (ops.pick(reading.values, ids) for ids in sides)
+        return reading.mean(correct - wrong)
+
+    def compared(self, reading: Reading, n_logits: int) -> list[Int[Tensor, " token"]]:
+        """Returns the correct and the wrong id at each token of `reading`, all below `n_logits`."""
         if (key := ("tokens", self)) not in reading.memo:
             reading.memo[key] = self._tables(
                 reading.batch, _prediction_mask(reading.batch, self.at)
             )
-        correct, wrong = (
-            _checked_ids(table[reading.rows][reading.mask], reading) for table in reading.memo[key]
-        )
-        return reading.mean(ops.pick(reading.values, correct) - ops.pick(reading.values, wrong))
+        return [checked_ids(ids[reading.rows][reading.mask], n_logits) for ids in reading.memo[key]]
 
     def _tables(self, batch: Batch, mask: Bool[Tensor, "batch pos"]) -> list[Tensor]:
         return [_token_ids(side, batch, mask) for side in (self.correct, self.wrong)]

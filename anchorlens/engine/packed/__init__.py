@@ -6,5 +6,7 @@
 3. Every token gets a slot in a KV cache (`kv_cache`). The tokens are packed into sequences with no
    padding, and each attends to the slots of its own ancestors (`packing`).
 4. The layers run one at a time, for the tree and then for all branches together (`stream`,
-   `blocks`). They stop at the last layer that is read, and unread logits are not computed (`run`).
+   `blocks`). They stop at the last layer that is read (`run`).
+5. Hooks keep just what the readouts ask for (`recorders`), and only the tokens that are read are
+   unembedded (`measuring`).
 """

@@ -35,6 +35,7 @@ class Change:
         from_donor: Whether `prepare` fetches donor activations for the touched tokens.
         keys: If it edits the attention edges to some tokens, those tokens. A sweep by position
             then takes them one at a time, and not the touched ones.
+        self_edge: Whether those edges include a key's edge to itself.
     """
 
     site: str
@@ -45,6 +46,7 @@ class Change:
     redundant: Bool[Tensor, "batch pos"] | None = None
     from_donor: bool = False
     keys: Bool[Tensor, "batch column"] | None = None
+    self_edge: bool = False
 
 
 @dataclass(frozen=True)

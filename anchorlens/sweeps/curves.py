@@ -37,7 +37,8 @@ class EffectCurve:
 
     Attributes:
         baseline: The readout without the edit.
-        intervened: The readout with it. It is NaN at a position that a row's anchor lacks.
+        intervened: The readout with it. It is NaN for a step that edits nothing, such as a position
+            that a row's anchor lacks.
         axes: What follows the example axis. In this order, they are `anchor` or `strength` for a
             dict of edits, `position`, `layer`, `head`, and the readout's own axes.
         anchors: The names along the anchor axis.

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
 from torch.nn.functional import pad
 
+from anchorlens import ops
 from anchorlens.engine.changes import Apply, Change
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
@@ -71,7 +72,8 @@ def _limited(change: Change, token: Bool[Tensor, "batch column"]) -> Change:
     if change.keys is None:
         touched, limit = change.touched & token, _at_token
     else:
-        touched, limit = change.touched & ((change.keys & token).cumsum(-1) > 0), _from_key
+        key = change.keys & token
+        touched, limit = change.touched & (ops.after(key) | (key & change.self_edge)), _from_key
     return replace(
         change, touched=touched, prepare=lambda rows: partial(limit, change.prepare(rows), token)
     )

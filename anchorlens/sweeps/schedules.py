@@ -123,7 +123,8 @@ def each_position(schedule: Schedule | None = None, *, queries: bool = False) ->
 
     The result is `[example, position, layer]`, and is labelled with the tokens. It is NaN where a
     row's anchor has no p-th token. The anchor of `a + b` is the tokens of either. That of
-    `Knockout` and `Rescale` is their keys: step p edits only the edges to the p-th key.
+    `Knockout` and `Rescale` is their keys: step p edits only the edges to the p-th key, and a key
+    that has no such edge gives NaN too.
 
     Args:
         schedule: The layers of each step; by default `each_layer()`. Causal tracing uses a

@@ -1,18 +1,18 @@
 """Sweeps: for each step of a schedule, a readout with an edit less the readout without it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os.path import commonprefix
 from types import EllipsisType
 from typing import Any, Literal, TypeAlias, overload
 
-import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from anchorlens.arguments import check_layers, integer, one_of
-from anchorlens.edits import Ablate, Edit, Patch
+from anchorlens.edits import Ablate, Edit
 from anchorlens.engine import Route
 from anchorlens.engine.changes import Change, Context, Layers, bind
 from anchorlens.engine.running import run
@@ -21,16 +21,16 @@ from anchorlens.errors import AnchorlensError, reraised_as
 from anchorlens.models import Adapter, Model, adapt
 from anchorlens.readouts import (
     KL,
-    LOGITS,
     Activations,
     LogitDiff,
+    LogitLens,
     Readout,
     ReadoutLike,
     TokenScores,
 )
 from anchorlens.sweeps.curves import EffectCurve, check_axes, dict_axis
 from anchorlens.sweeps.positions import split_by_position
-from anchorlens.sweeps.schedules import Schedule, each_layer
+from anchorlens.sweeps.schedules import Schedule, all_layers, each_layer
 from anchorlens.tokens.batch import Batch, require
 
 Edits: TypeAlias = Edit | Mapping[Any, Edit]
@@ -106,8 +106,8 @@ def sweep(
             keys are numbers, and otherwise `anchor`.
 
     Returns:
-        The readout without and with the edit, for each example and step. A dict of readouts gives
-        a dict of such curves.
+        The readout without and with the edit, for each example and step. A step that edits nothing
+        gives NaN. A dict of readouts gives a dict of such curves.
 
     Raises:
         AnchorlensError: As `read` does, and if `normalize` has no single donor or no gap, or
@@ -123,7 +123,13 @@ def sweep(
         torch.Size([3, 12])
     """
     setup = SweepSetup(model, batch, edit, readout, schedule, under, under_layers, read_layer, axis)
-    workload = replace(setup.workload, steps=setup.steps())
+    steps, edits = setup.steps(), setup.workload.edits
+    made = [step for step in steps if _applying(edits[step.edit], step.layers)]
+    if not made:
+        raise AnchorlensError("The edit applies at none of the layers that the schedule edits.")
+    # A step in which nothing applies is not run. It stands in for a gap, so any result will do.
+    place = {step: index for index, step in enumerate(made)}
+    workload = replace(setup.workload, steps=made)
     if isinstance(readout, Mapping):
         for name, bound in workload.readouts.items():
             with reraised_as(f"For the readout {name!r}", AnchorlensError):
@@ -133,7 +139,7 @@ def sweep(
     n_edits, _, n_heads = setup.shape
     curves = {}
     for name, bound in workload.readouts.items():
-        values = torch.stack([results.pop((name, s)) for s in range(len(workload.steps))], dim=1)
+        values = torch.stack([results[name, place.get(step, 0)] for step in steps], dim=1)
         if bound.readout.per_layer:
             # Either each step has read one layer, or one step has read them all.
             values = values.flatten(1, 2)
@@ -195,6 +201,8 @@ class SweepSetup:
             edits, self.tokens = split_by_position(edits, workload.batch, queries)
         self.workload = replace(workload, edits=edits)
         self.title = f"{_title(self.edits)}, {schedule.name}"
+        if any(len(change.layers) < adapter.n_layers for change in self.changes):
+            self.title = self.title.removesuffix(f", {all_layers().name}")
         if under is ... and under_layers is not None:
             raise AnchorlensError("under_layers says where `under` applies, but there is no under.")
         if under is not ... and under is not None:
@@ -202,7 +210,8 @@ class SweepSetup:
             self.workload = replace(self.workload, background=bind(under, held))
             self.title += f", under {under.label}"
         self.heads = _heads(self.changes) if self.by_head else [None]
-        self.layers = [_applying(self.changes, step) for step in schedule.layers(adapter.n_layers)]
+        scheduled = schedule.layers(adapter.n_layers)
+        self.layers = [_applying(self.changes, layers) or layers for layers in scheduled]
         self.shape = len(edits), len(self.layers), len(self.heads)
 
     @property
@@ -220,9 +229,9 @@ class SweepSetup:
         last = self.layers[-1]
         nested = all(_up_to(k, layers) == _up_to(k, last) for k, layers in enumerate(self.layers))
         if nested and (all(follow) or not self.by_layer) and not self.by_head:
-            return [Step(_applying(changes, last), edit) for edit, changes in edits]
+            return [Step(_applying(changes, last) or last, edit) for edit, changes in edits]
         return [
-            Step(_applying(changes, layers), edit, head, k if any(follow) else None)
+            Step(_applying(changes, layers) or layers, edit, head, k if any(follow) else None)
             for edit, changes in edits
             for k, layers in enumerate(self.layers)
             for head in self.heads
@@ -236,8 +245,8 @@ class SweepSetup:
         """As `read_donor`, for each readout."""
         if not one_of(normalize, "normalize", [False, True, "mean"]):
             return {}
-        donors = [edit.donor for edit in self.edits if isinstance(edit, Patch)]
-        if len(donors) < len(self.edits) or any(donor is not donors[0] for donor in donors):
+        first, *others = (getattr(p, "donor", None) for edit in self.edits for p in edit.parts)
+        if not isinstance(first, Batch) or any(donor is not first for donor in others):
             raise AnchorlensError("normalize needs a Patch, or several that share one donor.")
         readouts = {name: bound.readout for name, bound in self.workload.readouts.items()}
         for readout in readouts.values():
@@ -245,7 +254,7 @@ class SweepSetup:
                 raise AnchorlensError(
                     f"{readout.label} is measured against each batch's own run, so it has no gap."
                 )
-        results, _ = run(_untouched(self.workload.model, donors[0], readouts, self.read_layer))
+        results, _ = run(_untouched(self.workload.model, first, readouts, self.read_layer))
         return {name: results[name, None] for name in readouts}
 
     def curve(
@@ -259,6 +268,8 @@ class SweepSetup:
     ) -> EffectCurve:
         """The result of the readout with that name, without the axes that were not asked for."""
         bound = self.workload.readouts[name]
+        intervened = intervened.clone()
+        intervened[self._gaps()[:, :, : intervened.shape[2]]] = torch.nan
         intervened = intervened.unflatten(1, (len(self.edits), -1))
         used = [
             (self.axis, bool(self.names)),
@@ -268,15 +279,12 @@ class SweepSetup:
         ]
         index = (slice(None), *(slice(None) if kept else 0 for _, kept in used))
         axes = [axis for axis, kept in used if kept]
-        axes += _own_axes(self.workload.model, bound, intervened.shape[len(index) :], axes)
+        axes += _own_axes(bound.readout, intervened.ndim - len(index), axes)
 
         def for_each_step(values: Tensor) -> Tensor:
             by_layer = values if bound.readout.per_layer else values[:, None]
             return by_layer[:, None, None, :, None].expand_as(intervened)[index].contiguous()
 
-        if self.tokens is not None:
-            intervened = intervened.clone()
-            intervened[torch.from_numpy(np.equal(self.tokens, np.array(None)))] = torch.nan
         label = bound.readout.label
         if bound.readout.per_layer and not _follows_step(bound):
             label += f" at layer {bound.layers[0]}"
@@ -291,60 +299,74 @@ class SweepSetup:
             route=route.name,
             coordinates={self.axis: self.names} if self.names and self.axis != "anchor" else {},
             tokens=None if self.tokens is None else self.tokens[index[:2]],
-            probabilistic=not isinstance(bound.readout, Activations | KL | LogitDiff | TokenScores),
+            probabilistic=_probabilistic(bound.readout),
         )
+
+    def _gaps(self) -> Bool[Tensor, "example edit layer"]:
+        """The steps that edit nothing: a row lacks the position, or the edit is held elsewhere."""
+        applies = torch.zeros(len(self.workload.batch), *self.shape[:2], dtype=torch.bool)
+        for edit, changes in enumerate(self.workload.edits):
+            for change in changes:
+                layers = torch.tensor([not set(change.layers).isdisjoint(k) for k in self.layers])
+                rows = change.touched[:, :-1].any(-1, keepdim=True) | (self.tokens is None)
+                applies[:, edit] |= rows & layers
+        return ~applies
 
 
 class _SameLayerReadout(BoundReadout):
-    """It reads its one layer in every step, even beside readouts that follow the step's layer."""
+    """A readout with a layer axis that reads the same one of its layers in every step."""
 
     def layers_read(self, step: Step | None) -> tuple[int, ...]:
         return self.layers
 
 
 def _follows_step(bound: BoundReadout) -> bool:
-    return not isinstance(bound, _SameLayerReadout)
+    return bound.readout.per_layer and not isinstance(bound, _SameLayerReadout)
 
 
 def _untouched(
     model: Adapter, batch: Batch, readouts: Mapping[str, ReadoutLike], read_layer: int | None
 ) -> Workload:
     """The untouched run, with each readout either following the steps or held to one layer."""
-    workload, bound = Workload.of(model, batch, readouts), {}
-    if read_layer is not None and not any(b.readout.per_layer for b in workload.readouts.values()):
+    workload = Workload.of(model, batch, readouts)
+    layered = {name: bound for name, bound in workload.readouts.items() if bound.readout.per_layer}
+    if read_layer is not None and not layered:
         raise AnchorlensError("read_layer is for a readout with a layer axis. Leave it out.")
-    for name, one in workload.readouts.items():
-        if one.readout.per_layer and read_layer is not None:
-            chosen = check_layers(integer(read_layer, "read_layer"), model.n_layers)
-            if chosen[0] not in one.layers:
-                raise AnchorlensError(
-                    f"read_layer is {read_layer}, but the readout has layers {list(one.layers)}."
-                )
-            bound[name] = _SameLayerReadout(**vars(one) | {"layers": chosen})
-        elif not one.readout.per_layer or len(one.layers) == 1 < model.n_layers:
-            bound[name] = _SameLayerReadout(**vars(one))
-        elif len(one.layers) == model.n_layers:
-            bound[name] = one
-        else:
+    for name, bound in layered.items():
+        layers = bound.layers
+        if read_layer is not None:
+            layers = check_layers(integer(read_layer, "read_layer"), model.n_layers)
+        if layers[0] not in bound.layers:
+            raise AnchorlensError(
+                f"read_layer is {read_layer}, but the readout has layers {list(bound.layers)}."
+            )
+        if 1 < len(layers) < model.n_layers:
             raise AnchorlensError(
                 "Step k of a sweep reads layer k, so the readout needs every layer. To read one "
                 "layer at every step, pass read_layer=."
             )
-    return replace(workload, readouts=bound)
+        if len(layers) < model.n_layers:
+            layered[name] = _SameLayerReadout(**vars(bound) | {"layers": layers})
+    return replace(workload, readouts={**workload.readouts, **layered})
 
 
 def _applying(changes: Sequence[Change], layers: tuple[int, ...]) -> tuple[int, ...]:
     """A step's layers, less those at which nothing happens, so that its branch starts later."""
-    return tuple(k for k in layers if any(k in change.layers for change in changes)) or layers
+    return tuple(k for k in layers if any(k in change.layers for change in changes))
 
 
-def _own_axes(
-    model: Adapter, bound: BoundReadout, sizes: Sequence[int], taken: Sequence[str]
-) -> list[str]:
+def _own_axes(readout: Readout, count: int, taken: Sequence[str]) -> list[str]:
     """Names for the axes that a readout has besides the example and the layer."""
-    if bound.site != LOGITS and list(sizes) == [model.n_heads(bound.site)]:
-        return ["read_head" if "head" in taken else "head"]
-    return ["feature" + (f"_{place + 1}" if place else "") for place in range(len(sizes))]
+    if len(readout.axes) == count:
+        return [f"read_{axis}" if axis in taken else axis for axis in readout.axes]
+    return ["feature" + (f"_{place + 1}" if place else "") for place in range(count)]
+
+
+def _probabilistic(readout: object) -> bool:
+    """Whether a readout may give probabilities or their logarithms."""
+    if isinstance(readout, LogitLens):
+        return not readout.rank and _probabilistic(readout.anchor)
+    return not isinstance(readout, Activations | KL | LogitDiff | TokenScores)
 
 
 def _title(edits: list[Edit]) -> str:
@@ -353,7 +375,7 @@ def _title(edits: list[Edit]) -> str:
     if not commonprefix(labels) and all(isinstance(edit, Ablate) for edit in edits):
         labels = [["Ablation", *label[2:]] for label in labels]
     words = commonprefix(labels)
-    return " ".join(words).removesuffix(" at").removesuffix(" of") or "Edits"
+    return re.sub(r"( (at|of|to|in|in layers?))+$", "", " ".join(words)) or "Edits"
 
 
 def _up_to(last: int, layers: tuple[int, ...]) -> list[int]:
@@ -363,7 +385,9 @@ def _up_to(last: int, layers: tuple[int, ...]) -> list[int]:
 def _heads(changes: list[Change]) -> list[int | None]:
     masks = [change.heads for change in changes if change.heads is not None]
     if len(masks) < len(changes):
-        raise AnchorlensError("each_head() needs a site with heads: z, k, v, or attention edges.")
+        raise AnchorlensError(
+            "each_head() needs a site with heads: z, k, v, q, pattern, or attention edges."
+        )
     if len({mask.shape for mask in masks}) > 1:
         raise AnchorlensError("each_head() cannot mix query heads with key-value heads.")
     if not all(mask.all() for mask in masks):

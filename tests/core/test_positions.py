@@ -94,6 +94,34 @@ def test_a_knockout_takes_its_keys_one_at_a_time(model, route, renormalize):
     same(curve.intervened, by_hand(model, hooks))
 
 
+def test_a_key_without_an_edge_is_a_gap(model):
+    def final_key(**options):
+        edit = al.Knockout("answer", "all.last", **options)
+        return al.sweep(model, BATCH[2], edit, al.KL(), al.each_position()).effect[0, -1]
+
+    assert final_key().isnan().all()
+    own = al.Knockout("all.last", "all.last", self_edge=True)
+    close(final_key(self_edge=True), al.sweep(model, BATCH[2], own, al.KL()).effect[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda at: al.Patch(at, DONOR, "pattern"),
+        lambda at: al.Patch(at, DONOR, "q") + al.Ablate(at, "mlp_post", neurons=[1, 5]),
+        lambda at: al.Add(at, torch.ones(32)).at([0, 1]) + al.Project(at, torch.eye(32)[:8]),
+    ],
+)
+def test_a_position_is_the_edit_of_that_token(model, route, edit):
+    readouts = {"answer": ANSWER, "lens": al.LogitLens("answer")}
+    schedule = al.window(3)
+    curves = al.sweep(model, BATCH, edit("span"), readouts, al.each_position(schedule))
+    second = al.Anchor("span") & ~al.Anchor("span.first")
+    for name, alone in al.sweep(model, BATCH, edit(second.first), readouts, schedule).items():
+        same(curves[name].at(position=1).effect, alone.effect)
+
+
 def test_a_knockout_can_take_its_queries_instead(model, route):
     def hooks(_, anchors, at, layers):
         return oracle.knockout_hooks(anchors["span"], layers, queries=[at])
@@ -243,17 +271,12 @@ def test_one_chosen_layer_is_read_at_every_step(model, route):
         close(curve.intervened[0, k], outputs[1, anchors["answer"]].mean(0))
 
 
-class HeadNorms(al.Activations):
-    def measure(self, reading):
-        return reading.mean(reading.values).norm(dim=-1)
-
-
 def test_a_readouts_own_axes_are_named(model):
-    norms = HeadNorms("z", "answer")
-    curve = al.sweep(model, BATCH, KNOCKOUT, norms)
+    attention = al.Attention("answer", "span")
+    curve = al.sweep(model, BATCH, PATCH, attention)
     assert list(curve.summary()) == ["layer", "head", "value", "low", "high", "n"]
     close(torch.tensor(curve.plot().data[0].z).float(), curve.effect.mean(0))
-    curve = al.sweep(model, BATCH, KNOCKOUT, norms, al.each_head(), read_layer=2)
+    curve = al.sweep(model, BATCH, KNOCKOUT, attention, al.each_head(), read_layer=2)
     assert curve.axes == ("layer", "head", "read_head")
     assert len(curve.plot().data) == 3
     assert al.sweep(model, BATCH, KNOCKOUT, al.Activations("z", "answer")).axes[1] == "feature"
@@ -271,6 +294,18 @@ def test_numbers_as_keys_give_a_numeric_axis(model, route):
     assert al.attribute(model, BATCH, edits, ANSWER, al.all_layers()).effect.shape == (5, 3)
 
 
+def test_an_edit_that_is_held_to_a_layer_leaves_gaps_at_the_others(model, route):
+    edits = {s: al.Add("span", torch.ones(32), strength=s).at(1) for s in (-1, 2)}
+    alone = al.sweep(model, BATCH, edits, ANSWER, al.all_layers())
+    close(alone.intervened[:, 1], al.read(model, BATCH, ANSWER, edit=edits[2]))
+    assert alone.title == "Addition to resid_pre at span in layer 1"
+    by_layer = al.sweep(model, BATCH, edits, ANSWER)
+    close(by_layer.at(layer=1).effect, alone.effect)
+    assert by_layer.effect[:, :, [0, 2]].isnan().all()
+    held = al.sweep(model, BATCH, PATCH.at(0), ANSWER, al.all_layers(), normalize="mean")
+    close(held.effect, al.sweep(model, BATCH, PATCH, ANSWER, normalize="mean").effect[:, 0])
+
+
 def test_relative_change_needs_probabilities(model):
     curves = al.sweep(model, BATCH, KNOCKOUT, {"p": ANSWER, "diff": al.LogitDiff(5, 9)})
     close(curves["p"].relative().effect, curves["p"].effect.exp() - 1)
@@ -286,6 +321,7 @@ EARLY, SOME = al.Activations("mlp_out", "all.first"), al.Activations("z", "answe
     ("arguments", "options", "message"),
     [
         ((KNOCKOUT, {}), {}, "no readouts"),
+        ((KNOCKOUT.at(1), ANSWER, al.Schedule("first", lambda *_: [0])), {}, "none of the layers"),
         ((KNOCKOUT, {"a": ANSWER, "early": EARLY}), {}, "readout 'early': The edit cannot reach"),
         ((KNOCKOUT, ANSWER), {"read_layer": 1}, "layer axis"),
         ((KNOCKOUT, SOME), {}, "pass read_layer="),

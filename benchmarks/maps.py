@@ -14,18 +14,19 @@ from benchmarks.by_hand.parts import in_parts
 from benchmarks.primitives import TEMPLATES
 from benchmarks.table import Benchmark
 
-# Any two tokens serve for the logit difference.
-_PAIR = 5, 9
+# Two ordinary tokens. Unused special ones can have equal logits, whose difference shows nothing.
+_PAIR = 260, 290
 # The other libraries' loops take as long as that of transformers, and a map is slow to repeat.
 _LOOPS = ("transformers", "tuned", "float64")
 
 
 def positions(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
-    """TransformerLens is timed on its own `get_act_patch_resid_pre`."""
-    examples = [replace(example, answer="") for example in bench.examples(rows or 2)]
-    batch = al.encode(bench.model, examples, template=TEMPLATES["bare"])
+    """TransformerLens's own tool is several times slower than the loop, so it is timed once."""
     # A donor that differs from the first token on leaves us no shared prefix to skip.
-    for differing, anchor in {"the subject": "subject", "every token": "all"}.items():
+    cases = ("bare", "subject", 2), ("bare", "all", 1), ("chat", "subject", 1)
+    for case, (prompt, anchor, usual) in enumerate(cases):
+        examples = [replace(example, answer="") for example in bench.examples(rows or usual)]
+        batch = al.encode(bench.model, examples, template=TEMPLATES[prompt])
         other = batch.tokens + batch.mask(anchor).to(batch.tokens.device) * 7
         donor = al.Batch(other % bench.model.cfg.d_vocab, batch.anchors, batch.attention_mask)
         peers = {
@@ -33,8 +34,9 @@ def positions(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
             for name, runner in bench.runners.items()
             if name in _LOOPS
         }
-        peers["lens"] = [partial(maps.lens_position_map, bench.model, batch, donor, _PAIR)]
-        work = f"position by layer, {differing} differs"
+        if not case:
+            peers["lens"] = [partial(maps.lens_position_map, bench.model, batch, donor, _PAIR)]
+        work = f"position by layer, {prompt}, donor differs at {anchor}"
         yield Benchmark(work, len(batch), partial(_position_map, bench, batch, donor), peers)
 
 

@@ -1,12 +1,14 @@
 """The hand-written maps give our numbers, so the benchmarks time the same work."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from benchmarks import maps
 from benchmarks.table import difference
 from tests.test_benchmarks import bench
-from tests.tiny import HOOKED
+from tests.tiny import HOOKED, tiny_bridge
 
 
 @pytest.mark.slow
@@ -14,7 +16,8 @@ from tests.tiny import HOOKED
 @pytest.mark.parametrize("work", maps.BENCHMARKS)
 @torch.no_grad()
 def test_every_peer_gives_our_numbers(work):
-    for benchmark in maps.BENCHMARKS[work](bench("llama"), 2):
+    chatty = replace(bench("llama"), model=tiny_bridge(chat=True))
+    for benchmark in maps.BENCHMARKS[work](chatty, 2):
         ours = benchmark.ours()
         assert ours.abs().max() > 0.1
         for name, forms in benchmark.peers.items():

@@ -21,7 +21,8 @@ Spec = dict[str, Any]
 CELLS = {"showgrid": False, "showline": False, "ticks": ""}  # the axes of a heat map
 MOST_COLUMNS = 4  # More panels in a row would each be too narrow to read on a laptop.
 _AXIS_ROOM, _TITLE_LINE, _LEGEND_LINE = 62, 18, 21  # pixels
-_GAP, _LABELLED_GAP = 0.09, 0.5  # between panels, as a share of a column
+_GAP = 0.09  # between panels, as a share of a column
+_LABELLED_GAP, _LABELLED_COLUMNS = 0.5, 2  # where each panel has its own labels on the left
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,11 @@ def compose(
         shared: Whether all panels have the same y range.
         **layout: Further entries of Plotly's layout.
     """
-    columns = min(columns, len(panels))
-    data = [trace for i, panel in enumerate(panels) for trace in _placed(panel, i)]
-    entries = _name_once(data)
     # Panels whose rows have other labels cannot share them, and each needs room for its own.
     alike = all(panel.y == panels[0].y for panel in panels)
+    columns = min(columns if alike else _LABELLED_COLUMNS, len(panels))
+    data = [trace for i, panel in enumerate(panels) for trace in _placed(panel, i)]
+    entries = _name_once(data)
     for i, panel in enumerate(panels):
         follows = shared and alike and i > 0
         layout[f"xaxis{_suffix(i)}"] = x | panel.x

@@ -74,15 +74,18 @@ def three_readouts(peer: Any, probes: al.Probes, part: Part) -> Float[Tensor, "r
     tokens = part.anchors["answer"]
     is_first = al.ops.first(tokens)[tokens]
 
-    def measure(**edit: Any) -> tuple[Tensor, Tensor, Tensor]:
+    def measure(**edit: Any) -> tuple[Tensor, Tensor, list[Tensor]]:
         hidden, outputs = peer.run(Pass(part.tokens, keep=keep, **edit))
         logits = peer.logits(hidden[tokens.roll(-1, 1)])
         first = logits[is_first].float().log_softmax(-1)
-        return _summed(part, logits), first, probes(torch.stack(outputs, 1))
+        return _summed(part, logits), first, outputs
 
-    (answer, first, probe), edges, steps = measure(), part.edges("subject"), []
+    (answer, first, outputs), edges, steps = measure(), part.edges("subject"), []
+    probe = probes(torch.stack(outputs, 1))
     for k, layers in enumerate(windows(len(probes.bias))):
-        new_answer, new_first, new_probe = measure(hidden_edges=edges, layers=layers)
+        new_answer, new_first, later = measure(hidden_edges=edges, layers=layers)
+        # A peer that resumes at the edit has no outputs for the layers below it.
+        new_probe = probes(torch.stack(outputs[: -len(later)] + later, 1))
         kl = (first.exp() * (first - new_first)).sum(-1)
         steps.append(torch.stack([new_answer - answer, kl, (new_probe - probe)[:, k]], 1))
     return torch.stack(steps, 2)

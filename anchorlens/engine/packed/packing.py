@@ -90,7 +90,8 @@ class PackedBatch:
     ) -> Layout:
         """Where the tokens of a call are in the batch. Path `i` is of `rows[i % len(rows)]`."""
         row, at = rows[self.path[call.sequences] % len(rows)], call.attention
-        return Layout(layer, row, at.position, at.key_position, columns, self.real[call.sequences])
+        real = self.real[call.sequences]
+        return Layout(layer, row, at.position, at.key_position, columns, real, visible=at.visible)
 
     def _call(self, sequences: slice) -> BlockCall:
         n_keys = int((self._keys[sequences] >= 0).sum(-1).max())

@@ -14,7 +14,7 @@ from anchorlens.engine.hooks import SITE_ORDER, PreparedEdit, prepare
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, token_site
 from anchorlens.models.adapters.sites import TOKEN_SITES
-from anchorlens.readouts import LOGITS, Reading, Readout, ReadoutLike, as_readout
+from anchorlens.readouts import Attention, LogitLens, Reading, Readout, ReadoutLike, as_readout
 from anchorlens.tokens.batch import Batch, require
 
 #: The name of a readout, and the index of a step or `None` for the untouched run.
@@ -144,7 +144,7 @@ class Workload:
     ) -> Tensor:
         """Apply a readout to its values. It is offered `untouched` only if that run is made."""
         reading = Reading(values, self.batch, rows, bound.mask[rows], layer, memo=bound.memo)
-        reading = replace(reading, earlier=earlier or {}, model=self.model)
+        reading = replace(reading, earlier=earlier or {}, model=self.model, site=bound.site)
         if self.untouched:
             reading = replace(reading, untouched=untouched)
         return bound.readout.measure(reading).cpu()
@@ -180,7 +180,7 @@ def _reaches(change: Change, layer: int, bound: BoundReadout, read_layer: int) -
         return layer < read_layer
     if SITE_ORDER.index(change.site) > SITE_ORDER.index(bound.site):
         return False
-    if bound.attended is None and not (bound.site == LOGITS and bound.readout.per_layer):
+    if not isinstance(bound.readout, Attention | LogitLens):
         return True
     # Within a layer, one token affects another only by its key and value, and a pattern does not
     # depend on the values.

@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from einops import einsum
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
@@ -48,16 +47,14 @@ class DirectPaths:
         self._hooked = isinstance(model, HookedAdapter)
         # Our calls of single modules are no part of a pass, so users' hooks must not see them.
         self._unhooked = model.without_foreign_hooks if model.has_foreign_hooks() else nullcontext
-        lens = model.model
-        if self._hooked:
-            self._weight, self._bias, self._scale = lens.W_U.T, lens.b_U, 1.0
-        else:
-            head = lens.unembed.original_component
-            self._weight, self._bias = head.weight, getattr(head, "bias", None)
-            self._scale = getattr(lens.adapter, "output_logits_scale", lambda: 1.0)()
-        if self._weight.is_meta:
-            raise AnchorlensError("Direct attribution needs the unembedding, which is offloaded.")
-        self.n_logits = len(self._weight)
+        if (unembedding := _unembedding(model)) is None:
+            raise AnchorlensError(
+                "Direct attribution needs the unembedding's matrix, but this model's is offloaded, "
+                "quantised or has a LoRA. Keep it in memory as a plain layer, or merge the LoRA."
+            )
+        self._weight, self._bias = unembedding
+        adapter = None if self._hooked else model.model.adapter
+        self._scale = getattr(adapter, "output_logits_scale", lambda: 1.0)()
 
     def logits(
         self, final: _Directions, ids: Int[Tensor, "side token"]
@@ -71,11 +68,6 @@ class DirectPaths:
         if self._bias is not None:
             biases = biases + self._scale * self._bias[ids].detach().to(final)
         return directions, biases
-
-    def capped(self, logits: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
-        """The logits after the model's soft cap, if it has one."""
-        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
-        return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
     def heads(
         self, layer: int, z: Float[Tensor, "token head d_head"], direction: _Directions
@@ -138,6 +130,46 @@ def _centred(x: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
     return x - x.mean(-1, keepdim=True)
 
 
+def _unembedding(model: Adapter) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None] | None:
+    """The weight and the bias, if the unembedding is nothing but those."""
+    if isinstance(model, HookedAdapter):
+        return model.model.W_U.T, model.model.b_U
+    head = model.model.unembed.original_component
+    return (head.weight, head.bias) if type(head) is nn.Linear and not head.weight.is_meta else None
+
+
+def n_logits(model: Adapter) -> int:
+    """How many logits the model gives, which may be more than its tokenizer has tokens."""
+    unembedding = _unembedding(model)
+    return model.cfg.d_vocab if unembedding is None else len(unembedding[0])
+
+
+def can_pick_logits(model: Adapter) -> bool:
+    """Whether `pick_logits` gives the model's logits. A user's hook might change them."""
+    return _unembedding(model) is not None and not model.has_foreign_hooks()
+
+
+def pick_logits(
+    model: Adapter, hidden: _Directions, ids: Int[Tensor, "side token"]
+) -> Float[Tensor, "side token"]:
+    """A few of the logits that `Adapter.unembed` would give, without computing the rest."""
+    weight, bias = _unembedding(model)  # type: ignore[misc]
+    if (norm := getattr(model.model, "ln_final", None)) is not None:
+        with float32_from([norm]):
+            hidden = norm(hidden[None].to(weight.device))[0]
+    logits = (weight[ids].to(hidden) * hidden).sum(-1)
+    logits = logits if bias is None else logits + bias[ids].to(hidden)
+    if isinstance(model, HookedAdapter):
+        return soft_capped(model, logits)
+    return model.model.adapter.apply_output_logits_transform(logits)
+
+
+def soft_capped(model: Adapter, logits: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
+    """The logits after the model's soft cap, if it has one."""
+    cap = getattr(model.cfg, "output_logits_soft_cap", None) or 0
+    return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+
 def has_mlps(model: Adapter) -> bool:
     """Whether the blocks have MLPs. Some toy models have only attention."""
     return not getattr(model.cfg, "attn_only", False)
@@ -193,7 +225,7 @@ def _direct_path_problem(model: Adapter) -> str | None:
     final = seen["resid_post", model.n_layers - 1].float()
     ids = torch.stack([logits.argmax(-1), logits.argmin(-1)])
     directions, biases = paths.logits(final, ids)
-    found = paths.capped(einsum(directions, final, "side token d, token d -> side token") + biases)
+    found = soft_capped(model, (directions * final).sum(-1) + biases)
     if _differ(model, logits.amax(-1) - logits.amin(-1), (found[0] - found[1]).cpu()):
         return f"{refusal}its final norm and unembedding are not linear at a fixed scale."
 

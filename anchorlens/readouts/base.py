@@ -43,6 +43,7 @@ class Reading:
         memo: A place for what a readout wants to keep between the readings of one call.
         earlier: By site and layer, the same tokens' activations that the readout asked to keep.
         model: The model that was read.
+        site: The site that was read.
 
     Example:
         >>> mask = batch.mask("subject")
@@ -60,6 +61,7 @@ class Reading:
     memo: dict[Any, Any] = field(default_factory=dict)
     earlier: Mapping[tuple[str, int], Float[Tensor, "token ..."]] = field(default_factory=dict)
     model: Adapter | None = None
+    site: str = LOGITS
 
     def take(self, table: Tensor) -> Tensor:
         """Returns each token's entry in a `[batch, pos]` table."""
@@ -121,11 +123,6 @@ class Readout(ABC):
     def per_layer(self) -> bool:
         """Whether the result has a layer axis. If so, step k of a sweep reads layer k."""
         return False
-
-    @property
-    def axes(self) -> tuple[str, ...]:
-        """Names for the axes that follow the example and the layer, so that they can be plotted."""
-        return ()
 
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
         """Returns the site and the layers that it reads in `model`.

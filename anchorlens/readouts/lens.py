@@ -13,7 +13,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
 from anchorlens.models.direct_paths import check_unembedding
 from anchorlens.readouts.base import LOGITS, Reading, Readout
-from anchorlens.readouts.logits import LogProb, checked_ids
+from anchorlens.readouts.logits import LogitDiff, LogProb, checked_ids, difference_site
 from anchorlens.readouts.metric import ReadoutLike, as_readout
 from anchorlens.tokens.anchors import Anchor, AnchorLike, as_anchor
 from anchorlens.tokens.batch import Batch
@@ -82,10 +82,6 @@ class LogitLens(Readout):
     def per_layer(self) -> bool:
         return True
 
-    @property
-    def axes(self) -> tuple[str, ...]:
-        return self._readout.axes
-
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
         readout = self._readout
         if readout.source(model)[0] != LOGITS or readout.per_layer or readout.earlier(model):
@@ -94,7 +90,8 @@ class LogitLens(Readout):
                 f"LogitDiff. {type(readout).__name__} reads the model's layers."
             )
         check_unembedding(model)
-        return LOGITS, check_layers(self.layers, model.n_layers)
+        site = difference_site(model) if type(readout) is LogitDiff else LOGITS
+        return site, check_layers(self.layers, model.n_layers)
 
     def tokens(self, batch: Batch) -> Bool[Tensor, "batch pos"]:
         return self._readout.tokens(batch)
@@ -127,7 +124,7 @@ class _FirstToken(Readout):
             reading.memo[self] = reading.batch.tokens[reading.batch.mask(self.anchor.first)]
         of_rows = reading.memo[self][reading.rows]
         logits = reading.values
-        ids = checked_ids(of_rows[reading.mask.nonzero()[:, 0]], logits.shape[-1])
+        ids = checked_ids(of_rows[reading.mask.nonzero()[:, 0]], reading)
         if not self.rank:
             return reading.mean(ops.log_prob(logits, ids))
         own = ops.pick(logits, ids)

@@ -14,7 +14,9 @@ from torch import Tensor
 from anchorlens import ops
 from anchorlens.arguments import integer, per_row
 from anchorlens.errors import AnchorlensError
-from anchorlens.readouts.base import Reading, Readout
+from anchorlens.models import Adapter
+from anchorlens.models.direct_paths import can_pick_logits, n_logits, pick_logits
+from anchorlens.readouts.base import LOGITS, Reading, Readout
 from anchorlens.tokens.anchors import FINAL, Anchor, AnchorLike
 from anchorlens.tokens.batch import Batch, require
 from anchorlens.tokens.tokenizing import Tokenizer, decode
@@ -79,13 +81,15 @@ class TokenScores(LogProb):
 
 def _next_tokens(reading: Reading) -> Int[Tensor, " token"]:
     ids = reading.batch.tokens[reading.rows].roll(-1, dims=1)[reading.mask]
-    return checked_ids(ids, reading.values.shape[-1])
+    return checked_ids(ids, reading)
 
 
-def checked_ids(ids: Int[Tensor, " token"], n_logits: int) -> Int[Tensor, " token"]:
+def checked_ids(ids: Int[Tensor, " token"], reading: Reading) -> Int[Tensor, " token"]:
     """Check that there is a logit for each id. On CUDA, a missing one would end the process."""
-    if outside := ids[(ids < 0) | (ids >= n_logits)].tolist():
-        raise AnchorlensError(f"The model has {n_logits} logits, so none for token {outside[0]}.")
+    model = None if reading.site == LOGITS else reading.model
+    count = reading.values.shape[-1] if model is None else n_logits(model)
+    if outside := ids[(ids < 0) | (ids >= count)].tolist():
+        raise AnchorlensError(f"The model has {count} logits, so none for token {outside[0]}.")
     return ids
 
 
@@ -123,20 +127,36 @@ class LogitDiff(Readout):
         return mask
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
-        sides = self.compared(reading, n_logits=reading.values.shape[-1])
-        correct, wrong = (ops.pick(reading.values, ids) for ids in sides)
-        return reading.mean(correct - wrong)
+        return reading.mean(self.differences(reading))
 
-    def compared(self, reading: Reading, n_logits: int) -> list[Int[Tensor, " token"]]:
-        """Returns the correct and the wrong id at each token of `reading`, all below `n_logits`."""
+    def differences(self, reading: Reading) -> Float[Tensor, " token"]:
+        """Returns the difference at each token of `reading`.
+
+        If that holds the residual stream and not the logits, just two logits are computed.
+        """
+        if reading.site == LOGITS:
+            correct, wrong = (ops.pick(reading.values, ids) for ids in self.compared(reading))
+        else:
+            assert reading.model is not None
+            correct, wrong = pick_logits(reading.model, reading.values, self.compared(reading))
+        return correct - wrong
+
+    def compared(self, reading: Reading) -> Int[Tensor, "2 token"]:
+        """Returns the ids of the correct and the wrong token, at each token of `reading`."""
         if (key := ("tokens", self)) not in reading.memo:
             reading.memo[key] = self._tables(
                 reading.batch, _prediction_mask(reading.batch, self.at)
             )
-        return [checked_ids(ids[reading.rows][reading.mask], n_logits) for ids in reading.memo[key]]
+        sides = (table[reading.rows][reading.mask] for table in reading.memo[key])
+        return torch.stack([checked_ids(ids, reading) for ids in sides])
 
     def _tables(self, batch: Batch, mask: Bool[Tensor, "batch pos"]) -> list[Tensor]:
         return [_token_ids(side, batch, mask) for side in (self.correct, self.wrong)]
+
+
+def difference_site(model: Adapter) -> str:
+    """The site from which a `LogitDiff` is cheapest, in a model that passed `check_unembedding`."""
+    return "resid_post" if can_pick_logits(model) else LOGITS
 
 
 def _prediction_mask(batch: Batch, at: AnchorLike | None) -> Bool[Tensor, "batch pos"]:

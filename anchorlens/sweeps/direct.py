@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from anchorlens import ops
 from anchorlens.arguments import check_layers, instance, one_of
 from anchorlens.edits.heads import HeadSelection, choose_heads
 from anchorlens.engine.changes import Context, EditLike, Layers
@@ -21,9 +20,10 @@ from anchorlens.engine.reading import one_run
 from anchorlens.engine.running import run
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Model
-from anchorlens.models.direct_paths import DirectPaths, check_direct_paths, has_mlps
+from anchorlens.models.direct_paths import DirectPaths, check_direct_paths, has_mlps, soft_capped
 from anchorlens.readouts import LogitDiff, Reading, Readout
-from anchorlens.sweeps.curves import EffectCurve, plot_curve
+from anchorlens.readouts.logits import difference_site
+from anchorlens.sweeps.curves import as_curve
 from anchorlens.tokens.batch import Batch
 
 # pandas and Plotly are imported on first use.
@@ -45,7 +45,7 @@ class DirectAttribution:
     """The shares of a logit difference, which add up to `total`. `direct_attribution` returns one.
 
     Attributes:
-        total: The logit difference, from the model's own logits.
+        total: The logit difference, as `read` gives it.
         heads: Each head's share. Under grouped attention these are the query heads.
         mlps: Each MLP's share, with its output bias.
         embedding: The share of the first layer's input: the token's and the position's embeddings.
@@ -99,16 +99,9 @@ class DirectAttribution:
             A Plotly figure.
         """
         by_head = one_of(of, "of", ["heads", "layers"]) == "heads"
-        shares = self.heads if by_head else torch.stack([self.heads.sum(-1), self.mlps], dim=1)
-        curve = EffectCurve(
-            baseline=torch.zeros_like(shares),
-            intervened=shares,
-            axes=("layer", "head") if by_head else ("anchor", "layer"),
-            anchors=() if by_head else ("attention", "MLP"),
-            title=f"Direct attribution to {of}",
-            label="share of the logit difference",
-        )
-        return plot_curve(curve, lines=not by_head)
+        shares = self.heads if by_head else {"attention": self.heads.sum(-1), "MLP": self.mlps}
+        title, label = f"Direct attribution to {of}", "share of the logit difference"
+        return as_curve(shares, title=title, label=label).plot(lines=not by_head)
 
     def __repr__(self) -> str:
         return "DirectAttribution({} examples × {} layers × {} heads)".format(*self.heads.shape)
@@ -238,8 +231,7 @@ class DirectShare(Readout):
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
         paths = _paths(reading)
-        ids = torch.stack(self.readout.compared(reading, paths.n_logits))
-        directions, _ = paths.logits(reading.values, ids)
+        directions, _ = paths.logits(reading.values, self.readout.compared(reading))
         direction, chosen, shares = directions[0] - directions[1], self._heads(paths.model), []
         for (site, layer), x in reading.earlier.items():
             if site == "z":
@@ -262,8 +254,11 @@ class _AllShares(Readout):
 
     readout: LogitDiff
 
-    def earlier(self, model: Adapter) -> Sequence[tuple[str, int]]:
+    def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
         check_direct_paths(model)
+        return difference_site(model), (model.n_layers - 1,)
+
+    def earlier(self, model: Adapter) -> Sequence[tuple[str, int]]:
         sites = ["z", "mlp_out"] if has_mlps(model) else ["z"]
         by_layer = [(site, layer) for site in sites for layer in range(model.n_layers)]
         return [("resid_pre", 0), *by_layer, ("resid_post", model.n_layers - 1)]
@@ -274,8 +269,7 @@ class _AllShares(Readout):
     def measure(self, reading: Reading) -> Float[Tensor, "row share"]:
         paths, kept = _paths(reading), reading.earlier
         final = kept["resid_post", paths.model.n_layers - 1].to(reading.values)
-        ids = torch.stack(self.readout.compared(reading, paths.n_logits))
-        directions, biases = paths.logits(final, ids)
+        directions, biases = paths.logits(final, self.readout.compared(reading))
         direction, bias, by_layer = directions[0] - directions[1], biases[0] - biases[1], []
         for layer in range(paths.model.n_layers):
             heads, attention_bias = paths.heads(layer, kept["z", layer], direction)
@@ -283,9 +277,9 @@ class _AllShares(Readout):
             by_layer += [heads, mlp[:, None]]
             bias = bias + attention_bias
         uncapped = _along(directions, final) + biases
-        capping = paths.capped(uncapped) - uncapped
+        capping = soft_capped(paths.model, uncapped) - uncapped
         others = [_along(direction, kept["resid_pre", 0]), bias, capping[0] - capping[1]]
-        total = ops.pick(reading.values, ids[0]) - ops.pick(reading.values, ids[1])
+        total = self.readout.differences(reading).to(final)
         components = torch.cat(by_layer, dim=1)
         remainder = total - components.sum(1) - torch.stack(others).sum(0)
         return reading.mean(torch.cat([torch.stack([total, *others, remainder], 1), components], 1))

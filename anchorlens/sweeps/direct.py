@@ -156,7 +156,12 @@ def direct_attribution(
         by_layer[..., -1].clone(),
         *(share.clone() for share in others),
     )
-    writes = any(change.site in _STREAM_SITES for changes in workload.edits for change in changes)
+    # A path patch is taken at its sender's site, but it is written into the stream later.
+    writes = any(
+        change.site in _STREAM_SITES or getattr(change, "path", None)
+        for changes in workload.edits
+        for change in changes
+    )
     if not writes and not adapter.has_foreign_hooks():
         _check_sum(adapter, shares.remainder, found.abs().sum(1))
     return shares

@@ -94,6 +94,38 @@ def test_step_k_of_a_sweep_reads_layer_k(model, route, schedule):
         close(curve.baseline, al.read(model, batch, readout))
 
 
+def test_a_sweep_of_attention_is_summarised_and_drawn_by_layer_and_head(model):
+    batch = ragged_batch()
+    curve = al.sweep(model, batch, al.Knockout("span.first"), ATTENTION)
+    assert curve.axes == ("layer", "head")
+    close(curve.effect.mean(0).flatten(), curve.summary()["value"].tolist())
+    assert curve.plot().data[0].type == "heatmap"
+
+    edit, readouts = al.Ablate("span", "z"), {"attention": ATTENTION, "lens": LENS}
+    curves = al.sweep(model, batch, edit, readouts, al.each_head(), read_layer=2)
+    assert curves["attention"].axes == ("layer", "head", "read_head")
+    assert curves["attention"].at(read_head=1).plot().data[0].type == "heatmap"
+    expected = al.read(model, batch, readouts, edit=al.Ablate("span", "z", heads=[(1, 3)]))
+    for name, curve in curves.items():
+        close(curve.intervened[:, 1, 3], expected[name][:, 2])
+
+
+@pytest.mark.parametrize("route", ["auto", "plain"])
+def test_a_sweep_under_another_edit_with_readouts_of_all_kinds(model, route):
+    batch, under = ragged_batch("left"), al.Ablate("span.first", "mlp_out")
+    edit = al.Patch("answer", ragged_batch(seed=1), "pattern")
+    readouts = {"attention": ATTENTION, "lens": al.LogitLens(al.LogitDiff(5, 9))}
+    readouts |= {"p": al.LogProb("answer"), "share": al.DirectShare(al.LogitDiff(5, 9), heads=0)}
+    with al.options(route=route):
+        curves = al.sweep(model, batch, edit, readouts, under=under)
+    expected = al.read(model, batch, readouts, edit=under + edit.at(1))
+    for name, curve in curves.items():
+        close(
+            curve.intervened[:, 1],
+            expected[name][:, 1] if name in ("attention", "lens") else expected[name],
+        )
+
+
 def test_one_head_is_a_number_that_any_sweep_and_attribute_take(model):
     batch, head = ragged_batch(), al.Attention("answer", "span", head=(-1, 3))
     close(al.read(model, batch, head), al.read(model, batch, ATTENTION)[:, 2, 3])

@@ -65,6 +65,10 @@ class Attention(Readout):
     def per_layer(self) -> bool:
         return self.head is None
 
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return ("head",) if self.head is None else ()
+
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
         layers = check_layers(self.layers if self.head is None else self.head[0], model.n_layers)
         if not all(model.has_site("pattern", layer) for layer in layers):

@@ -124,6 +124,11 @@ class Readout(ABC):
         """Whether the result has a layer axis. If so, step k of a sweep reads layer k."""
         return False
 
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """Names for the axes that follow the example and the layer, for tables and figures."""
+        return ()
+
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
         """Returns the site and the layers that it reads in `model`.
 

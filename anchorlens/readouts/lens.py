@@ -82,6 +82,10 @@ class LogitLens(Readout):
     def per_layer(self) -> bool:
         return True
 
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self._readout.axes
+
     def source(self, model: Adapter) -> tuple[str, tuple[int, ...]]:
         readout = self._readout
         if readout.source(model)[0] != LOGITS or readout.per_layer or readout.earlier(model):

@@ -386,7 +386,8 @@ def _heads(changes: list[Change]) -> list[int | None]:
     masks = [change.heads for change in changes if change.heads is not None]
     if len(masks) < len(changes):
         raise AnchorlensError(
-            "each_head() needs a site with heads: z, k, v, q, pattern, or attention edges."
+            "each_head() needs a site with heads: q, k, v, pattern, z, or attention edges. Any "
+            "directions there must be d_head wide."
         )
     if len({mask.shape for mask in masks}) > 1:
         raise AnchorlensError("each_head() cannot mix query heads with key-value heads.")

@@ -62,5 +62,5 @@ def _checksum(text: str, tensors: Mapping[str, Tensor]) -> str:
     checksum = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        checksum.update(tensor.flatten().view(torch.uint8).numpy())
+        checksum.update(tensor.flatten().view(torch.uint8).numpy().data)
     return checksum.hexdigest()

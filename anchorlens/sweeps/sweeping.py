@@ -346,7 +346,7 @@ def _untouched(
                 "layer at every step, pass read_layer=."
             )
         if len(layers) < model.n_layers:
-            layered[name] = _SameLayerReadout(**vars(bound) | {"layers": layers})
+            layered[name] = _SameLayerReadout(**vars(replace(bound, layers=layers)))
     return replace(workload, readouts={**workload.readouts, **layered})
 
 

@@ -139,7 +139,7 @@ def encode(
     """
     if is_table(examples):
         cells = table_rows(examples, [field.name for field in fields(Example)])
-        examples = [Example(**{"question": ""} | row) for row in cells]
+        examples = [Example(row.pop("question", ""), **row) for row in cells]
     tokenizer = Tokenizer(tokenizer_of(model))
     template = as_template(template, tokenizer.wrapped)
     renderer, rows = PromptRenderer(template, tokenizer.wrapped), []

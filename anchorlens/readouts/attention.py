@@ -37,8 +37,9 @@ class Attention(Readout):
     Example:
         >>> al.read(model, batch, al.Attention("answer.before.last", "subject")).shape
         torch.Size([3, 12, 12])
-        >>> al.read(model, batch, al.Attention("answer.before.last", "subject", head=(9, 8))) > 0.5
-        tensor([True, True, True])
+        >>> one_head = al.Attention("answer.before.last", "subject", head=(9, 8))
+        >>> al.read(model, batch, one_head, edit=al.Knockout("subject"))
+        tensor([0., 0., 0.])
     """
 
     queries: AnchorLike

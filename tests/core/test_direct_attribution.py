@@ -88,6 +88,25 @@ def test_post_norms_and_multipliers_add_up(name, settings):
     close(parts(shares), al.read(model, batch, DIFFERENCE))
 
 
+@pytest.mark.skipif(not HOOKED, reason="needs HookedTransformer")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attn_only": True, "normalization_type": None},
+        {"original_architecture": "Olmo2ForCausalLM", "normalization_type": "RMS"},
+    ],
+)
+def test_toy_models_and_post_norms_add_up_in_a_hooked_transformer(settings):
+    from transformer_lens import HookedTransformer
+
+    shape = {"n_layers": 2, "d_model": 32, "d_head": 8, "n_ctx": 32, "d_vocab": 200}
+    config = shape | settings | {"act_fn": "silu", "device": "cpu", "seed": 0}
+    model, batch = with_biases(HookedTransformer(config)), ragged_batch()
+    shares = al.direct_attribution(model, batch, DIFFERENCE)
+    close(parts(shares), al.read(model, batch, DIFFERENCE))
+    assert shares.mlps.any() != model.cfg.attn_only
+
+
 @pytest.mark.parametrize("family", ["llama", *slow("gpt2", "gemma3_text")])
 def test_shares_equal_logit_attrs(family):
     """`logit_attrs` leaves the final norm's gain out, which is 1 in a new model."""
@@ -111,13 +130,9 @@ def test_what_an_edit_or_a_hook_writes_to_the_stream_is_the_remainder():
     edit = al.Transform("all.last", lambda x, where: x + vector, "resid_post")
     shares = al.direct_attribution(model, batch, DIFFERENCE, edit=edit, layers=2)
     # An addition at the end rescales all other shares alike.
-    scale = shares.embedding / al.direct_attribution(model, batch, DIFFERENCE).embedding
-    close(
-        parts(shares),
-        scale * parts(al.direct_attribution(model, batch, DIFFERENCE))
-        + (1 - scale) * (model.b_U[CORRECT] - model.b_U[WRONG]).detach(),
-        1e-3,
-    )
+    before = al.direct_attribution(model, batch, DIFFERENCE)
+    close(shares.heads, before.heads * (shares.embedding / before.embedding)[:, None, None])
+    close(parts(shares) + shares.remainder, al.read(model, batch, DIFFERENCE, edit=edit, layers=2))
     assert shares.remainder.abs().min() > 1e-2
     with al.intervene(model, batch, edit, layers=2):
         close(al.direct_attribution(model, batch, DIFFERENCE).remainder, shares.remainder)
@@ -161,11 +176,11 @@ def test_shares_that_do_not_add_up_are_refused():
 
 @pytest.mark.slow
 @bridge_only
-def test_a_model_with_norms_on_the_stream_is_refused():
+def test_a_model_with_another_path_in_its_blocks_is_refused():
     from tests.families import family_bridge
 
-    model = family_bridge("OPTForCausalLM", do_layer_norm_before=False)
-    with pytest.raises(al.AnchorlensError):
+    model = family_bridge("FalconH1ForCausalLM")  # A state-space mixer runs beside attention.
+    with pytest.raises(al.AnchorlensError, match="does not simply add attention and the MLP"):
         al.direct_attribution(model, ragged_batch(), DIFFERENCE)
 
 

@@ -16,8 +16,9 @@ There are three context variables, one for each `with` block that users can open
 """
 
 from anchorlens.engine.cpu import fast_products
-from anchorlens.engine.generation.loop import Generation, generate
+from anchorlens.engine.generation.loop import generate
 from anchorlens.engine.generation.prefill import remember
+from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.packed.kv_cache import reuse
 from anchorlens.engine.reading import backward, read
 from anchorlens.engine.routing import Route, route

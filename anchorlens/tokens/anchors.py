@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import torch
 from jaxtyping import Bool
 from torch import Tensor
 from torch.nn.functional import pad
@@ -25,11 +26,13 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 class Anchor:
     """A named set of tokens in each row, or an expression over such sets.
 
-    `Anchor("all")` is every token of a row. Combine anchors with `|`, `&` and `~`. You can pass a
-    string wherever an anchor is taken, and the string may end in properties: `"subject.last"`.
+    `Anchor("all")` is every token of a row. `Anchor("generated")` is the tokens that `generate`
+    adds, both while it runs and in `Generation.batch`. Combine anchors with `|`, `&` and `~`. You
+    can pass a string wherever an anchor is taken, and the string may end in properties:
+    `"subject.last"`.
 
     Args:
-        name: The name of one of a batch's anchors, or "all".
+        name: The name of one of a batch's anchors, "all" or "generated".
         operands: The anchors that an expression combines. The operators set this; leave it out.
 
     Raises:
@@ -104,6 +107,16 @@ class Anchor:
         The masks have one more column than the tokens, which stands for tokens that are generated
         later. Those are never an anchor's first or last token.
         """
+        if self.name == GENERATED:
+            later = pad(torch.zeros_like(real[:, :-1]), (0, 1), value=True)
+            return masks.get(GENERATED, later) | later
+        if self.operands == (Anchor(GENERATED),) and self.name != "~" and GENERATED not in masks:
+            if self.name == "before":
+                return pad(real[:, :-1], (0, 1))
+            raise AnchorlensError(
+                f"Anchor {str(self)!r} is known only once the tokens have been generated. Use it "
+                "on Generation.batch. The token that predicts the first of them is 'prompt.last'."
+            )
         if self.operands:
             operands = [operand.resolve(masks, real) for operand in self.operands]
             if self.name in _PROPERTIES:
@@ -121,6 +134,8 @@ AnchorLike: TypeAlias = Anchor | str
 
 #: The name of the anchor that `encode` and `encode_text` give to a row's BOS token.
 BOS = "bos"
+#: The name of the anchor of generated tokens, which every batch has.
+GENERATED = "generated"
 #: The final token of each row.
 FINAL = Anchor("all").last
 

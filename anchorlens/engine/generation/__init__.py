@@ -1,1 +1,6 @@
-"""Generation. `loop` chooses tokens, `decoders` compute logits, and `speculative` drafts ahead."""
+"""Generation.
+
+`loop` holds `generate`. It reads its `prompts`, gets logits from `decoders`, has `sampling` choose
+each token, and returns a `result`. `speculative` drafts tokens ahead, and `prefill` only fills the
+KV cache.
+"""

@@ -28,19 +28,24 @@ _CACHE_BYTES = 1.5 * 2**20
 
 
 def cached_microbatches(
-    model: Adapter, batch: Batch, new_tokens: int, depth: int, edited: bool = False
+    model: Adapter, batch: Batch, new_tokens: int, depth: int, edited: bool = False, n: int = 1
 ) -> MicroBatches:
-    """As many rows at a time as their keys, values and logits allow."""
+    """As many samples at a time as their keys, values and logits allow. Each row has `n`."""
     order, tree_nodes = sort_by_prefix(batch)
-    slots = (batch.lengths if edited else tree_nodes) + new_tokens
+    slots = torch.full((len(batch), n), new_tokens)
+    slots[:, 0] += batch.lengths if edited else tree_nodes
     slot_bytes = 2 * depth * model.width("k") * model.embedding.element_size()
     # Each slot also holds int64 indices into its row, and each row three fp32 copies of its logits.
-    cost = slots * (slot_bytes + 8 * batch.lengths) + 3 * 4 * model.cfg.d_vocab
-    return MicroBatches(order, cost, _CACHE_BYTES)
+    cost = slots * (slot_bytes + 8 * batch.lengths[:, None]) + 3 * 4 * model.cfg.d_vocab
+    samples = order[:, None] * n + torch.arange(n)
+    return MicroBatches(samples.flatten(), cost.flatten(), _CACHE_BYTES)
 
 
 class CachedDecoder:
-    """Runs each token once, and keeps its keys and values for the first `depth` layers."""
+    """Runs each token once, and keeps its keys and values for the first `depth` layers.
+
+    `rows` may name a row several times in succession. Its samples then share all of its prompt.
+    """
 
     def __init__(
         self,
@@ -55,25 +60,28 @@ class CachedDecoder:
         self.model, self.rows, self.lengths = model, rows, batch.lengths[rows]
         self.max_tokens = cpu.tokens_per_call(batch_tokens, model.device)
         self.prompts = ragged(batch.tokens[rows], batch.real[rows])
-        edited_from = first_touched(changes, batch)[rows].tolist() if changes else None
-        self.tree = tree = PrefixTree(self.prompts, edited_from)
+        distinct, self.prompt_of, n_samples = rows.unique_consecutive(True, True)
+        self.first_sample = n_samples.cumsum(0) - n_samples
+        edited_from = first_touched(changes, batch)[distinct].tolist() if changes else None
+        distinct_prompts = [self.prompts[at] for at in self.first_sample.tolist()]
+        self.tree = tree = PrefixTree(distinct_prompts, edited_from)
         # Each row has a slot for each new token. Late ones come last, and most are never touched.
         self.slots = len(tree) + torch.arange(new_tokens * len(rows)).view(new_tokens, len(rows)).T
-        self.paths = pad(tree.paths, (0, new_tokens), value=-1)
+        self.paths = pad(tree.paths[self.prompt_of], (0, new_tokens), value=-1)
         self.paths.scatter_(1, self.lengths[:, None] + torch.arange(new_tokens), self.slots)
         self.prompt_ends = self.paths[torch.arange(len(rows)), self.lengths - 1]
         self.columns = _columns(batch, first_column(batch), self.paths.shape[1])
-        self.edit = prepare(changes, rows)
+        self.edit = prepare(changes, distinct)
         self.run_block = model.block_runner(min(self.paths.shape[1], model.cfg.n_ctx))
         self.cheap_tokens = cheap_tokens(model)
         n_slots = len(tree) + self.slots.numel()
         self.layers = [LayerCache(n_slots, zeroed=False) for _ in range(depth)]
 
-    def prefill(self) -> Float[Tensor, "row d_model"]:
-        """Run the prompts. Returns the last layer's output at the end of each."""
-        row, position = self.tree.row, self.tree.position
+    def prefill(self) -> Float[Tensor, "prompt d_model"]:
+        """Run the prompts. Returns the last layer's output at the end of each distinct one."""
+        row, position = self.first_sample[self.tree.row], self.tree.position
         tokens = pad_sequence([torch.tensor(prompt) for prompt in self.prompts], batch_first=True)
-        return self._run(row, position, tokens[row, position])[self.prompt_ends]
+        return self._run(row, position, tokens[row, position])[self.prompt_ends[self.first_sample]]
 
     def draft(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
         """Up to `limit` tokens that may come next, if a pass over `n_rows` has room for them."""
@@ -81,7 +89,7 @@ class CachedDecoder:
 
     def first(self) -> Float[Tensor, "row vocab"]:
         """The logits after each prompt."""
-        return unembed(self.model, self.prefill())
+        return unembed(self.model, self.prefill())[self.prompt_of]
 
     def next(
         self, row: Int[Tensor, " token"], index: Int[Tensor, " token"], token: Int[Tensor, " token"]
@@ -128,7 +136,8 @@ class PlainDecoder:
         self.real = pad(batch.real[rows], (0, new_tokens))
         self.end = (first_column(batch) + batch.lengths)[rows]
         columns = _columns(batch, torch.zeros_like(batch.lengths), self.real.shape[1])
-        self.plain_pass, self.edit = PlainPass(batch, rows, columns), prepare(changes, rows)
+        self.plain_pass = PlainPass(batch, rows, columns)
+        self.edit = prepare(changes, rows.unique_consecutive())
 
     def draft(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
         """No drafts: on this route a later token can change how positions are scaled."""

@@ -1,22 +1,23 @@
-"""Greedy generation, untouched or under an edit."""
+"""Generation, untouched or under an edit."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
 from typing import Any, TypeAlias
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
-from anchorlens import ops
 from anchorlens.arguments import integer
 from anchorlens.engine import settings
 from anchorlens.engine.changes import Context, EditLike, Layers, bind, edited_layers
 from anchorlens.engine.cpu import fast_layers
 from anchorlens.engine.generation.decoders import CachedDecoder, PlainDecoder, cached_microbatches
+from anchorlens.engine.generation.prompts import Prompts, as_prompts
+from anchorlens.engine.generation.result import Generation
+from anchorlens.engine.generation.sampling import Sampler, ScoredToken
 from anchorlens.engine.packed.kv_cache import current_cache
 from anchorlens.engine.plain import plain_microbatches
 from anchorlens.engine.routing import Route, choose_route
@@ -24,38 +25,9 @@ from anchorlens.engine.running import ready_to_run
 from anchorlens.engine.workload import checked_batch
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt, tokenizer_of
-from anchorlens.tokens.batch import Batch
 from anchorlens.tokens.tokenizing import decode
 
 StopRule: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
-#: A token, its logit and its log-probability.
-_ScoredToken: TypeAlias = tuple[int, float, float]
-
-
-@dataclass(frozen=True)
-class Generation:
-    """What `generate` returns. Each list has an entry for each row.
-
-    Attributes:
-        tokens: The new token ids. They include the one that met `stop`, but no end-of-text token.
-        text: Their text, uncut. Empty if the model has no tokenizer.
-        logits: The logit of each of those tokens.
-        log_probs: The log-probability of each.
-        finished: Whether the row ended by itself or by `stop`, rather than at the length limit.
-        route: How the model was run.
-
-    Example:
-        >>> written = al.generate(model, batch.keep("answer.before"), max_new_tokens=2)
-        >>> [len(tokens) for tokens in written.tokens], written.finished
-        ([2, 2, 2], [False, False, False])
-    """
-
-    tokens: list[list[int]]
-    text: list[str]
-    logits: list[Float[Tensor, " _token"]] = field(repr=False)
-    log_probs: list[Float[Tensor, " _token"]] = field(repr=False)
-    finished: list[bool]
-    route: Route = field(repr=False)
 
 
 @dataclass
@@ -63,6 +35,7 @@ class _Continuation:
     """The new tokens of one row. `chosen` has all of them, an end-of-text token included."""
 
     limit: int
+    seed: int
     end_tokens: set[int]
     should_stop: Callable[[list[int]], bool]
     chosen: list[int] = field(default_factory=list)
@@ -78,7 +51,7 @@ class _Continuation:
     def growing(self) -> bool:
         return not self.finished and len(self.chosen) < self.limit
 
-    def extend(self, choices: Sequence[_ScoredToken], draft: Sequence[int]) -> None:
+    def extend(self, choices: Sequence[ScoredToken], draft: Sequence[int]) -> None:
         """Take the first choice, and one more for as long as the draft agrees with the choices."""
         for (token, logit, log_prob), drafted in zip_longest(choices, draft):
             self.chosen.append(token)
@@ -92,84 +65,121 @@ class _Continuation:
 
 def generate(
     model: Model,
-    batch: Batch,
+    batch: Prompts,
     *,
     max_new_tokens: int = 32,
     stop: StopRule = None,
     edit: EditLike | None = None,
     layers: Layers = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    n: int = 1,
+    seed: int = 0,
 ) -> Generation:
-    """Continue each row greedily, with a KV cache.
+    """Continue each prompt, greedily or by sampling, with a KV cache.
+
+    A sample's random draws depend only on `seed`, its prompt's tokens and its number among the `n`.
+    They are the same in any batch and under any edit. Equal prompts therefore get equal samples:
+    for different ones, use `n`.
 
     Args:
         model: The model.
-        batch: Any number of prompts, such as `encode` gives for examples without an answer.
+        batch: Any number of prompts: a `Batch`, strings or chats as for `encode_text`, or examples
+            as for `encode`. A string is continued as it is, without a chat template. The anchor
+            `prompt` is added if it is missing.
         max_new_tokens: The most tokens to add. A row also ends where the model's context does.
         stop: Strings that end a row, or a function of its new text that says whether to end it.
-        edit: An `Edit` to generate under. New tokens belong to `all` and to anchors made with `~`
-            or `.after`, so a `Knockout` hides its keys from them too. Patches, resampling and noise
-            apply to the batch's own tokens only.
+        edit: An `Edit` to generate under. New tokens belong to `generated`, to `all` and to anchors
+            made with `~` or `.after`, so a `Knockout` hides its keys from them too. The first new
+            token is predicted at `"prompt.last"`, so an edit of `generated` acts from the second
+            on. Patches, resampling and noise apply to the batch's own tokens only.
         layers: Where the edit applies; by default at every layer.
+        temperature: Divides the logits before sampling; 0 is greedy. By default it is 0, or 1 if
+            `top_p`, `top_k` or an `n` above 1 is given. The model's generation config is not used.
+        top_p: Sample from the fewest likeliest tokens that have this much probability. It applies
+            after `temperature` and `top_k`, as in transformers.
+        top_k: Sample from this many of the likeliest tokens.
+        n: How many samples to draw for each prompt. They share one pass over the prompt.
+        seed: Seeds the draws.
 
     Returns:
-        The new tokens of each row, with their text and their scores.
+        The new tokens of each sample, with their text and their scores. Its `batch` can be swept.
 
     Raises:
-        AnchorlensError: If a prompt fills the model's context, or the logits are not finite.
+        AnchorlensError: If a prompt fills the model's context, a chat ends with the assistant's
+            turn, the edit cannot reach any token, or the logits are not finite.
 
     Example:
-        >>> prompts = al.encode_text(model, ["One, two, three,"])
-        >>> al.generate(model, prompts, stop=",").text
+        >>> al.generate(model, ["One, two, three,"], stop=",").text
         [' four,']
+        >>> sampled = {"max_new_tokens": 3, "temperature": 0.8, "top_p": 0.9, "n": 2}
+        >>> both = al.generate(model, ["I like", "The weather is"], **sampled)
+        >>> both.text[2:] == al.generate(model, "The weather is", **sampled).text
+        True
     """
-    adapter = adapt(model)
-    batch = checked_batch(adapter, batch, new_tokens=1)
+    adapter, sampler = adapt(model), Sampler.of(temperature, top_p, top_k, n, seed)
+    given = as_prompts(model, batch)
+    prompts = checked_batch(adapter, given, new_tokens=1)
     max_new_tokens = integer(max_new_tokens, "max_new_tokens", least=1)
-    limits = (adapter.cfg.n_ctx - batch.lengths).clamp(max=max_new_tokens)
-    context = Context(adapter, batch, edited_layers(adapter, edit, layers), generating=True)
+    limits = (adapter.cfg.n_ctx - prompts.lengths).clamp(max=max_new_tokens)
+    context = Context(adapter, prompts, edited_layers(adapter, edit, layers), generating=True)
     changes = [] if edit is None else bind(edit, context)
     should_stop, most, depth = _stop_rule(model, stop), int(limits.max()), adapter.n_layers
+    if changes and most == 1 and not any(change.touched[:, :-1].any() for change in changes):
+        raise AnchorlensError(
+            "The edit touches only generated tokens, so it cannot change the first of them. "
+            "Raise max_new_tokens, or edit 'prompt.last' too."
+        )
+    prompt_of = torch.arange(len(prompts)).repeat_interleave(sampler.n)
+    seeds = sampler.seeds(prompts)
 
-    def continue_rows(
-        route: Route, bar: Any, rows: Int[Tensor, " row"], batch_tokens: int
+    def continue_samples(
+        route: Route, bar: Any, samples: Int[Tensor, " row"], batch_tokens: int
     ) -> list[_Continuation]:
-        ends = adapter.end_tokens()
-        found = [_Continuation(limit, ends, should_stop) for limit in limits[rows].tolist()]
+        rows, ends = prompt_of[samples], adapter.end_tokens()
+        starts = zip(limits[rows].tolist(), samples.tolist(), strict=True)
+        found = [_Continuation(limit, seeds[at], ends, should_stop) for limit, at in starts]
         if route.name == "plain":
-            _decode(PlainDecoder(adapter, batch, rows, changes, most), found, bar.update)
+            _decode(PlainDecoder(adapter, prompts, rows, changes, most), sampler, found, bar.update)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.
         if cache := None if changes else current_cache(adapter):
             cache.clear()
-        decoder = CachedDecoder(adapter, batch, rows, changes, most, batch_tokens, depth)
+        decoder = CachedDecoder(adapter, prompts, rows, changes, most, batch_tokens, depth)
         with fast_layers(adapter):
-            _decode(decoder, found, bar.update)
+            _decode(decoder, sampler, found, bar.update)
         if cache:
             decoder.save(cache, [row.chosen[:-1] for row in found])
         return found
 
     def continue_all(route: Route) -> list[_Continuation]:
         if route.name == "plain":
-            microbatches = plain_microbatches(adapter, batch, most)
+            microbatches = plain_microbatches(adapter, prompts[prompt_of], most)
         else:
-            microbatches = cached_microbatches(adapter, batch, most, depth, edited=bool(changes))
+            microbatches = cached_microbatches(
+                adapter, prompts, most, depth, edited=bool(changes), n=sampler.n
+            )
         done: dict[int, _Continuation] = {}
-        with settings.progress_bar("Generating", len(batch)) as bar:
-            for rows, found in microbatches.run(partial(continue_rows, route, bar), adapter.device):
-                done.update(zip(rows.tolist(), found, strict=True))
-        return [done[row] for row in range(len(batch))]
+        with settings.progress_bar("Generating", len(prompt_of)) as bar:
+            work = partial(continue_samples, route, bar)
+            for samples, found in microbatches.run(work, adapter.device):
+                done.update(zip(samples.tolist(), found, strict=True))
+        return [done[sample] for sample in range(len(prompt_of))]
 
     with ready_to_run(adapter):
         # Most rows end long before their limit, so the length that they reach is checked after.
-        longest = int((batch.lengths + limits).max())
-        route = choose_route(adapter, longest, int(batch.lengths.max()))
+        longest = int((prompts.lengths + limits).max())
+        route = choose_route(adapter, longest, int(prompts.lengths.max()))
         rows = continue_all(route)
-        reached = batch.lengths + torch.tensor([len(row.chosen) for row in rows])
+        reached = prompts.lengths[prompt_of] + torch.tensor([len(row.chosen) for row in rows])
         confirmed = choose_route(adapter, longest, int(reached.max()))
         if confirmed.name != route.name:
             route, rows = confirmed, continue_all(confirmed)
     # A tokenizer's truth value is its length, which it may find by copying its vocabulary.
     readable = (tokenizer := adapter.model.tokenizer) is not None
+    repeated = given[prompt_of]
+    repeated.tokenizer = tokenizer if readable else repeated.tokenizer
     return Generation(
         tokens=[row.tokens for row in rows],
         text=[decode(tokenizer, row.tokens) if readable else "" for row in rows],
@@ -177,6 +187,7 @@ def generate(
         log_probs=[torch.tensor(row.log_probs) for row in rows],
         finished=[row.finished for row in rows],
         route=route,
+        prompts=repeated,
     )
 
 
@@ -196,14 +207,15 @@ def _stop_rule(model: Model, stop: StopRule) -> Callable[[list[int]], bool]:
 
 def _decode(
     decoder: CachedDecoder | PlainDecoder,
+    sampler: Sampler,
     rows: list[_Continuation],
     advance: Callable[[float], object],
 ) -> None:
     """Extend the rows until all have ended. A row that ends leaves the batch."""
     drafts: dict[int, list[int]] = {at: [] for at in range(len(rows))}
-    logits = decoder.first()
+    logits, places = decoder.first(), [(row.seed, 0) for row in rows]
     while True:
-        choices = _greedy(logits)
+        choices = sampler.choose(logits, places)
         for at, draft in drafts.items():
             rows[at].extend(list(islice(choices, 1 + len(draft))), draft)
         growing = {at: rows[at] for at in drafts if rows[at].growing}
@@ -217,12 +229,4 @@ def _decode(
             numbered = enumerate([row.chosen[-1], *drafts[at]], written - 1)
             inputs += [(at, index, token) for index, token in numbered]
         logits = decoder.next(*torch.tensor(inputs).T)
-
-
-def _greedy(logits: Float[Tensor, "token vocab"]) -> Iterator[_ScoredToken]:
-    best, tokens = logits.float().max(-1)
-    if not all(map(math.isfinite, largest := best.tolist())):
-        raise AnchorlensError(
-            "The model's logits are not finite. If it is in float16, use bfloat16 or float32."
-        )
-    return zip(tokens.tolist(), largest, ops.log_prob(logits, tokens).tolist(), strict=True)
+        places = [(rows[at].seed, index + 1) for at, index, _ in inputs]

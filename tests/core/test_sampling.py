@@ -121,6 +121,22 @@ def test_samples_share_the_pass_over_their_prompt_even_under_an_edit(model, monk
     assert seen == [batch.lengths.sum()]
 
 
+@pytest.mark.parametrize("cheap_tokens", [0, 16], ids=["no drafts", "drafts"])
+def test_samples_share_their_new_tokens_while_those_agree(model, cheap_tokens, monkeypatch):
+    batch, seen, run = ragged_batch()[[0, 4]], [], CachedDecoder._run
+    edit = al.Transform("generated", lambda x, where: x + where.row[:, None])
+    settings = {"max_new_tokens": 8, "temperature": 0.4, "top_k": 2, "n": 4, "edit": edit}
+    with al.options(route="plain"):
+        expected = al.generate(model, batch, **settings)
+    monkeypatch.setattr(decoders, "cheap_tokens", lambda _: cheap_tokens)
+    monkeypatch.setattr(CachedDecoder, "_run", lambda d, *x: seen.append(len(x[0])) or run(d, *x))
+    found = al.generate(model, batch, **settings)
+    assert found.tokens == expected.tokens
+    close(torch.cat(found.log_probs), torch.cat(expected.log_probs))
+    starts = {(at // 4, *row[:n]) for at, row in enumerate(found.tokens) for n in range(1, 8)}
+    assert cheap_tokens or sum(seen[1:]) == len(starts) < 8 * 7
+
+
 def test_the_scores_are_the_models_own(model):
     batch = ragged_batch()[:2]
     written = al.generate(model, batch, **SAMPLED | {"temperature": 2.0, "top_k": 4})
@@ -147,7 +163,7 @@ def test_it_is_greedy_unless_an_argument_asks_for_samples(model):
 def test_samples_leave_the_right_keys_and_values_for_later_reads(model):
     readout = al.Activations("resid_post", "answer.last")
     with al.reuse(model):
-        batch = al.generate(model, ragged_batch(), **SAMPLED).batch
+        batch = al.generate(model, ragged_batch(), top_k=2, **SAMPLED).batch
         found = al.read(model, batch, readout)
     close(found, al.read(model, batch, readout))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -44,7 +45,8 @@ def cached_microbatches(
 class CachedDecoder:
     """Runs each token once, and keeps its keys and values for the first `depth` layers.
 
-    `rows` may name a row several times in succession. Its samples then share all of its prompt.
+    `rows` may name a row several times in succession. Its samples then share all of its prompt,
+    and their new tokens for as long as those agree.
     """
 
     def __init__(
@@ -66,22 +68,22 @@ class CachedDecoder:
         distinct_prompts = [self.prompts[at] for at in self.first_sample.tolist()]
         self.tree = tree = PrefixTree(distinct_prompts, edited_from)
         # Each row has a slot for each new token. Late ones come last, and most are never touched.
-        self.slots = len(tree) + torch.arange(new_tokens * len(rows)).view(new_tokens, len(rows)).T
+        slots = len(tree) + torch.arange(new_tokens * len(rows)).view(new_tokens, len(rows)).T
         self.paths = pad(tree.paths[self.prompt_of], (0, new_tokens), value=-1)
-        self.paths.scatter_(1, self.lengths[:, None] + torch.arange(new_tokens), self.slots)
-        self.prompt_ends = self.paths[torch.arange(len(rows)), self.lengths - 1]
+        self.paths.scatter_(1, self.lengths[:, None] + torch.arange(new_tokens), slots)
         self.columns = _columns(batch, first_column(batch), self.paths.shape[1])
         self.edit = prepare(changes, distinct)
         self.run_block = model.block_runner(min(self.paths.shape[1], model.cfg.n_ctx))
         self.cheap_tokens = cheap_tokens(model)
-        n_slots = len(tree) + self.slots.numel()
+        n_slots = len(tree) + slots.numel()
         self.layers = [LayerCache(n_slots, zeroed=False) for _ in range(depth)]
 
     def prefill(self) -> Float[Tensor, "prompt d_model"]:
         """Run the prompts. Returns the last layer's output at the end of each distinct one."""
         row, position = self.first_sample[self.tree.row], self.tree.position
         tokens = pad_sequence([torch.tensor(prompt) for prompt in self.prompts], batch_first=True)
-        return self._run(row, position, tokens[row, position])[self.prompt_ends[self.first_sample]]
+        ends = self.paths[self.first_sample, self.lengths[self.first_sample] - 1]
+        return self._run(row, position, tokens[row, position])[ends]
 
     def draft(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
         """Up to `limit` tokens that may come next, if a pass over `n_rows` has room for them."""
@@ -95,12 +97,21 @@ class CachedDecoder:
         self, row: Int[Tensor, " token"], index: Int[Tensor, " token"], token: Int[Tensor, " token"]
     ) -> Float[Tensor, "token vocab"]:
         """The logits after some tokens. `index` is each one's place among its row's new tokens."""
-        return unembed(self.model, self._run(row, self.lengths[row] + index, token))
+        position = self.lengths[row] + index
+        # A draft token's slot may be written again, so no other sample can rely on it.
+        if len(self.first_sample) == len(self.rows) or len(row.unique()) < len(row):
+            return unembed(self.model, self._run(row, position, token))
+        texts = torch.stack([self.prompt_of[row], self.paths[row, position - 1], token], 1).numpy()
+        _, *found = np.unique(texts, axis=0, return_index=True, return_inverse=True)
+        run, same_as = (torch.from_numpy(x).flatten() for x in found)
+        self.paths[row, position] = self.paths[row, position][run][same_as]
+        return unembed(self.model, self._run(row[run], position[run], token[run]))[same_as]
 
     def save(self, cache: KVCache, written: Sequence[Sequence[int]]) -> None:
         """Put the keys and values in a cache: the prompts', and those of the tokens `written`."""
-        nodes, ends = self.tree.nodes, self.prompt_ends.tolist()
-        for node, tokens, slots in zip(ends, written, self.slots.tolist(), strict=True):
+        nodes = self.tree.nodes
+        for prompt, tokens, path in zip(self.prompts, written, self.paths.tolist(), strict=True):
+            node, *slots = path[len(prompt) - 1 :]
             for token, slot in zip(tokens, slots, strict=False):
                 node = nodes.setdefault((node, token), slot)
         cache.nodes, cache.layers = nodes, self.layers

@@ -25,6 +25,7 @@ from torch.nn.functional import pad
 
 from anchorlens import ops
 from anchorlens.arguments import integer, number
+from anchorlens.engine import settings
 from anchorlens.errors import AnchorlensError
 from anchorlens.tokens.batch import Batch
 
@@ -33,6 +34,11 @@ ScoredToken: TypeAlias = tuple[int, float, float]
 
 # Near the square root of a usual vocabulary, which needs the fewest random numbers.
 _BLOCK = 256
+# Logits are taken this many at a time for each of `batch_tokens`. The few copies that a draw makes
+# of them are then 4 MB each on a CPU, and stay in its cache.
+_LOGITS_PER_TOKEN = 1024
+# `exp` is several times slower where it underflows. No noise lets a weight this small win a draw.
+_LEAST_EXPONENT = -80
 # The smallest positive number that fp32 holds in full.
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -73,7 +79,13 @@ class Sampler:
 
         `places` has the seed of each token's sample, and its index among that sample's tokens.
         """
-        logits = logits.float()
+        size = max(1, _LOGITS_PER_TOKEN * settings.batch_tokens(logits.device) // logits.shape[1])
+        for at in range(0, len(logits), size):
+            yield from self._choose(logits[at : at + size].float(), places[at : at + size])
+
+    def _choose(
+        self, logits: Float[Tensor, "token vocab"], places: list[tuple[int, int]]
+    ) -> Iterator[ScoredToken]:
         best, tokens = (logits.amax(-1), None) if self.temperature else logits.max(-1)
         if not all(map(math.isfinite, best.tolist())):
             raise AnchorlensError(
@@ -89,7 +101,8 @@ class Sampler:
         self, logits: Float[Tensor, "token vocab"], best: Float[Tensor, " token"]
     ) -> Float[Tensor, "token padded"]:
         """The probabilities after temperature and `top_k`, up to a factor, in whole blocks."""
-        weights = (logits - best[:, None]).div_(max(self.temperature, _TINY)).exp_()
+        weights = (logits - best[:, None]).div_(max(self.temperature, _TINY))
+        weights.clamp_(min=_LEAST_EXPONENT).exp_()
         if self.top_k and self.top_k < logits.shape[1]:
             weights.masked_fill_(logits < logits.topk(self.top_k).values[:, -1:], 0)
         missing = -logits.shape[1] % _BLOCK

@@ -20,7 +20,7 @@ SAMPLED = {"max_new_tokens": 4, "temperature": 1.0, "n": 2}
 
 
 def steer(anchor="generated"):
-    return al.Transform(anchor, lambda x, where: x + VECTOR)
+    return al.Add(anchor, VECTOR)
 
 
 def prompt_tokens(given):

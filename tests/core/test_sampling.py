@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import anchorlens as al
-from anchorlens.engine.generation import decoders
+from anchorlens.engine.generation import decoders, loop
 from anchorlens.engine.generation.decoders import CachedDecoder
 from anchorlens.engine.generation.sampling import Sampler
 from tests.core import oracle
@@ -15,6 +15,12 @@ from tests.core.test_speculative import guessing
 from tests.tiny import slow, tiny_model
 
 SAMPLED = {"max_new_tokens": 6, "temperature": 0.9, "top_p": 0.9, "n": 3, "seed": 5}
+
+
+@pytest.fixture(autouse=True)
+def _always_draft(monkeypatch):
+    """A random model is never sure of a token, so its samples would otherwise get no drafts."""
+    monkeypatch.setattr(loop, "_LEAST_LOG_PROB_TO_DRAFT", -torch.inf)
 
 
 def warped(logits, temperature, top_p=None, top_k=None):

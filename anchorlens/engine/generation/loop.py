@@ -1,5 +1,6 @@
 """Generation, untouched or under an edit."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +29,10 @@ from anchorlens.models import Model, adapt, tokenizer_of
 from anchorlens.tokens.tokenizing import decode
 
 StopRule: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
+
+# A sample seldom follows a draft unless the model is copying, which shows in a likely last token.
+# Drafts after every token would make open-ended text a tenth slower.
+_LEAST_LOG_PROB_TO_DRAFT = math.log(0.5)
 
 
 @dataclass
@@ -225,7 +230,9 @@ def _decode(
         drafts, inputs = {}, []
         for at, row in growing.items():
             written = len(row.chosen)
-            drafts[at] = decoder.draft(at, row.chosen, len(growing), row.limit - written - 1)
+            unsure = sampler.temperature and row.log_probs[-1] < _LEAST_LOG_PROB_TO_DRAFT
+            room = 0 if unsure else row.limit - written - 1
+            drafts[at] = decoder.draft(at, row.chosen, len(growing), room)
             numbered = enumerate([row.chosen[-1], *drafts[at]], written - 1)
             inputs += [(at, index, token) for index, token in numbered]
         logits = decoder.next(*torch.tensor(inputs).T)

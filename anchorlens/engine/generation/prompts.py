@@ -24,7 +24,7 @@ def as_prompts(model: Model, given: Prompts) -> Batch:
 def _encoded(model: Model, given: Any) -> Batch:
     if hasattr(given, "is_floating_point"):
         raise AnchorlensError("To continue token ids, make a batch: Batch(tokens, {}, mask).")
-    rows = [given] if isinstance(given, str | Example) else per_row(given, "batch")
+    rows: list[Any] = [given] if isinstance(given, str | Example) else per_row(given, "batch")
     if rows and isinstance(rows[0], Example):
         return encode(model, rows)
     if rows and isinstance(rows[0], Mapping):

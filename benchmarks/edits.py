@@ -1,4 +1,7 @@
-"""Benchmarks in the finer sites, edits along directions, self-edges and edits held to layers."""
+"""Benchmarks in the finer sites, edits along directions, self-edges and edits held to layers.
+
+To save time, the sweeps take every third layer. The peer "lens" is `transformer_lens.patching`.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -15,20 +18,22 @@ from benchmarks.primitives import TEMPLATES
 from benchmarks.table import Benchmark
 
 # A head sweep by hand takes seconds for each row, and a layer sweep a tenth of that.
-HEAD_ROWS, LAYER_ROWS, ONE_PASS_ROWS = 1, 2, 32
+HEAD_ROWS, LAYER_ROWS, ONE_PASS_ROWS = 1, 4, 32
 N_DIRECTIONS, N_NEURONS, N_FEATURES = 4, 16, 4096
 ANSWER = al.LogProb("answer")
 
 
-def queries(bench: Bench, rows: int | None, prompt: str = "chat") -> Iterator[Benchmark]:
-    batch, donor, over = _batches(bench, rows or HEAD_ROWS, prompt)
-    ours = partial(_effect, bench, batch, al.Patch("all", donor, "q"), al.each_head())
-    peers = {
-        name: over(partial(edits.query_sweep, bench.runners[name], bench.model.cfg.n_heads))
-        for name in ("transformers", "tuned")
-    }
-    peers["lens"] = over(partial(edits.lens_patching, bench.model, "q"))
-    yield Benchmark(f"queries by head, {prompt}", len(batch), ours, peers)
+def queries(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
+    batch, donor, over = _batches(bench, rows or HEAD_ROWS, "chat")
+    n_heads = bench.model.cfg.n_heads
+    for anchor, where in (("last", "at the prompt's last token"), ("every", "at every token")):
+        ours = partial(_effect, bench, batch, al.Patch(anchor, donor, "q"), al.each_head())
+        peers = {
+            name: over(partial(edits.query_sweep, bench.runners[name], n_heads, anchor))
+            for name in ("transformers", "tuned")
+        }
+        peers["lens"] = over(partial(edits.lens_patching, bench.model, "q", anchor))
+        yield Benchmark(f"queries by head, {where}", len(batch), ours, peers)
 
 
 def layer_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
@@ -81,12 +86,11 @@ def attention_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     peer = bench.runners["transformers"]
     # The donor's queries and keys give the donor's pattern, and attention can then stay fused.
     loop = partial(edits.layer_sweep, peer, ["q", "k"], lambda *given: given[-1], True)
-    lens = partial(edits.lens_patching, bench.model, "pattern")
+    lens = partial(edits.lens_patching, bench.model, "pattern", "every")
     ours = partial(_effect, bench, batch, al.Patch("all", donor, "pattern"))
     peers = {"transformers": over(loop), "lens": over(lens)}
     yield Benchmark("patterns by layer", len(batch), ours, peers)
-    last = "answer.before.last"
-    ours = partial(_effect, bench, batch, al.Knockout(last, last, self_edge=True))
+    ours = partial(_effect, bench, batch, al.Knockout("last", "last", self_edge=True))
     peers = {"transformers": over(partial(edits.self_edge_sweep, peer))}
     yield Benchmark("self-edge by layer", len(batch), ours, peers)
 
@@ -102,7 +106,8 @@ def held_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
 
 
 def _effect(bench: Bench, batch: al.Batch, edit: al.Edit, schedule: Any = None) -> Tensor:
-    return al.sweep(bench.model, batch, edit, ANSWER, schedule).effect
+    layers = edits.swept_layers(bench.model.cfg.n_layers)
+    return al.sweep(bench.model, batch, edit.at(layers), ANSWER, schedule).effect[:, layers]
 
 
 def _random(bench: Bench, count: int, width: int) -> Tensor:
@@ -113,6 +118,7 @@ def _random(bench: Bench, count: int, width: int) -> Tensor:
 def _batches(bench: Bench, rows: int, prompt: str) -> tuple[al.Batch, al.Batch, Callable[..., Any]]:
     """A batch, a donor with other subject tokens, and a function that runs a loop on both."""
     batch = al.encode(bench.model, bench.examples(rows), template=TEMPLATES[prompt])
+    batch = batch.with_anchors(last=batch.mask("answer.before.last"), every=batch.real)
     other = (batch.tokens + batch.anchors["subject"] * 7) % bench.model.cfg.d_vocab
     donor = al.Batch(other, batch.anchors, batch.attention_mask)
     return batch, donor, lambda loop: [partial(in_parts, loop, batch, bench.module.device, donor)]

@@ -46,6 +46,9 @@ class Knockout(Edit):
         >>> curve = al.sweep(model, batch, edit, al.LogProb("answer"), al.window(5))
         >>> curve.effect.mean(0).argmin().item() > 5  # Late layers fetch the answer.
         True
+        >>> own = al.Knockout("answer.before.last", self_edge=True)
+        >>> al.sweep(model, batch, own, al.LogProb("answer")).effect.shape
+        torch.Size([3, 12])
     """
 
     keys: AnchorLike

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -18,6 +20,11 @@ from benchmarks.by_hand.sweeps import _summed, answer_log_prob
 Write = tuple[str, int, Callable[[Tensor], Tensor]]
 #: Takes a part, a layer, that layer's activation and the donor's, and returns the replacement.
 Change = Callable[[Part, int, Tensor, Tensor | None], Tensor]
+
+
+def swept_layers(n_layers: int) -> range:
+    """Every third layer. Their mean depth is that of all layers, so ratios stay much the same."""
+    return range(1, n_layers, 3)
 
 
 def _register(block: Any, site: str, write: Callable[[Tensor], Tensor]) -> Any:
@@ -57,14 +64,14 @@ def _score(peer: Any, part: Part, writes: Iterable[Write] = ()) -> Float[Tensor,
 
 def _donor(peer: Any, part: Part, sites: Iterable[str]) -> dict[tuple[str, int], Tensor]:
     kept: dict[tuple[str, int], Tensor] = {}
-    places = [(site, k) for site in sites for k in range(_n_layers(peer))]
+    places = [(site, k) for site in sites for k in _layers(peer)]
     with _hooked(peer, [(*place, partial(kept.setdefault, place)) for place in places]):
         peer.run(Pass(part.donor))
     return kept
 
 
-def _n_layers(peer: Any) -> int:
-    return len(_blocks(peer.module.base_model))
+def _layers(peer: Any) -> range:
+    return swept_layers(len(_blocks(peer.module.base_model)))
 
 
 def layer_sweep(
@@ -76,11 +83,13 @@ def layer_sweep(
     def write(site: str, layer: int, x: Tensor) -> Tensor:
         return change(part, layer, x, donor.get((site, layer)))
 
-    steps = ([(s, k, partial(write, s, k)) for s in sites] for k in range(_n_layers(peer)))
+    steps = ([(s, k, partial(write, s, k)) for s in sites] for k in _layers(peer))
     return torch.stack([_score(peer, part, writes) - before for writes in steps], 1)
 
 
-def query_sweep(peer: Any, n_heads: int, part: Part) -> Float[Tensor, "row layer head"]:
+def query_sweep(
+    peer: Any, n_heads: int, anchor: str, part: Part
+) -> Float[Tensor, "row layer head"]:
     """Each head's queries from the donor. With few rows, several heads share a pass."""
     donor, n_rows, found = _donor(peer, part, ["q"]), len(part.tokens), []
     together = max(n for n in range(1, n_heads + 1) if _fits(n, n_heads, part))
@@ -91,7 +100,7 @@ def query_sweep(peer: Any, n_heads: int, part: Part) -> Float[Tensor, "row layer
     for (_, layer), values in donor.items():
         heads = torch.eye(n_heads, dtype=torch.bool, device=values.device)
         for some in heads.repeat_interleave(values.shape[-1] // n_heads, 1).split(together):
-            place = some.repeat_interleave(n_rows, 0)[:, None]
+            place = some.repeat_interleave(n_rows, 0)[:, None] & anchors[anchor][:, :, None]
             write = partial(torch.where, place, values.repeat(together, 1, 1))
             found += _score(peer, copies, [("q", layer, write)]).split(n_rows)
     return (torch.stack(found, 1) - before[:, None]).unflatten(1, (-1, n_heads))
@@ -104,9 +113,8 @@ def _fits(together: int, n_heads: int, part: Part) -> bool:
 
 
 def self_edge_sweep(peer: Any, part: Part) -> Float[Tensor, "row layer"]:
-    edges = part.anchors["answer"].roll(-1, 1) & ~part.anchors["answer"]
-    edges, before = edges.diag_embed()[:, None], _score(peer, part)
-    passes = (Pass(part.tokens, edges, [k]) for k in range(_n_layers(peer)))
+    edges, before = part.anchors["last"].diag_embed()[:, None], _score(peer, part)
+    passes = (Pass(part.tokens, edges, [k]) for k in _layers(peer))
     return torch.stack([answer_log_prob(peer, part, peer.run(p)[0]) - before for p in passes], 1)
 
 
@@ -117,7 +125,7 @@ def two_layers(peer: Any, layers: list[int], vector: Tensor, part: Part) -> Floa
     return _score(peer, part, [ablate, ("resid_pre", layers[1], lambda x: x + subject * vector)])
 
 
-def lens_patching(model: Any, site: str, part: Part) -> Float[Tensor, "row ..."]:
+def lens_patching(model: Any, site: str, anchor: str, part: Part) -> Float[Tensor, "row ..."]:
     """Queries by head, or patterns by layer, through `transformer_lens.patching`."""
     from transformer_lens import patching
 
@@ -127,12 +135,20 @@ def lens_patching(model: Any, site: str, part: Part) -> Float[Tensor, "row ..."]
         rows.append(_summed(part, logits[part.anchors["answer"].roll(-1, 1)]))
         return rows[-1].mean()
 
-    metric(model(part.tokens))
-    names = [f"blocks.{layer}.attn.hook_{site}" for layer in range(model.cfg.n_layers)]
-    work = model, part.tokens, model.run_with_cache(part.donor, names_filter=names)[1], metric
+    def patch_head(x: Tensor, index: list[int], donor: Tensor) -> Tensor:
+        x, head, tokens = x.clone(), index[1], part.anchors[anchor]
+        x[:, :, head][tokens] = donor[:, :, head][tokens]
+        return x
+
+    layers, heads = swept_layers(model.cfg.n_layers), range(model.cfg.n_heads)
     if site == "q":
-        patching.get_act_patch_attn_head_q_all_pos(*work)
+        setter, steps = patch_head, pd.DataFrame(product(layers, heads), columns=["layer", "head"])
     else:
-        patching.generic_activation_patch(*work, lambda _, __, donor: donor, site, ("layer",))
+        setter, steps = lambda x, index, donor: donor, pd.DataFrame({"layer": layers})
+    metric(model(part.tokens))
+    names = [f"blocks.{layer}.attn.hook_{site}" for layer in layers]
+    cache = model.run_with_cache(part.donor, names_filter=names)[1]
+    # Its named tools, such as `get_act_patch_attn_head_q_all_pos`, are this function with a setter.
+    patching.generic_activation_patch(model, part.tokens, cache, metric, setter, site, None, steps)
     effect = torch.stack(rows[1:], 1) - rows[0][:, None]
-    return effect.unflatten(1, (model.cfg.n_layers, -1)) if site == "q" else effect
+    return effect.unflatten(1, (len(layers), -1)) if site == "q" else effect

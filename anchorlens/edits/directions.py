@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from jaxtyping import Float, Real
+from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import ops
@@ -52,7 +52,7 @@ class Add(Edit):
     """
 
     anchor: AnchorLike
-    vector: Real[AnyArray, "..."]
+    vector: AnyArray
     site: str = "resid_pre"
     strength: float | Tensor = 1
     _: KW_ONLY
@@ -131,7 +131,7 @@ class Project(Edit):
     """
 
     anchor: AnchorLike
-    directions: Real[AnyArray, "..."]
+    directions: AnyArray
     site: str = "resid_pre"
     _: KW_ONLY
     heads: HeadSelection = None

@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Literal, TypeAlias, get_args
 
 import torch
-from jaxtyping import Real
 from torch import Tensor
 
 from anchorlens.arguments import instance, integer, number, one_of
@@ -72,7 +71,7 @@ class Patch(Edit):
     heads: HeadSelection = None
     neurons: NeuronSelection = None
     donor_anchor: AnchorLike | None = None
-    directions: Real[AnyArray, "..."] | None = None
+    directions: AnyArray | None = None
 
     def __post_init__(self) -> None:
         store_selections(self)

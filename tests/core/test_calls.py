@@ -288,7 +288,7 @@ SLIPS = [
     (lambda m: al.encode_text(m, TEXTS, {"city": {"Rome": 0, "Lima": 1}}), "not a dict"),
     (lambda m: al.encode_text(m, TEXTS, {"all": "is"}), "any text but 'all'"),
     (lambda m: al.encode_text(m, TEXTS, template_arguments={"x": 1}), "are for chats"),
-    (lambda m: al.encode(m, pd.DataFrame([vars(EXAMPLE)])), "not a table"),
+    (lambda m: al.encode(m, pd.DataFrame({"text": TEXTS})), "no column 'question'"),
     (lambda m: al.encode(m, [al.Example("Two less two?", 0)]), "must be text"),
     (lambda m: al.encode(m, [al.Example("Why?", answer_tokens=[5])]), "needs answer too"),
     (lambda m: al.encode(m, [EXAMPLE], template="{context} {question}"), "has no context"),

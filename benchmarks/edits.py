@@ -1,6 +1,6 @@
 """Benchmarks in the finer sites, edits along directions, self-edges and edits held to layers.
 
-To save time, the sweeps take every third layer. The peer "lens" is `transformer_lens.patching`.
+To save time, most sweeps take every third layer. The peer "lens" is `transformer_lens.patching`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -25,15 +25,24 @@ ANSWER = al.LogProb("answer")
 
 def queries(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     batch, donor, over = _batches(bench, rows or HEAD_ROWS, "chat")
-    n_heads = bench.model.cfg.n_heads
-    for anchor, where in (("last", "at the prompt's last token"), ("every", "at every token")):
-        ours = partial(_effect, bench, batch, al.Patch(anchor, donor, "q"), al.each_head())
+    cfg = bench.model.cfg
+
+    def contest(
+        work: str, anchor: str, layers: range, runners: list[str], **more: Any
+    ) -> Benchmark:
+        ours = partial(_effect, bench, batch, al.Patch(anchor, donor, "q"), al.each_head(), layers)
         peers = {
-            name: over(partial(edits.query_sweep, bench.runners[name], n_heads, anchor))
-            for name in ("transformers", "tuned")
+            name: over(partial(edits.query_sweep, bench.runners[name], cfg.n_heads, anchor, layers))
+            for name in runners
         }
-        peers["lens"] = over(partial(edits.lens_patching, bench.model, "q", anchor))
-        yield Benchmark(f"queries by head, {where}", len(batch), ours, peers)
+        return Benchmark(f"queries by head, {work}", len(batch), ours, peers | more)
+
+    yield contest("the prompt's last token", "last", range(cfg.n_layers), ["transformers"])
+    lens, some = (
+        over(partial(edits.lens_patching, bench.model, "q")),
+        edits.swept_layers(cfg.n_layers),
+    )
+    yield contest("every token", "every", some, ["transformers", "tuned"], lens=lens)
 
 
 def layer_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
@@ -86,7 +95,7 @@ def attention_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     peer = bench.runners["transformers"]
     # The donor's queries and keys give the donor's pattern, and attention can then stay fused.
     loop = partial(edits.layer_sweep, peer, ["q", "k"], lambda *given: given[-1], True)
-    lens = partial(edits.lens_patching, bench.model, "pattern", "every")
+    lens = partial(edits.lens_patching, bench.model, "pattern")
     ours = partial(_effect, bench, batch, al.Patch("all", donor, "pattern"))
     peers = {"transformers": over(loop), "lens": over(lens)}
     yield Benchmark("patterns by layer", len(batch), ours, peers)
@@ -105,8 +114,10 @@ def held_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     yield Benchmark("two edits at two layers", len(batch), ours, {"transformers": over(loop)})
 
 
-def _effect(bench: Bench, batch: al.Batch, edit: al.Edit, schedule: Any = None) -> Tensor:
-    layers = edits.swept_layers(bench.model.cfg.n_layers)
+def _effect(
+    bench: Bench, batch: al.Batch, edit: al.Edit, schedule: Any = None, layers: range | None = None
+) -> Tensor:
+    layers = layers or edits.swept_layers(bench.model.cfg.n_layers)
     return al.sweep(bench.model, batch, edit.at(layers), ANSWER, schedule).effect[:, layers]
 
 

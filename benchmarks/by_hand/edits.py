@@ -23,7 +23,7 @@ Change = Callable[[Part, int, Tensor, Tensor | None], Tensor]
 
 
 def swept_layers(n_layers: int) -> range:
-    """Every third layer. Their mean depth is that of all layers, so ratios stay much the same."""
+    """Every third layer. Their mean depth is that of all layers, but our fixed costs weigh more."""
     return range(1, n_layers, 3)
 
 
@@ -62,9 +62,11 @@ def _score(peer: Any, part: Part, writes: Iterable[Write] = ()) -> Float[Tensor,
         return answer_log_prob(peer, part, peer.run(work)[0])
 
 
-def _donor(peer: Any, part: Part, sites: Iterable[str]) -> dict[tuple[str, int], Tensor]:
+def _donor(
+    peer: Any, part: Part, sites: Iterable[str], layers: range
+) -> dict[tuple[str, int], Tensor]:
     kept: dict[tuple[str, int], Tensor] = {}
-    places = [(site, k) for site in sites for k in _layers(peer)]
+    places = [(site, k) for site in sites for k in layers]
     with _hooked(peer, [(*place, partial(kept.setdefault, place)) for place in places]):
         peer.run(Pass(part.donor))
     return kept
@@ -77,7 +79,7 @@ def _layers(peer: Any) -> range:
 def layer_sweep(
     peer: Any, sites: list[str], change: Change, donated: bool, part: Part
 ) -> Float[Tensor, "row layer"]:
-    donor = _donor(peer, part, sites) if donated else {}
+    donor = _donor(peer, part, sites, _layers(peer)) if donated else {}
     before = _score(peer, part)
 
     def write(site: str, layer: int, x: Tensor) -> Tensor:
@@ -88,10 +90,10 @@ def layer_sweep(
 
 
 def query_sweep(
-    peer: Any, n_heads: int, anchor: str, part: Part
+    peer: Any, n_heads: int, anchor: str, layers: range, part: Part
 ) -> Float[Tensor, "row layer head"]:
     """Each head's queries from the donor. With few rows, several heads share a pass."""
-    donor, n_rows, found = _donor(peer, part, ["q"]), len(part.tokens), []
+    donor, n_rows, found = _donor(peer, part, ["q"], layers), len(part.tokens), []
     together = max(n for n in range(1, n_heads + 1) if _fits(n, n_heads, part))
     anchors = {name: mask.repeat(together, 1) for name, mask in part.anchors.items()}
     copies = replace(part, tokens=part.tokens.repeat(together, 1), anchors=anchors)
@@ -125,7 +127,7 @@ def two_layers(peer: Any, layers: list[int], vector: Tensor, part: Part) -> Floa
     return _score(peer, part, [ablate, ("resid_pre", layers[1], lambda x: x + subject * vector)])
 
 
-def lens_patching(model: Any, site: str, anchor: str, part: Part) -> Float[Tensor, "row ..."]:
+def lens_patching(model: Any, site: str, part: Part) -> Float[Tensor, "row ..."]:
     """Queries by head, or patterns by layer, through `transformer_lens.patching`."""
     from transformer_lens import patching
 
@@ -135,20 +137,16 @@ def lens_patching(model: Any, site: str, anchor: str, part: Part) -> Float[Tenso
         rows.append(_summed(part, logits[part.anchors["answer"].roll(-1, 1)]))
         return rows[-1].mean()
 
-    def patch_head(x: Tensor, index: list[int], donor: Tensor) -> Tensor:
-        x, head, tokens = x.clone(), index[1], part.anchors[anchor]
-        x[:, :, head][tokens] = donor[:, :, head][tokens]
-        return x
-
     layers, heads = swept_layers(model.cfg.n_layers), range(model.cfg.n_heads)
     if site == "q":
-        setter, steps = patch_head, pd.DataFrame(product(layers, heads), columns=["layer", "head"])
+        setter = patching.layer_head_vector_patch_setter
+        steps = pd.DataFrame(product(layers, heads), columns=["layer", "head"])
     else:
         setter, steps = lambda x, index, donor: donor, pd.DataFrame({"layer": layers})
     metric(model(part.tokens))
     names = [f"blocks.{layer}.attn.hook_{site}" for layer in layers]
     cache = model.run_with_cache(part.donor, names_filter=names)[1]
-    # Its named tools, such as `get_act_patch_attn_head_q_all_pos`, are this function with a setter.
+    # For queries, this is `get_act_patch_attn_head_q_all_pos` on the chosen layers.
     patching.generic_activation_patch(model, part.tokens, cache, metric, setter, site, None, steps)
     effect = torch.stack(rows[1:], 1) - rows[0][:, None]
     return effect.unflatten(1, (len(layers), -1)) if site == "q" else effect

@@ -7,19 +7,23 @@ import torch
 import tyro
 
 import anchorlens as al
-from benchmarks import features, primitives, study
+from benchmarks import edits, features, maps, primitives, readouts, sampling, study
 from benchmarks.bench import Bench, pretrained, random_8b
 from benchmarks.measure import product_rate
 from benchmarks.table import BASELINES, Table
 
 Work = Literal[
     "cumulative", "window", "patching", "heads", "one-row", "attribution", "generate",
+    "positions", "queries", "layer-edits", "attention-edits", "held-edits", "readouts",
+    "several-readouts", "sampling", "steering",
     "probes", "score", "spans", "bootstrap", "startup", "study",
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",
     "tuned", "loop", "lens.patching", "plain", "float64",
 ]  # fmt: skip
+MODULES = (features, maps, edits, readouts, sampling)
+BENCHMARKS = {name: work for module in MODULES for name, work in module.BENCHMARKS.items()}
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ def main(options: Options) -> None:
         elif work == "study":
             study.race(bench, options.rows, table)
         else:
-            for benchmark in features.BENCHMARKS[work](bench, options.rows):
+            for benchmark in BENCHMARKS[work](bench, options.rows):
                 table.run(benchmark)
 
 

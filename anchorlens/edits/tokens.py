@@ -75,7 +75,12 @@ def token_change(
         if not tokens.any():
             return activation
         old, row = activation[tokens], at.row[tokens]
-        new = function(old, Where(at.layer, row, index[row, at.column[tokens]])).to(old)
+        place = index[row, at.column[tokens]]
+        if (generated := at.column[tokens] == mask.shape[1] - 1).any():
+            # Generated tokens share one column, so they are counted from the end of their prompt.
+            prompt_end = (at.columns[row[generated]] < mask.shape[1] - 1).sum(-1)
+            place[generated] += at.position[tokens][generated] - prompt_end
+        new = function(old, Where(at.layer, row, place)).to(old)
         if chosen is not None:
             new = torch.where(at.heads(chosen)[tokens][:, :, None].to(old.device), new, old)
         if chosen_neurons is not None:

@@ -17,7 +17,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
 from anchorlens.models.direct_paths import can_pick_logits, n_logits, pick_logits
 from anchorlens.readouts.base import LOGITS, Reading, Readout
-from anchorlens.tokens.anchors import FINAL, Anchor, AnchorLike
+from anchorlens.tokens.anchors import FINAL, GENERATED, Anchor, AnchorLike
 from anchorlens.tokens.batch import Batch, require
 from anchorlens.tokens.tokenizing import Tokenizer, decode
 
@@ -161,7 +161,11 @@ def difference_site(model: Adapter) -> str:
 
 def _prediction_mask(batch: Batch, at: AnchorLike | None) -> Bool[Tensor, "batch pos"]:
     """The tokens of `at`; by default the one that predicts a row's answer, or else its last."""
-    if at is not None or not {"prompt", "question", "answer"} <= batch.anchors.keys():
+    # An `answer` that the user named says nothing of where the prediction is wanted.
+    ours = any(
+        {"prompt", made, "answer"} <= batch.anchors.keys() for made in ("question", GENERATED)
+    )
+    if at is not None or not ours:
         return batch.mask(FINAL if at is None else at)
     before = batch.mask(Anchor("answer").before.last, allow_empty=True)
     return torch.where(before.any(-1, keepdim=True), before, batch.mask(FINAL))

@@ -22,7 +22,7 @@ GAPPY = BATCH.with_anchors(gappy=BATCH.anchors["span"] & (torch.arange(5) != 3)[
         (al.Knockout("span"), al.LogProb("gappy"), "'gappy' is empty in row 3"),
         (al.Knockout("spam"), ANSWER, "Unknown anchor 'spam'.*span"),
         (al.Ablate("span", "mlp"), ANSWER, "Unknown site 'mlp'.*mlp_out"),
-        (al.Ablate("span"), al.Activations("pattern", "span"), "Unknown site 'pattern'"),
+        (al.Ablate("span"), al.Activations("pattern", "span"), "Read it with Attention"),
         (al.Ablate("span", "v", heads=[3]), ANSWER, "No head 3.*2 key-value heads"),
         (al.Ablate("span", heads=[0]), ANSWER, "has no heads"),
         (al.Knockout("span", heads=[]), ANSWER, "No heads"),

@@ -46,7 +46,7 @@ def by_hand(model, hooks_for):
     found = []
     for tokens, anchors in oracle.rows_of(rows()):
         with torch.no_grad():
-            logits = model.run_with_hooks(tokens, fwd_hooks=hooks_for(anchors["span"]))[0]
+            logits = oracle.run_with_hooks(model, tokens, hooks_for(anchors["span"]))[0]
         found.append(oracle.log_prob(logits, tokens, anchors["answer"]))
     return torch.stack(found)
 

@@ -86,6 +86,11 @@ def test_the_batch_can_be_swept_like_one_from_encode():
     close(curve.baseline[:, 0], torch.stack([scores.sum() for scores in written.log_probs]))
 
 
+def test_predictions_are_read_before_the_answer_whatever_the_prompts_were():
+    batch = al.generate(CHATTY, TEXTS, **SAMPLED).batch
+    close(*(al.read(CHATTY, batch, al.LogitDiff(5, 9, at)) for at in (None, "prompt.last")))
+
+
 def test_a_row_that_ends_at_once_has_an_empty_answer(model, monkeypatch):
     prompts = ragged_batch()[:3]
     end = al.generate(model, prompts[1], max_new_tokens=1).tokens[0][0]
@@ -149,6 +154,18 @@ def test_the_same_edit_on_the_batch_gives_the_same_scores(model, edit):
     edited = al.read(model, batch, readout, edit=edit, layers=[0, 1])[batch.mask("answer")]
     close(edited[:, 1], torch.cat(written.log_probs))
     assert not torch.allclose(edited, al.read(model, batch, readout)[batch.mask("answer")])
+
+
+@pytest.mark.parametrize(
+    ("route", "side"), [("auto", "left"), ("plain", "left"), ("plain", "right")]
+)
+def test_a_transform_can_count_the_generated_tokens(model, route, side):
+    anchor = al.Anchor("span") | "generated"
+    edit = al.Transform(anchor, lambda x, where: x + where.index[:, None] * VECTOR / 4)
+    with al.options(route=route):
+        written = al.generate(model, ragged_batch(side)[:2], edit=edit, layers=1, **SAMPLED)
+    found = al.read(model, written.batch, al.LogProb("answer"), edit=edit, layers=1)
+    close(found, torch.stack([scores.sum() for scores in written.log_probs]))
 
 
 def test_each_sample_is_patched_from_its_prompts_donor(model):

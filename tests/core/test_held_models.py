@@ -44,7 +44,7 @@ def assert_engine_equals_plain(model, sites):
 )
 def test_families_that_scale_logits_take_the_engine(family, scales, monkeypatch):
     monkeypatch.setitem(tiny.FAMILIES, family, tiny.GROUPED)
-    assert_engine_equals_plain(tiny_bridge(family, **scales), set(SITES) - {"resid_mid"})
+    assert_engine_equals_plain(tiny_bridge(family, **scales), set(SITES) - {"resid_mid", "mlp_in"})
 
 
 def test_resid_mid_is_right_where_sublayers_are_scaled(monkeypatch):

@@ -24,6 +24,11 @@ EDITS = [
     al.Ablate("span", mode="mean", reference=DONOR),
     al.Ablate("span", "mlp_out", mode="resample", reference=DONOR),
     al.Transform("span", lambda x, where: x * (1 + where.index.to(x))[:, None]),
+    al.Patch("span", DONOR, "pattern", heads=[1]) + al.Ablate("span.first", "pattern").at(1),
+    al.Ablate("span", "mlp_post", neurons=[3, 5]) + al.Knockout("span.last", self_edge=True),
+    al.Add("span", torch.ones(32), "mlp_in", torch.arange(5.0))
+    + al.Project("span", torch.eye(32)[:2])
+    + al.Patch("span", DONOR, "q", directions=torch.ones(8)),
 ]
 
 
@@ -56,6 +61,26 @@ def speaker_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(on_cpu, folder):
     return al.load_model(folder), on_cpu[0]
+
+
+@pytest.mark.parametrize("route", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
+def test_attention_the_lens_and_direct_shares_give_the_cpus_numbers(models, route):
+    batch, difference = ragged_batch("left").to(DEVICE), al.LogitDiff(5, 9)
+    readouts = {
+        "attention": al.Attention("answer", "span"),
+        "lens": al.LogitLens("answer"),
+        "rank": al.LogitLens("answer", at="span.last", rank=True),
+        "difference": al.LogitLens(difference),
+        "share": al.DirectShare(difference, heads=[(1, 2)], mlps=0),
+    }
+
+    def everything(model):
+        found = al.read(model, batch, readouts, edit=EDITS[0]).values()
+        return [*found, al.direct_attribution(model, batch, difference).heads]
+
+    with al.options(route=route):
+        for there, here in zip(*map(everything, models), strict=True):
+            close(there, here)
 
 
 def test_it_has_cudas_rules():
@@ -97,6 +122,9 @@ def test_the_primitives_give_the_cpus_numbers(models, route, place):
             found += al.generate(model, batch, max_new_tokens=4).logits
             found.append(al.read(model, batch, ANSWER))
         found += al.generate(model, batch, max_new_tokens=3, edit=EDITS[0]).logits
+        steer = al.Add("generated", torch.arange(32.0) / 32)
+        sampled = al.generate(model, batch, max_new_tokens=3, edit=steer, top_p=0.6, top_k=9, n=2)
+        found += [*sampled.log_probs, al.read(model, sampled.batch, ANSWER, edit=steer)]
         with al.intervene(model, batch, al.Knockout("span")):
             found.append(al.read(model, batch, ANSWER))
         found.append(al.read(model, al.splice(batch, "span", DONOR).keep("all"), ANSWER))

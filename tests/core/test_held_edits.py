@@ -84,7 +84,7 @@ def test_steps_at_which_nothing_applies_are_gaps(model):
         (lambda m: al.read(m, BATCH, ANSWER, edit=ABLATE.at(0).at(1)), "held to layer 0"),
         (lambda m: al.read(m, BATCH, ANSWER, edit=ABLATE.at(3)), "No layer 3"),
         (lambda m: al.read(m, BATCH, al.Activations("z", "all", [1]), edit=ABLATE.at(2)), "reach"),
-        (lambda m: al.sweep(m, BATCH, BOTH, ANSWER, al.Schedule("one", lambda *_: [1])), "reach"),
+        (lambda m: al.sweep(m, BATCH, BOTH, ANSWER, al.Schedule("one", lambda *_: [1])), "none"),
         (lambda m: al.Knockout("span", heads={2: [0]}).at(1).hooks(m, BATCH), "names layer 2"),
         (lambda m: ABLATE.at([]), "No layers"),
         (lambda m: ABLATE.at(None), "must be an integer"),

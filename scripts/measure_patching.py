@@ -46,13 +46,23 @@ SCENES = (
 NAME_MOVERS = [(9, 9), (9, 6), (10, 0)]
 
 
+#: The ways to estimate a sweep, as arguments of `al.attribute`.
+ESTIMATORS = {
+    "gradient": {},
+    "integrated": {"method": "integrated"},
+    "checked": {"method": "integrated", "check": 4},
+}
+# The integrated estimator was designed on GPT-2's traces. These two sweeps played no part in that.
+OTHER_MODEL, N_OTHER_FACTS, N_ABLATED_FACTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 24
+
+
 @dataclass(frozen=True)
 class Case:
-    """A sweep that was run exactly and by attribution, with the CPU seconds of each."""
+    """A sweep that was run exactly and by each estimator, with the CPU seconds of each."""
 
     exact: al.EffectCurve
-    estimate: al.EffectCurve
-    seconds: tuple[float, float]
+    estimates: dict[str, al.EffectCurve]
+    seconds: dict[str, float]
 
 
 #: Takes `al.sweep` or `al.attribute`, which have the same arguments.
@@ -67,23 +77,31 @@ def main() -> None:
 
 
 def measure(model: Model, data: Path) -> dict[str, Case]:
-    facts = known_facts(model, data / "known_facts.json")
-    experiments = fact_experiments(model, facts) | name_experiments(model)
-    return {name: run_both_ways(experiment) for name, experiment in experiments.items()}
+    path = data / "known_facts.json"
+    experiments = fact_experiments(model, known_facts(model, path)) | name_experiments(model)
+    experiments |= held_out_experiments(model, path)
+    return {name: run_every_way(experiment) for name, experiment in experiments.items()}
 
 
-def run_both_ways(experiment: Experiment) -> Case:
-    start = process_time()
-    exact = experiment(al.sweep)
-    middle = process_time()
-    return Case(exact, experiment(al.attribute), (middle - start, process_time() - middle))
+def run_every_way(experiment: Experiment) -> Case:
+    ways = {name: partial(al.attribute, **options) for name, options in ESTIMATORS.items()}
+    curves, seconds = {}, {}
+    for name, way in ({"sweep": al.sweep} | ways).items():
+        start = process_time()
+        curves[name] = experiment(way)
+        seconds[name] = process_time() - start
+    return Case(curves.pop("sweep"), curves, seconds)
+
+
+def encode_facts(model: Model, facts: list[dict[str, str]]) -> al.Batch:
+    examples = [al.Example(f["prompt"], f["attribute"], subject=f["subject"]) for f in facts]
+    return al.encode(model, examples, template="{question}")
 
 
 def known_facts(model: Model, path: Path) -> al.Batch:
     """A seeded sample of the facts that this model completes: they were chosen for GPT-2 XL."""
     facts = json.loads(path.read_bytes())
-    examples = [al.Example(f["prompt"], f["attribute"], subject=f["subject"]) for f in facts]
-    batch = al.encode(model, examples, template="{question}")
+    batch = encode_facts(model, facts)
     answers, _ = batch.to_rows("answer")
     said = al.generate(
         model, batch.keep("answer.before"), max_new_tokens=max(map(len, answers))
@@ -105,6 +123,22 @@ def fact_experiments(model: Model, facts: al.Batch) -> dict[str, Experiment]:
         return run(model, facts, restore, readout, TRACES[site], under=noise, under_layers=0)
 
     return {f"trace {site}": partial(trace, site) for site in TRACES}
+
+
+def held_out_experiments(model: Model, path: Path) -> dict[str, Experiment]:
+    """Another edit and schedule, and another model, on facts that the model need not know."""
+    draw_facts = partial(random.Random(SEED + 1).sample, json.loads(path.read_bytes()))
+    facts = encode_facts(model, draw_facts(N_ABLATED_FACTS))
+    ablations = {
+        name: al.Ablate(FACT_TOKENS[name], "mlp_out", mode="mean", reference=facts)
+        for name in ("last subject token", "last token")
+    }
+    other = al.load_model(OTHER_MODEL, device="cpu", dtype=torch.float32)
+    traces = fact_experiments(other, encode_facts(other, draw_facts(N_OTHER_FACTS)))
+    return {
+        "mean ablation of mlp_out": lambda run: run(model, facts, ablations, al.LogProb("answer")),
+        "trace mlp_out, other model": traces["trace mlp_out"],
+    }
 
 
 def name_prompts(model: Model) -> tuple[al.Batch, dict[str, al.Batch], al.LogitDiff]:
@@ -189,13 +223,19 @@ def head_ranks(curve: al.EffectCurve) -> str:
 
 
 def agreement(case: Case) -> dict[str, float]:
-    exact, estimate = case.exact.effect, case.estimate.effect
-    return {
-        "r of means": np.corrcoef(exact.mean(0).flatten(), estimate.mean(0).flatten())[0, 1],
-        "r of examples": np.corrcoef(exact.flatten(), estimate.flatten())[0, 1],
-        "sweep s": case.seconds[0],
-        "attribute s": case.seconds[1],
-        "speed-up": case.seconds[0] / case.seconds[1],
+    exact, found = case.exact.effect, {"sweep s": case.seconds["sweep"]}
+    for name, curve in case.estimates.items():
+        means = curve.effect.mean(0).flatten()
+        found[f"{name}: r of means"] = np.corrcoef(exact.mean(0).flatten(), means)[0, 1]
+        found[f"{name}: r of examples"] = np.corrcoef(exact.flatten(), curve.effect.flatten())[0, 1]
+        found[f"{name}: speed-up"] = case.seconds["sweep"] / case.seconds[name]
+    checked = case.estimates["checked"]
+    missed = (checked.effect - exact).mean(0)[~checked.checked]
+    return found | {
+        "reported error": checked.error,
+        "true error": float(missed.square().mean().sqrt()),
+        "reported relative error": checked.relative_error,
+        "true relative error": float(missed.norm() / exact.mean(0).norm()),
     }
 
 

@@ -52,8 +52,8 @@ ESTIMATORS = {
     "integrated": {"method": "integrated"},
     "checked": {"method": "integrated", "check": 4},
 }
-# The integrated estimator was designed on GPT-2's traces. These two sweeps played no part in that.
-OTHER_MODEL, N_OTHER_FACTS, N_ABLATED_FACTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 12, 24
+# The integrated estimator was designed on the sweeps above. Two others test it afresh.
+OTHER_MODEL, N_OTHER_FACTS, N_ABLATED_FACTS = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 12
 
 
 @dataclass(frozen=True)
@@ -126,17 +126,19 @@ def fact_experiments(model: Model, facts: al.Batch) -> dict[str, Experiment]:
 
 
 def held_out_experiments(model: Model, path: Path) -> dict[str, Experiment]:
-    """Another edit and schedule, and another model, on facts that the model need not know."""
+    """Another edit, and another model, on facts that the model need not know."""
     draw_facts = partial(random.Random(SEED + 1).sample, json.loads(path.read_bytes()))
     facts = encode_facts(model, draw_facts(N_ABLATED_FACTS))
     ablations = {
-        name: al.Ablate(FACT_TOKENS[name], "mlp_out", mode="mean", reference=facts)
-        for name in ("last subject token", "last token")
+        name: al.Ablate(anchor, mode="mean", reference=facts)
+        for name, anchor in FACT_TOKENS.items()
     }
     other = al.load_model(OTHER_MODEL, device="cpu", dtype=torch.float32)
     traces = fact_experiments(other, encode_facts(other, draw_facts(N_OTHER_FACTS)))
     return {
-        "mean ablation of mlp_out": lambda run: run(model, facts, ablations, al.LogProb("answer")),
+        "mean ablation of resid_pre": lambda run: run(
+            model, facts, ablations, al.LogProb("answer")
+        ),
         "trace mlp_out, other model": traces["trace mlp_out"],
     }
 

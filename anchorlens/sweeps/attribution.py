@@ -136,9 +136,7 @@ def _check_linear(setup: SweepSetup) -> None:
             f"{setup.readout.label} has no slope at the untouched run. Use sweep."
         )
     for changes in setup.workload.edits:
-        residual = {
-            k for change in changes if change.site.startswith("resid") for k in change.layers
-        }
+        residual = {k for change in filter(gates.is_residual, changes) for k in change.layers}
         if any(len(residual.intersection(layers)) > 1 for layers in setup.layers):
             raise AnchorlensError(
                 "Edits to the residual stream at several layers overwrite each other, so their "

@@ -37,6 +37,11 @@ def gated_site(site: str) -> str:
     return "pattern" if site == "scores" else site
 
 
+def is_residual(change: Change) -> bool:
+    """Whether a change is to the residual stream itself."""
+    return change.site.startswith("resid")
+
+
 def difference(site: str, x: Tensor, edited: Tensor) -> Tensor:
     """What an edit at `site` changes at its `gated_site`."""
     return _pattern(edited) - _pattern(x) if site == "scores" else edited - x

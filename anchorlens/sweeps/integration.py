@@ -4,7 +4,7 @@ A cell of a sweep is one edit at one step. Its effect is the integral of the rea
 its activations move from their untouched values to their edited ones. A path for each cell would
 cost more than the sweep, and one path for all cells measures what each adds to the others. So:
 
-1. Cells are put on a few paths: neighbouring steps, and edits of different tokens, share one.
+1. Cells that should disturb each other little are put on one path (`_plan`).
 2. A forward pass records each edited activation, and the difference that the edit makes to it.
 3. At a point of a path, all its activations are moved by that share of their differences. A
    backward pass gives the slope of each.
@@ -41,8 +41,8 @@ from anchorlens.readouts.base import UntouchedRunNeeded
 from anchorlens.sweeps import gates
 from anchorlens.sweeps.sweeping import SweepSetup
 
-# The tokens of all paths in a micro-batch, as a multiple of `batch_tokens`. It is twice what one
-# backward pass is given, because most paths start well above the first layer.
+# The tokens of all paths in a micro-batch, as a multiple of `batch_tokens`. It is twice what the
+# engine gives a backward pass, so that the donors and the recording pass still get enough rows.
 _BUDGET = 3 / 4
 
 
@@ -72,6 +72,18 @@ def integrate(
     return untouched, effect, route
 
 
+def _plan(edits: Sequence[Sequence[Change]], layers: Sequence[tuple[int, ...]]) -> list[_Path]:
+    """The paths, which between them hold each cell once.
+
+    Setting a token's residual stream undoes what was done to it at earlier layers, so all steps of
+    such an edit share a path. It changes the whole token, though, so no other edit can join it.
+    """
+    residual = [e for e, changes in enumerate(edits) if all(map(gates.is_residual, changes))]
+    others = {e: _touched(changes) for e, changes in enumerate(edits) if e not in residual}
+    shared = product(_disjoint_edits(others), _neighbouring_steps(layers))
+    return [_Path([e], list(range(len(layers)))) for e in residual] + [_Path(*p) for p in shared]
+
+
 def _neighbouring_steps(layers: Sequence[tuple[int, ...]]) -> list[list[int]]:
     """Steps that start in layer 0, in 1 or 2, in 3 to 6 and so on, if they are of similar width.
 
@@ -84,11 +96,10 @@ def _neighbouring_steps(layers: Sequence[tuple[int, ...]]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _disjoint_edits(edits: Sequence[Sequence[Change]]) -> list[list[int]]:
+def _disjoint_edits(touched: dict[int, Bool[Tensor, "batch column"]]) -> list[list[int]]:
     """Groups of edits that share no token, since a token can move in only one direction."""
     groups: list[list[int]] = []
-    touched = [_touched(changes) for changes in edits]
-    for edit, tokens in enumerate(touched):
+    for edit, tokens in touched.items():
         free = (g for g in groups if not any((touched[i] & tokens)[:, :-1].any() for i in g))
         if (group := next(free, None)) is None:
             groups.append([edit])
@@ -228,8 +239,7 @@ class _Paths:
         self.setup, self.n_points, self.route = setup, n_points, route
         workload = replace(setup.workload, untouched=False)
         self.edits = [_MovingEdit(changes) for changes in workload.edits]
-        groups = product(_disjoint_edits(workload.edits), _neighbouring_steps(setup.layers))
-        self.paths = [_Path(edits, steps) for edits, steps in groups]
+        self.paths = _plan(workload.edits, setup.layers)
         self.shares = [{edit: _Share() for edit in path.edits} for path in self.paths]
 
         recording = [change for edit in self.edits for change in edit.recording()]

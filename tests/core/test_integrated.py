@@ -216,3 +216,12 @@ def test_a_checked_curve_is_an_ordinary_curve(model, tmp_path):
 def test_bad_arguments_are_refused(model, readout, options, message):
     with pytest.raises(al.AnchorlensError, match=message):
         al.attribute(model, BATCH, al.Ablate("span"), readout, **options)
+
+
+@slow
+def test_edits_of_the_residual_stream_do_not_disturb_each_other(model):
+    def estimate(edit):
+        return al.attribute(model, BATCH, edit, ANSWER, method="integrated").effect
+
+    edits = {anchor: al.Patch(anchor, DONOR) for anchor in ("span.first", "span.last")}
+    close(estimate(edits), torch.stack(list(map(estimate, edits.values())), dim=1))

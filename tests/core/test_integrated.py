@@ -117,7 +117,7 @@ def test_every_kind_of_sweep_is_estimated_and_checked(model, case):
         assert distance(found.unchecked, exact) < 0.05
         assert found.checked.sum() == 2
         close(*(c.intervened[:, found.checked].nan_to_num() for c in (found, exact)))
-        assert found.relative_error < 0.1
+        assert found.error < 0.1 * exact.effect.square().nanmean().sqrt()
 
 
 @slow

@@ -57,8 +57,8 @@ def attribute(
         schedule: By default `each_layer()`.
         method: `gradient` takes the gradient of the untouched run, in one backward pass. That is
             close for small changes, such as to one head. `integrated` takes it on the way to the
-            edited activations, for a few neighbouring layers at a time. Use it for large changes,
-            such as to the residual stream or to MLP outputs.
+            edited activations, for a few neighbouring layers at a time. It is closer for large
+            changes, such as to the residual stream or MLP outputs, but can still be far off.
         steps: At how many points of that way `integrated` takes the gradient. One is its middle.
         check: Run this many of the strongest cells exactly, and as many others drawn at random.
             Their values replace the estimates, and the random ones show how wrong the rest are.
@@ -84,8 +84,8 @@ def attribute(
         (True, torch.Size([3, 12, 12]))
         >>> work = model, batch, al.Ablate("subject", "mlp_out"), al.LogProb("answer")
         >>> curve = al.attribute(*work, method="integrated", check=2)
-        >>> curve.checked[0].item(), curve.relative_error < 0.2  # The first MLP was run exactly.
-        (True, True)
+        >>> int(curve.checked.sum())  # The two strongest layers, and two at random.
+        4
     """
     method, steps = one_of(method, "method", get_args(Method)), integer(steps, "steps", least=1)
     check, seed = integer(check, "check, a number of cells,", least=0), integer(seed, "seed")

@@ -49,6 +49,7 @@ from .study.run import dry_run as dry_run
 from .study.run import preview_study as preview_study
 from .study.run import run_study as run_study
 from .sweeps.attribution import attribute as attribute
+from .sweeps.checking import CheckedCurve as CheckedCurve
 from .sweeps.curves import EffectCurve as EffectCurve
 from .sweeps.curves import as_curve as as_curve
 from .sweeps.curves import load_curve as load_curve

@@ -181,4 +181,6 @@ def edge_change(
             edges = edges & rearrange(at.heads(chosen), "seq query head -> seq head query 1")
         return act(x, edges, at)
 
-    return Change(site, context.layers, touched, lambda _: apply, chosen, keys=key_mask)
+    return Change(
+        site, context.layers, touched, lambda _: apply, chosen, keys=key_mask, self_edge=self_edge
+    )

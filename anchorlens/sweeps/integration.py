@@ -264,8 +264,8 @@ class _Paths:
     ) -> tuple[Float[Tensor, " row"], Float[Tensor, "row edit step head"]]:
         """The untouched readout of some rows, and their estimated effects."""
         with torch.no_grad():
-            for edit in self.edits:
-                edit.start(rows)
+            for moving in self.edits:
+                moving.start(rows)
             untouched = self._readouts(self.recording, rows, range(1), batch_tokens)[0]
         effect = torch.zeros(len(rows), *self.setup.shape)
         differentiable = False

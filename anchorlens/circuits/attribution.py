@@ -115,7 +115,7 @@ class _Scorer:
         self.rows, self.graph, self.heads = rows, rows.pair.graph, rows.pair.parts.heads
         self.donor = rows.donor_outputs()
         self.own = rows.own_outputs() if integrated else None
-        self.differences = rows.table()
+        self.differences, self.steps_done = rows.table(), 0
         self.in_anchor = one_hot(anchor, n_anchors).to(self.differences)
         self.scores = self.differences.new_zeros(n_anchors, *self.graph.edges.shape)
 
@@ -157,6 +157,7 @@ class _Scorer:
                 "a circuit can then be evaluated with any."
             )
         torch.autograd.grad(values.sum(), inputs, allow_unused=True)
+        self.steps_done += 1
 
     def _difference(self, site: str, layer: int, x: Tensor, tokens: slice) -> Tensor:
         own = self.own[site, layer][tokens] if self.own else x.detach()
@@ -164,6 +165,8 @@ class _Scorer:
 
     def _send_heads(self, layer: int, z: Tensor, tokens: slice) -> None:
         heads = self.heads[layer]
+        if self.steps_done and heads.add_up:
+            return  # Only a norm after the heads makes what they send depend on the step.
         with torch.no_grad():
             sent = heads.output_slope(z, heads.outputs(self._difference("z", layer, z, tokens)))
         self.differences[tokens, self.graph.heads(layer)] = sent.to(self.differences)

@@ -65,9 +65,9 @@ def attribute_edges(
         The circuit of all edges. A score is the mean over the examples.
 
     Raises:
-        AnchorlensError: As `read` does; if the donor does not differ from the batch or cannot be
-            paired with it; if the readout has no gradient; and if the model's blocks cannot be
-            split into heads and MLPs that add to the residual stream.
+        AnchorlensError: As `read` does; if the donor cannot be paired with the batch, or differs
+            only after what is read; if the readout has no gradient; and if the model's blocks
+            cannot be split into heads and MLPs that add to the residual stream.
 
     Example:
         >>> peru, japan, lima_over_tokyo = batch[0], batch[1], al.LogitDiff(" Lima", " Tokyo")

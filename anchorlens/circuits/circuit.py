@@ -93,18 +93,22 @@ class Circuit:
         }
         return pd.DataFrame(columns).drop(columns=[] if self.anchors else ["anchor"])
 
-    def top(self, n: int, *, connected: bool = False) -> "Circuit":
+    def top(self, n: int, *, connected: bool = False, supporting: bool = False) -> "Circuit":
         """The circuit of the strongest edges, by the absolute value of their scores.
 
         Args:
             n: How many to keep, at most.
             connected: Count only edges that lie on a path from the input to the readout. The others
                 have no effect, so this gives a better circuit of the same size.
+            supporting: Keep only edges that raise the readout, whose scores are negative. The
+                circuit then does the task better, but hides what the model does against it.
 
         Returns:
             The smaller circuit.
         """
         n, ranked = integer(n, "n", least=0), self._ranked()
+        if flag(supporting, "supporting"):
+            ranked = ranked[self.scores.flatten()[ranked] < 0]
 
         def first(count: int) -> "Circuit":
             kept = torch.zeros(self.kept.numel(), dtype=torch.bool).index_fill(
@@ -120,6 +124,11 @@ class Circuit:
     def prune(self) -> "Circuit":
         """Returns the circuit without the edges that lie on no path from input to readout."""
         return replace(self, kept=self.graph.connected(self.kept, self.sees))
+
+    def without_anchors(self) -> "Circuit":
+        """Returns the same edges at all tokens, each with the sum of its scores at the anchors."""
+        scores, kept = self.scores.sum(0, keepdim=True), self.kept.any(0, keepdim=True)
+        return replace(self, scores=scores, kept=kept, anchors={}, sees=torch.tensor([[True]]))
 
     def select(self, edges: "DataFrame | Iterable[Sequence[str]]") -> "Circuit":
         """The circuit of some edges that you name.
@@ -192,6 +201,7 @@ class Circuit:
         sizes: int | Iterable[int] | None = None,
         *,
         connected: bool = False,
+        supporting: bool = False,
         align: RowAlignment | None = None,
     ) -> Faithfulness:
         """Evaluate the circuits of the strongest edges, at several sizes.
@@ -203,6 +213,7 @@ class Circuit:
             readout: As for `evaluate`, with one number for each example.
             sizes: How many edges each circuit has; by default from 10 to 3,000.
             connected: As for `top`.
+            supporting: As for `top`.
             align: As for `evaluate`.
 
         Returns:
@@ -214,15 +225,18 @@ class Circuit:
         wanted = sorted(integers(_SIZES if sizes is None else sizes, "sizes"))
         if not wanted or wanted[0] < 1:
             raise AnchorlensError("sizes must be one or more positive numbers of edges.")
-        by_size = {len(c): c.kept for c in (self.top(n, connected=connected) for n in wanted)}
+        circuits = (self.top(n, connected=connected, supporting=supporting) for n in wanted)
+        by_size = {len(circuit): circuit.kept for circuit in circuits}
         pair = self._paired(model, batch, donor, readout, align)
         none, every = torch.zeros_like(self.kept), torch.ones_like(self.kept)
         anchor = anchor_index(pair.batch, self.anchors)
         values = evaluate_circuits(pair, [none, every, *by_size.values()], anchor)
         if values.ndim != 2:
             raise AnchorlensError("Faithfulness needs a readout of one number for each example.")
-        ablation = "Every other edge takes its value from the donor's run of the same row, "
-        ablation += "at each anchor apart." if self.anchors else "at every token."
+        where = "anchor by anchor" if self.anchors else "at every token"
+        ablation = (
+            f"Every other edge takes its value from the donor's run of the same row, {where}."
+        )
         label = pair.readout.label
         return Faithfulness(
             tuple(by_size), values[:, 2:], values[:, 1], values[:, 0], label, ablation

@@ -2,14 +2,14 @@
 
 The sender is patched as by `Patch`, but the pass goes on with its own activation. What the patch
 would have added to the residual stream is kept, and added to the input of each receiver. That takes
-one pass, in which the engine skips the same tokens and layers as for any other edit.
+one pass. The engine starts it at the first receiver, since nothing below that changes.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
-from typing import Literal, TypeAlias
-from weakref import WeakKeyDictionary
+from functools import lru_cache, partial
+from typing import Any, Literal, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -20,7 +20,7 @@ from anchorlens.arguments import check_layers, one_of
 from anchorlens.circuits.runs import without_filler
 from anchorlens.edits import Patch
 from anchorlens.edits.heads import HeadSelection, choose_heads
-from anchorlens.engine.changes import Apply, Change, Context, Hooks, Path
+from anchorlens.engine.changes import Apply, Change, Context, PathHooks, SenderPath
 from anchorlens.engine.hooks import SITE_ORDER
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
@@ -31,6 +31,9 @@ from anchorlens.readouts import LOGITS
 _SENDER_SITES = ("z", "attn_out", "mlp_out", "resid_pre")
 #: For each site and layer that receives, its heads that do. An MLP and the logits have none.
 _Receivers: TypeAlias = dict[tuple[str, int], list[int]]
+
+# An entry lasts as long as the changes that use it, and keeps alive the objects whose ids it has.
+_fetches: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -118,12 +121,24 @@ class PathPatch(Patch):
             )
         receivers = {place: heads for place, heads in receivers.items() if senders[place]}
 
-        def start() -> tuple[Hooks, "partial[Tensor]"]:
+        def start() -> tuple[PathHooks, "partial[Tensor]"]:
             carrier = _Carrier(model, parts, change.touched, receivers, senders)
             return carrier.hooks(), partial(carrier.send, self.site)
 
         layers = frozenset([0, *(layer for _, layer in receivers)])
-        return [replace(change, path=Path(tuple(receivers), layers, start))]
+        path = SenderPath(tuple(receivers), layers, start)
+        return [replace(change, prepare=self._shared(context, change), path=path)]
+
+    def _shared(self, context: Context, change: Change) -> Callable[[Tensor], Apply]:
+        """The paths of one call that have the same sender share one run of the donor."""
+        objects = context.model, context.batch, self.donor, self.directions
+        anchor = self.anchor if self.donor_anchor is None else self.donor_anchor
+        masks = change.touched, self.donor.mask(anchor), change.heads
+        contents = (mask is not None and mask.numpy().tobytes() for mask in masks)
+        key = (*map(id, objects), *contents, self.site, self.align, change.layers)
+        fetch = lru_cache(maxsize=1)(lambda rows: change.prepare(torch.tensor(rows)))
+        fetch = _fetches.setdefault(key, fetch)
+        return lambda rows: fetch(tuple(rows.tolist()))
 
     def _receivers(self, context: Context) -> _Receivers:
         n_layers, to = context.model.n_layers, self.to
@@ -187,7 +202,7 @@ class _Carrier:
         # For each sender's layer: sorted ids, and what it adds to the stream at each.
         self.sent: dict[int, tuple[Int[Tensor, " id"], Float[Tensor, "id d_model"]]] = {}
 
-    def hooks(self) -> Hooks:
+    def hooks(self) -> PathHooks:
         attending = sorted({layer for site, layer in self.receivers if site in HEAD_INPUTS})
         return [
             ("resid_pre", 0, self._forget),

@@ -73,10 +73,11 @@ class PairedBatches:
         self.graph = Graph.of(self.workload, self.parts)
         self.source = pair_tokens(self.batch, self.donor, align)
         last_read = ops.last(bound.mask)
-        self.active = differing(self.batch, self.donor, self.source) & ~ops.after(last_read)
-        if not self.active.any():
+        differs = differing(self.batch, self.donor, self.source)
+        self.active = differs & ~ops.after(last_read)
+        if differs.any() and not self.active.any():
             raise AnchorlensError(
-                "The donor equals the batch up to the tokens that are read, so no edge can matter."
+                "The donor differs only after the tokens that are read, so no edge can matter."
             )
         self.active |= last_read
 

@@ -21,7 +21,7 @@ from anchorlens.drawing.style import (
 )
 
 _COLOURS = {"query": PALETTE[1], "key": PALETTE[2], "value": PALETTE[0], "other": GREY}
-_LEVEL_HEIGHT, _NODE_WIDTH, _WIDEST_LINK = 34, 62, 7  # pixels
+_LEVEL_HEIGHT, _NODE_WIDTH, _WIDEST_LINK = 36, 62, 7  # pixels
 # A link bows to one side, by this many node widths for each level that it passes.
 _BOW = {"query": -0.05, "key": 0.1, "value": 0.05, "other": 0.075}
 _ALONG = np.linspace(0, 1, 17)
@@ -147,10 +147,10 @@ def _nodes(names: pd.Series, x: np.ndarray, y: np.ndarray) -> list[Spec]:
             "x": values(x),
             "y": values(y),
             "text": [plain(name) for name in names],
-            "textfont": {"size": 10},
+            "textfont": {"size": 9.5},
             "marker": {
                 "symbol": "circle",
-                "size": 30,
+                "size": 33,
                 "color": "white",
                 "line": {"color": RULE, "width": 1},
             },

@@ -64,6 +64,8 @@ def test_scores_are_the_slopes_of_brute_force(family):
         close(torch.tensor(scores.to_numpy()), [weights[edge].grad for edge in scores.index])
     whole = scores_of(al.attribute_edges(model, batch, donor, ANSWER))
     same_scores(scores.groupby(["sender", "receiver"]).sum(), whole)
+    split = al.attribute_edges(model, batch, donor, ANSWER, by="span")
+    same_scores(scores_of(split.without_anchors()), whole)
 
 
 def test_integrated_gradients_equal_a_loop_by_hand():
@@ -128,6 +130,7 @@ def test_pruning_changes_nothing_and_connected_circuits_fill_their_size(by):
     close(top.prune().evaluate(*work), top.evaluate(*work))
     connected = edges.top(24, connected=True)
     assert len(top.prune()) < len(connected) == len(connected.prune()) <= 24
+    assert edges.top(24, supporting=True).to_frame().score.max() < 0 < top.to_frame().score.max()
 
 
 def test_rows_and_donors_of_different_lengths():
@@ -171,6 +174,21 @@ def test_a_row_that_equals_its_donor_adds_nothing():
     both = al.attribute_edges(model, batch[[0, 1]], al.Batch.concat([donor[0], batch[1]]), ANSWER)
     same_scores(
         2 * scores_of(both), scores_of(al.attribute_edges(model, batch[0], donor[0], ANSWER))
+    )
+
+
+@pytest.mark.parametrize(
+    "readout",
+    [al.Attention("answer", "span", head=(1, 2)), al.LogitLens("answer", layers=[0])],
+    ids=["attention", "lens"],
+)
+def test_attention_and_the_logit_lens_are_readouts_too(readout):
+    model, (batch, donor) = circuit_model(), paired()
+    edges = al.attribute_edges(model, batch, donor, readout)
+    assert edges.scores.abs().max() > 1e-3
+    close(
+        edges.top(0).evaluate(model, batch, donor, readout),
+        al.read(model, donor, readout).flatten(),
     )
 
 
@@ -238,7 +256,10 @@ def test_bad_arguments():
     work = model, batch, donor, ANSWER
     edges = al.attribute_edges(*work)
     calls = {
-        "equals the batch": lambda: al.attribute_edges(model, batch, batch, ANSWER),
+        "differs only after": lambda: al.attribute_edges(
+            model, batch[0], donor[0], al.LogitDiff(5, 9, at="all.first")
+        ),
+        "has no scale": lambda: edges.faithfulness(model, batch, batch, ANSWER, sizes=5),
         "row for row": lambda: al.attribute_edges(model, batch, donor[:2], ANSWER),
         "steps must be at least 1": lambda: al.attribute_edges(*work, steps=0),
         "overlap": lambda: al.attribute_edges(*work, by=["span", "all"]),

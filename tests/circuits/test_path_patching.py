@@ -41,8 +41,8 @@ def test_paths_equal_brute_force(family):
             at_span(first | {"m0", "input"}, {"a1.h1<v>"}),
         ),
         (
-            al.PathPatch("span", donor, heads=[2], to=[0, 1], to_site="mlp_in"),
-            at_span({"a0.h2", "a1.h2"}, {"m0", "m1"}),
+            al.PathPatch("all", donor, heads=[2], to=[0, 1], to_site="mlp_in"),
+            lambda s, r, _: s in ("a0.h2", "a1.h2") and r in ("m0", "m1"),
         ),
         (
             al.PathPatch("all", donor, heads=[2], to="logits"),
@@ -104,6 +104,8 @@ def test_attribute_estimates_the_path_and_not_the_whole_patch():
     edges = al.attribute_edges(model, batch, donor, ANSWER).to_frame()
     scores = edges[edges.receiver == "a2.h1<v>"].set_index("sender").score
     close(estimate[:2], [[scores[f"a{k}.h{head}"] for head in range(4)] for k in range(2)])
+    with pytest.raises(al.AnchorlensError, match="use attribute_edges"):
+        al.attribute(model, batch, edit, ANSWER, method="integrated")
 
 
 def test_as_hooks_and_in_generation():

@@ -7,7 +7,8 @@ one pass. The engine starts it at the first receiver, since nothing below that c
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
+from operator import or_
 from typing import Any, Literal, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -237,10 +238,14 @@ class _Carrier:
         return x
 
     def _receive(self, site: str, x: Tensor, at: Layout) -> Tensor:
-        tokens = self.anchor[at.row, at.column]
-        change = self._arriving(self._ids(at)[tokens], self.senders[site, at.layer], x.device)
-        if change is None:
+        ids, layers = self._ids(at), self.senders[site, at.layer]
+        arriving = [self._arriving(ids, *self.sent[k]) for k in layers if k in self.sent]
+        tokens = reduce(or_, (found for found, _ in arriving), torch.zeros_like(at.active))
+        if not tokens.any():
             return x
+        index = torch.cat([found[tokens].nonzero()[:, 0] for found, _ in arriving])
+        sent = torch.cat([values.to(x.device) for _, values in arriving])
+        change = ops.sum_rows(sent, index, int(tokens.sum()))
         if site not in HEAD_INPUTS:
             return ops.replace(x, tokens, x[tokens] + change)
         inputs, new = _head_inputs[self.model], x[tokens].float()
@@ -253,19 +258,17 @@ class _Carrier:
         return ops.replace(x, tokens, new)
 
     def _arriving(
-        self, ids: Int[Tensor, " token"], layers: list[int], device: torch.device
-    ) -> Float[Tensor, "token d_model"] | None:
-        """The sum of what some layers have sent to these tokens, if they have sent anything."""
-        total = None
-        for known, sent in (self.sent[layer] for layer in layers if layer in self.sent):
-            # A branch that starts above a sender takes what that sent in the untouched run, which
-            # is something if the path is the `under` of a sweep.
-            wanted = torch.where(torch.isin(ids, known), ids, ids % self.anchor.numel())
-            if (found := torch.isin(wanted, known)).any():
-                values = sent[torch.searchsorted(known, wanted[found])].to(device)
-                part = ops.sum_rows(values, found.nonzero()[:, 0], len(ids))
-                total = part if total is None else total + part
-        return total
+        self,
+        ids: Int[Tensor, "sequence query"],
+        known: Int[Tensor, " id"],
+        sent: Float[Tensor, "id d_model"],
+    ) -> tuple[Bool[Tensor, "sequence query"], Float[Tensor, "token d_model"]]:
+        """The tokens to which one layer has sent something, and what it has sent."""
+        # A branch that starts above a sender takes what that sent in the untouched run, which is
+        # something if the path is the `under` of a sweep.
+        wanted = torch.where(torch.isin(ids, known), ids, ids % self.anchor.numel())
+        found = torch.isin(wanted, known)
+        return found, sent[torch.searchsorted(known, wanted[found])]
 
     def _ids(self, at: Layout) -> Int[Tensor, "sequence query"]:
         in_run = at.row * self.anchor.shape[1] + at.column

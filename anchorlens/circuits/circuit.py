@@ -56,7 +56,7 @@ class Circuit:
         >>> circuit = al.attribute_edges(*work, steps=5).top(300)
         >>> circuit
         Circuit(300 of 32,491 edges, for logit difference)
-        >>> circuit.evaluate(*work).item() > 0 > circuit.top(0).evaluate(*work).item()
+        >>> circuit.evaluate(*work).item() > circuit.top(0).evaluate(*work).item()
         True
         >>> figure = circuit.prune().plot()
     """

@@ -1,6 +1,7 @@
 """Turns a circuit's edges into the nodes and links of its figure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 from jaxtyping import Bool
@@ -29,7 +30,7 @@ def placed_edges(
     sent = edges["score"].abs().groupby([edges["sender"], edges["column"]]).sum().to_dict()
     sending = {name for name, _ in sent}
 
-    links = []
+    links: list[dict[str, Any]] = []
     for edge in edges.to_dict("records"):
         site = edge["receiver"].partition("<")[2].rstrip(">")
         fed = graph.feeds[graph.receivers.index(edge["receiver"])].nonzero()[:, 0].tolist()

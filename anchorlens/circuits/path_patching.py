@@ -149,7 +149,7 @@ class PathPatch(Patch):
             context.model.check_site("mlp_in")
             return {("mlp_in", layer): [] for layer in check_layers(to, n_layers)}  # type: ignore[arg-type]
         # A bare list would mean those heads of every layer, and (9, 6) is easily meant as one head.
-        listed = to.tolist() if hasattr(to, "tolist") else to
+        listed = getattr(to, "tolist", lambda: to)()
         pairs = isinstance(listed, Iterable) and all(isinstance(x, list | tuple) for x in listed)
         if not (pairs or isinstance(to, Mapping)):
             raise AnchorlensError(

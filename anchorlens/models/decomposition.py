@@ -277,11 +277,12 @@ def _check(model: Adapter, parts: Decomposition) -> None:
         following = copied[layer + 1]["resid_pre"] if layer + 1 < len(copied) else y["resid_post"]
         problem = "the block does not simply add attention and the MLP to the stream"
         require(torch.as_tensor(total), following[1], problem)
-        require(*y["attn_out"], "attention reads the stream by other ways than q, k and v")
+        problem = "attention reads the stream by other ways than q, k and v"
+        require(y["attn_out"][0], y["attn_out"][1], problem)
         if parts.has_mlp:
             stream = x["resid_pre"][0] + (0 if parts.parallel else x["attn_out"][0])
             require(stream, x["mlp_in"][0], "the MLP does not read the stream")
-            require(*y["mlp_out"], "the MLP depends on more than its input")
+            require(y["mlp_out"][0], y["mlp_out"][1], "the MLP depends on more than its input")
 
 
 def _trace(model: Adapter, sites: Sequence[str], copied: Sequence[str]) -> list[dict[str, Tensor]]:

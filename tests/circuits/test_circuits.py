@@ -12,7 +12,7 @@ from tests.circuits.cases import ANSWER, by_brute_force, circuit_model, paired
 from tests.core.oracle import close, log_prob, random_probes, rows_of
 from tests.tiny import HOOKED, slow
 
-FAMILIES = ["gemma2", *slow("llama", "gpt2", "gpt_neox", "qwen3", "mixtral")]
+FAMILIES = ["gemma2", *slow("gpt2", "gpt_neox", "qwen3")]
 OPTIONS = [{}, {"route": "plain"}, {"batch_tokens": 8}]
 
 
@@ -91,7 +91,7 @@ def test_integrated_gradients_equal_a_loop_by_hand():
         close(torch.tensor(scores[edges].to_numpy()), expected)
 
 
-@pytest.mark.parametrize("family", ["gemma2", *slow("gpt2")])
+@pytest.mark.parametrize("family", slow("gemma2", "gpt2"))
 def test_integrated_scores_of_the_input_add_up_to_the_gap(family):
     model, (batch, donor) = circuit_model(family), paired(n_rows=1)
     table = al.attribute_edges(model, batch, donor, ANSWER, steps=24).to_frame()

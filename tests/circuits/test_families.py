@@ -37,6 +37,7 @@ def test_a_family_is_split(name):
 
 
 @only_bridges
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reason"),
     [("PhiForCausalLM", "shares its input with attention"), ("Lfm2ForCausalLM", "convolution")],

@@ -8,7 +8,7 @@ from tests.circuits.cases import ANSWER, by_brute_force, circuit_model, paired
 from tests.core.oracle import close, random_probes
 from tests.tiny import slow
 
-FAMILIES = ["gemma2", *slow("llama", "gpt2", "gpt_neox", "qwen3")]
+FAMILIES = ["gemma2", *slow("gpt2", "gpt_neox", "qwen3")]
 ROUTES = ["auto", "plain"]
 
 

@@ -57,8 +57,8 @@ def attribute(
         schedule: By default `each_layer()`.
         method: `gradient` takes the gradient of the untouched run, in one backward pass. That is
             close for small changes, such as to one head. `integrated` takes it on the way to the
-            edited activations, for a few neighbouring layers at a time. Use it for large changes,
-            such as to the residual stream or to MLP outputs.
+            edited activations, for a few neighbouring layers at a time. It is closer for large
+            changes, such as to the residual stream or MLP outputs, but can still be far off.
         steps: At how many points of that way `integrated` takes the gradient. One is its middle.
         check: Run this many of the strongest cells exactly, and as many others drawn at random.
             Their values replace the estimates, and the random ones show how wrong the rest are.
@@ -84,8 +84,8 @@ def attribute(
         (True, torch.Size([3, 12, 12]))
         >>> work = model, batch, al.Ablate("subject", "mlp_out"), al.LogProb("answer")
         >>> curve = al.attribute(*work, method="integrated", check=2)
-        >>> curve.checked[0].item(), curve.relative_error < 0.2  # The first MLP was run exactly.
-        (True, True)
+        >>> int(curve.checked.sum())  # The two strongest layers, and two at random.
+        4
     """
     method, steps = one_of(method, "method", get_args(Method)), integer(steps, "steps", least=1)
     check, seed = integer(check, "check, a number of cells,", least=0), integer(seed, "seed")
@@ -136,9 +136,7 @@ def _check_linear(setup: SweepSetup) -> None:
             f"{setup.readout.label} has no slope at the untouched run. Use sweep."
         )
     for changes in setup.workload.edits:
-        residual = {
-            k for change in changes if change.site.startswith("resid") for k in change.layers
-        }
+        residual = {k for change in filter(gates.is_residual, changes) for k in change.layers}
         if any(len(residual.intersection(layers)) > 1 for layers in setup.layers):
             raise AnchorlensError(
                 "Edits to the residual stream at several layers overwrite each other, so their "

@@ -117,7 +117,7 @@ def test_every_kind_of_sweep_is_estimated_and_checked(model, case):
         assert distance(found.unchecked, exact) < 0.05
         assert found.checked.sum() == 2
         close(*(c.intervened[:, found.checked].nan_to_num() for c in (found, exact)))
-        assert found.relative_error < 0.1
+        assert found.error < 0.1 * exact.effect.square().nanmean().sqrt()
 
 
 @slow
@@ -216,3 +216,12 @@ def test_a_checked_curve_is_an_ordinary_curve(model, tmp_path):
 def test_bad_arguments_are_refused(model, readout, options, message):
     with pytest.raises(al.AnchorlensError, match=message):
         al.attribute(model, BATCH, al.Ablate("span"), readout, **options)
+
+
+@slow
+def test_edits_of_the_residual_stream_do_not_disturb_each_other(model):
+    def estimate(edit):
+        return al.attribute(model, BATCH, edit, ANSWER, method="integrated").effect
+
+    edits = {anchor: al.Patch(anchor, DONOR) for anchor in ("span.first", "span.last")}
+    close(estimate(edits), torch.stack(list(map(estimate, edits.values())), dim=1))

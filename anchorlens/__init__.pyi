@@ -7,6 +7,10 @@ from . import probes as probes
 from . import qa as qa
 from . import stats as stats
 from . import study as study
+from .circuits.attribution import attribute_edges as attribute_edges
+from .circuits.circuit import Circuit as Circuit
+from .circuits.faithfulness import Faithfulness as Faithfulness
+from .circuits.path_patching import PathPatch as PathPatch
 from .detect import Detector as Detector
 from .edits import Ablate as Ablate
 from .edits import Add as Add

@@ -7,7 +7,17 @@ import torch
 import tyro
 
 import anchorlens as al
-from benchmarks import attribution, edits, features, maps, primitives, readouts, sampling, study
+from benchmarks import (
+    attribution,
+    circuits,
+    edits,
+    features,
+    maps,
+    primitives,
+    readouts,
+    sampling,
+    study,
+)
 from benchmarks.bench import Bench, pretrained, random_8b
 from benchmarks.measure import product_rate
 from benchmarks.table import BASELINES, Table
@@ -15,14 +25,14 @@ from benchmarks.table import BASELINES, Table
 Work = Literal[
     "cumulative", "window", "patching", "heads", "one-row", "attribution", "generate",
     "positions", "queries", "layer-edits", "attention-edits", "held-edits", "readouts",
-    "several-readouts", "sampling", "steering", "integrated",
+    "several-readouts", "sampling", "steering", "integrated", "circuits", "edges", "paths",
     "probes", "score", "spans", "bootstrap", "startup", "study",
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",
     "tuned", "loop", "lens.patching", "plain", "float64",
 ]  # fmt: skip
-MODULES = (features, maps, edits, readouts, sampling, attribution)
+MODULES = (features, maps, edits, readouts, sampling, attribution, circuits)
 BENCHMARKS = {name: work for module in MODULES for name, work in module.BENCHMARKS.items()}
 
 

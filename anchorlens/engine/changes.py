@@ -20,6 +20,26 @@ Layers: TypeAlias = int | Iterable[int] | None
 Apply: TypeAlias = Callable[[Tensor, Layout], Tensor]
 
 
+#: The hooks of an edit: the site and layer of each, and its function.
+PathHooks: TypeAlias = list[tuple[str, int, Apply]]
+
+
+@dataclass(frozen=True, eq=False)
+class SenderPath:
+    """Carries what a change does to a few later activations, and hides it from all others.
+
+    Attributes:
+        receivers: The sites and layers that it alters, whichever layers a step edits.
+        layers: The layers at which it has hooks.
+        start: Called when some rows are about to run. It returns the path's hooks, and a function
+            that takes the place of the change's own and is given that as its first argument.
+    """
+
+    receivers: tuple[tuple[str, int], ...]
+    layers: frozenset[int]
+    start: Callable[[], tuple[PathHooks, Callable[[Apply, Tensor, Layout], Tensor]]]
+
+
 @dataclass(frozen=True)
 class Change:
     """What an edit does at one site of one batch.
@@ -36,6 +56,7 @@ class Change:
         keys: If it edits the attention edges to some tokens, those tokens. A sweep by position
             then takes them one at a time, and not the touched ones.
         self_edge: Whether those edges include a key's edge to itself.
+        path: If only some receivers see the change, the path to them.
     """
 
     site: str
@@ -47,6 +68,7 @@ class Change:
     from_donor: bool = False
     keys: Bool[Tensor, "batch column"] | None = None
     self_edge: bool = False
+    path: SenderPath | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """All tuning for CPUs. `options(cpu_tuning=False)` turns every part of it off.
 
 1. PyTorch gives fp32 products to MKL, which uses half the vector width on processors that are not
-   Intel's. It also ships oneDNN, which uses all of it on any x86 processor, so we call that.
+   Intel's. It also ships oneDNN, which uses all of it, so we call that where there is AVX-512.
 2. A processor without bf16 or fp16 instructions is several times slower in those than in fp32.
    There we multiply in fp32 and round the product back. PyTorch's own kernel adds up in fp32 too.
 3. A block is given only as many tokens at once as fit in the cores' caches.
@@ -37,7 +37,7 @@ _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 def has_fast_products(device: torch.device | str) -> bool:
-    """Whether fp32 products on a device go to oneDNN."""
+    """Whether oneDNN can take over products on a device. `_suits_onednn` says which."""
     wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return _enabled() and torch.device(device).type == "cpu" and wide and bool(usable)
@@ -131,6 +131,12 @@ def _multiply_in_float32(func: Callable[..., Any], *args: Any) -> Any:
 
 
 @cache
+def _has_avx512() -> bool:
+    """Without it MKL uses the full width too, and oneDNN takes up to twice as long."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
 def _is_emulated(dtype: torch.dtype) -> bool:
     if dtype == torch.bfloat16:
         return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -142,7 +148,7 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool
     converts = _is_emulated(x.dtype) and x.shape[:-1].numel() >= _MIN_TOKENS
     return (
         x.dtype == weight.dtype
-        and (x.dtype == torch.float32 or converts)
+        and ((x.dtype == torch.float32 and _has_avx512()) or converts)
         and x.is_cpu
         and weight.is_cpu
         and weight.ndim == 2

@@ -27,8 +27,15 @@ SiteHook: TypeAlias = tuple[str, Callable[[Tensor], Tensor | None]]
 def prepare(changes: Iterable[Change], rows: Int[Tensor, " row"]) -> PreparedEdit:
     """Make an edit ready for some rows. This is when their donors run."""
     prepared: PreparedEdit = {}
+    senders = {}
     for change in changes:
         apply = change.prepare(rows)
+        if path := change.path:
+            if path not in senders:
+                hooks, senders[path] = path.start()
+                for site, layer, hook in hooks:
+                    prepared.setdefault(layer, []).append((site, hook))
+            apply = partial(senders[path], apply)
         for layer in change.layers:
             prepared.setdefault(layer, []).append((change.site, apply))
     return prepared

@@ -27,6 +27,7 @@ class Layout:
         head: In a sweep by head, the one head that the edit may change in each token.
         visible: Which keys are of each token's own row, and not after it. It may be left out if
             each sequence is one row.
+        run: Which run each token is in, if an activation holds several. The untouched one is 0.
     """
 
     layer: int
@@ -37,6 +38,7 @@ class Layout:
     active: Bool[Tensor, "sequence query"]
     head: Int[Tensor, "sequence query"] | None = None
     visible: Bool[Tensor, "sequence query key"] | None = None
+    run: Int[Tensor, "sequence query"] | None = None
 
     @cached_property
     def column(self) -> Int[Tensor, "sequence query"]:

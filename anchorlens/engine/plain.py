@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -157,6 +157,9 @@ def _forward(
             here += site_hooks(background, plain_pass.layout(layer, positions))
         if step and layer in step.layers:
             here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
+        elif step and layer in workload.path_layers[step.edit]:
+            layout = plain_pass.layout(layer, positions, step.head)
+            here += site_hooks(edit, replace(layout, active=~layout.active))
         for name, site, read_at in reads:
             if read_at == layer and site != LOGITS:
                 here.append((site, partial(record, name, site, layer)))

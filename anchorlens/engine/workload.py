@@ -124,6 +124,25 @@ class Workload:
         firsts = [first_touched(edit, self.batch, not self.background) for edit in self.edits]
         return torch.stack(firsts).minimum(self.end) if firsts else self.end[None][:0]
 
+    @cached_property
+    def path_layers(self) -> list[set[int]]:
+        """For each edit, the layers at which its paths have hooks in every step."""
+        return [{k for c in edit if c.path for k in c.path.layers} for edit in self.edits]
+
+    def branch_start(self, step: Step) -> Int[Tensor, " batch"]:
+        """The first token that a step has to run. It has none if it is above all receivers."""
+        paths = [change.path for change in self.edits[step.edit]]
+        alters = any(path is None or max(path.layers) >= step.layers[0] for path in paths)
+        return self.first_touched[step.edit] if alters else self.end
+
+    def first_layer(self, step: Step) -> int:
+        """The first layer in which a step differs from the untouched run."""
+        paths = [change.path for change in self.edits[step.edit]]
+        if not all(paths):
+            return step.layers[0]
+        receives = min(layer for path in paths if path for _, layer in path.receivers)
+        return max(step.layers[0], min(receives, self.last_layer(step)))
+
     def last_layer(self, step: Step | None) -> int:
         """The last layer that a step has to run, or that the untouched run does."""
         return max(bound.layers_read(step)[-1] for bound in self.readouts.values())
@@ -176,6 +195,12 @@ class Workload:
 
 def _reaches(change: Change, layer: int, bound: BoundReadout, read_layer: int) -> bool:
     """Whether a change at one layer can alter what a readout finds at another."""
+    if change.path:
+        return any(
+            _reaches(replace(change, site=site, path=None), later, bound, read_layer)
+            for site, later in change.path.receivers
+            if (later, SITE_ORDER.index(site)) > (layer, SITE_ORDER.index(change.site))
+        )
     if layer != read_layer:
         return layer < read_layer
     if SITE_ORDER.index(change.site) > SITE_ORDER.index(bound.site):

@@ -1,7 +1,7 @@
 """What each head reads from the residual stream and writes to it, which circuits need to know.
 
 A block computes all its heads from one input and adds up their outputs, so no hook shows either for
-a single head. `Heads` works them out from the block's own norms and projections. It gives only
+a single head. `LayerHeads` works them out from the block's own norms and projections. It gives only
 differences, which are added to what the block itself computes. `decompose` checks on first use that
 they reproduce the model, and refuses a model in which they do not.
 """
@@ -18,70 +18,16 @@ from torch import Tensor, nn
 from anchorlens.errors import AnchorlensError, out_of_memory
 from anchorlens.models.adapters.base import Adapter
 from anchorlens.models.adapters.checks import recurrent_layers
+from anchorlens.models.measured import NORM_AFTER_ATTENTION, Norm, affine_map
 
 #: The sites through which a head reads the residual stream.
 HEAD_INPUTS = ("q", "k", "v")
 
-# TransformerLens 3.9 calls the norm after attention `ln1` in these, which have none before it.
-_NORM_AFTER = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
-# A norm's epsilon is lost beside the square of the first, and is near that of the second. Both are
-# exact in every dtype.
-_LARGE, _SMALL = 2.0**7, 2.0**-9
 # Two rows with no token in common. These ids lie past the special tokens of many vocabularies.
 _TRIAL_TOKENS = (range(300, 306), range(319, 325))
 
 
-@dataclass(frozen=True)
-class Norm:
-    """A LayerNorm or an RMSNorm without its bias, which cancels in every difference."""
-
-    gain: Float[Tensor, " d_model"]
-    eps: float
-    centres: bool
-
-    @classmethod
-    def of(cls, module: nn.Module, like: Float[Tensor, " d_model"]) -> "Norm":
-        """Measure a module, since families differ in how they store their gain and epsilon."""
-        signs = torch.ones(len(like))
-        signs[1::2] = -1
-        inputs = torch.stack([0 * signs, signs.abs(), _LARGE * signs, _SMALL * signs]).to(like)
-        outputs = module(inputs[None])[0].float()
-        constant, large, small = outputs[1:] - outputs[0]
-        centres = bool(constant.norm() < large.norm() / 2)
-        signs = (signs - signs.mean() if centres else signs).to(large.device)
-        variance, shrunk = float(signs.square().mean()), float(small.norm() / large.norm())
-        eps = max(0.0, variance * _SMALL**2 * (shrunk**-2 - 1))
-        return cls(large * variance**0.5 / signs, eps, centres)
-
-    def __call__(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
-        return self._standardized(x)[0] * self.gain
-
-    def slope(
-        self, x: Float[Tensor, "token d_model"], change: Float[Tensor, "token head d_model"]
-    ) -> Float[Tensor, "token head d_model"]:
-        """The first-order effect on the output of each change to `x`."""
-        return self._through_jacobian(x, change.clone()).mul_(self.gain)
-
-    def backward(
-        self, x: Float[Tensor, "token d_model"], gradient: Float[Tensor, "token head d_model"]
-    ) -> Float[Tensor, "token head d_model"]:
-        """Take each gradient at the output back to `x`."""
-        return self._through_jacobian(x, gradient * self.gain)
-
-    def _standardized(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        x = x - x.mean(-1, keepdim=True) if self.centres else x
-        scale = (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
-        return x * scale, scale
-
-    def _through_jacobian(self, x: Tensor, vectors: Tensor) -> Tensor:
-        """Multiply in place by the Jacobian of `_standardized`, which is symmetric."""
-        unit, scale = self._standardized(x[:, None])
-        if self.centres:
-            vectors -= vectors.mean(-1, keepdim=True)
-        return vectors.addcmul_(vectors @ unit.mT, unit, value=-1 / x.shape[-1]).mul_(scale)
-
-
-class Heads:
+class LayerHeads:
     """The attention heads of one layer. All results are in fp32, on the device of the layer."""
 
     def __init__(self, model: Adapter, layer: int) -> None:
@@ -90,7 +36,10 @@ class Heads:
         self._scale: float = getattr(block, "residual_contribution_scale", 1.0)
         self._attention: Any = self._parts["attn"]
         self._before, self._after = "ln1", "ln1_post"
-        if "ln1_post" not in self._parts and model.cfg.original_architecture in _NORM_AFTER:
+        if (
+            "ln1_post" not in self._parts
+            and model.cfg.original_architecture in NORM_AFTER_ATTENTION
+        ):
             self._before, self._after = "", "ln1"
         self._norms: dict[str, Norm] = {}
 
@@ -179,22 +128,17 @@ class Heads:
             # Grouped keys and values are repeated for each query head.
             return weight[:: cfg.n_heads // (self._model.n_heads(name) or cfg.n_heads)].float()
         if name == "o":
-            weight = _matrix(module, self._model.width("z"), like).unflatten(0, (cfg.n_heads, -1))
+            weight = affine_map(module, self._model.width("z"), like)[0].unflatten(
+                0, (cfg.n_heads, -1)
+            )
             return weight if self._scale == 1 else weight * self._scale
-        return _matrix(module, cfg.d_model, like).unflatten(1, (-1, cfg.d_head)).transpose(0, 1)
+        return (
+            affine_map(module, cfg.d_model, like)[0].unflatten(1, (-1, cfg.d_head)).transpose(0, 1)
+        )
 
 
 def _unbridged(module: Any) -> Any:
     return getattr(module, "original_component", module)
-
-
-def _matrix(module: Any, d_in: int, like: Tensor) -> Float[Tensor, "d_in d_out"]:
-    """The matrix of a linear layer. One that is adapted, quantised or offloaded is measured."""
-    if (kind := type(module).__name__) in ("Linear", "Conv1D") and not module.weight.is_meta:
-        return (module.weight.T if kind == "Linear" else module.weight).detach().float()
-    basis = torch.cat([torch.zeros(1, d_in), torch.eye(d_in)]).to(like)
-    outputs = module(basis[None])[0].float()
-    return outputs[1:] - outputs[0]
 
 
 def _by_head(
@@ -213,7 +157,7 @@ class Decomposition:
         parallel: Whether an MLP reads the block's input, and so not the heads of its own layer.
     """
 
-    heads: Sequence[Heads]
+    heads: Sequence[LayerHeads]
     has_mlp: bool
     parallel: bool
 
@@ -229,7 +173,7 @@ def decompose(model: Adapter) -> Decomposition:
 
 
 def _decomposition(model: Adapter) -> Decomposition:
-    heads = [Heads(model, layer) for layer in range(model.n_layers)]
+    heads = [LayerHeads(model, layer) for layer in range(model.n_layers)]
     parallel = bool(getattr(model.cfg, "parallel_attn_mlp", False))
     return Decomposition(heads, not model.cfg.attn_only, parallel)
 

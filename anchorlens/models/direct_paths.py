@@ -2,9 +2,6 @@
 
 Once a norm's scale is known for a token, the norm is an affine map. So a logit is a direction in
 the residual stream plus a bias, and that direction can be carried back to each head's output.
-
-Norms differ by family in their centring, their epsilon and whether they store the gain less one.
-None of that is looked up here. It is measured by calling the norm.
 """
 
 from contextlib import nullcontext
@@ -18,22 +15,15 @@ from torch import Tensor, nn
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.base import Adapter
 from anchorlens.models.adapters.checks import (
-    _differ,
-    _logits,
-    _run_trial,
-    _unequal_rows,
+    logits_differ,
+    run_trial,
     token_site,
+    trial_logits,
+    unequal_rows,
 )
 from anchorlens.models.adapters.hooked import HookedAdapter
 from anchorlens.models.adapters.precision import float32_from
-from anchorlens.models.modules import is_instance
-
-# An input this large makes a norm's epsilon negligible.
-_LARGE = 1024.0
-# An edit may leave a norm with an input of zeros, which has no scale.
-_TINY = 1e-30
-# In these families, HookedTransformer applies `ln1` to the output of attention.
-_POST_NORM = ("Olmo2ForCausalLM", "Olmo3ForCausalLM")
+from anchorlens.models.measured import NORM_AFTER_ATTENTION, Norm, affine_map
 
 _Directions = Float[Tensor, "token d_model"]
 _Numbers = Float[Tensor, " token"]
@@ -87,20 +77,12 @@ class DirectPaths:
     ) -> tuple[Float[Tensor, "d_heads d_model"], Float[Tensor, " d_model"]]:
         if self._hooked:
             return attention.W_O.flatten(0, 1), attention.b_O
-        module = attention.o.original_component
-        plain = type(module) is nn.Linear or is_instance(module, "Conv1D")
-        if plain and not module.weight.is_meta:
-            weight = module.weight.T if type(module) is nn.Linear else module.weight
-            return weight, weight.new_zeros(weight.shape[1]) if module.bias is None else module.bias
-        # A layer that is quantised, offloaded or has a LoRA shows its matrix only by its outputs.
-        width = z.shape[1] * z.shape[2]
-        basis = torch.eye(width + 1, width, dtype=self.model.embedding.dtype, device=z.device)
+        like = z.new_empty(0, dtype=self.model.embedding.dtype)
         with self._unhooked():
-            outputs = module(basis).float()
-        return outputs[:-1] - outputs[-1], outputs[-1]
+            return affine_map(attention.o.original_component, z.shape[1] * z.shape[2], like)
 
     def _norm_after_attention(self, block: Any) -> nn.Module | None:
-        if self._hooked and self.cfg.original_architecture in _POST_NORM:
+        if self._hooked and self.cfg.original_architecture in NORM_AFTER_ATTENTION:
             return block.ln1
         return block._modules.get("ln1_post")
 
@@ -110,24 +92,9 @@ class DirectPaths:
         """Directions and biases, such that `x · direction + bias` is `norm(x) · after`."""
         if norm is None:
             return after, after.new_zeros(after.shape[:-1])
-        # Zeros give the bias. Alternating signs have mean 0 and variance 1, so they give the gain.
-        # A constant gives only the bias again if the norm centres its input.
-        signs = 1.0 - 2.0 * (torch.arange(x.shape[-1], device=x.device) % 2)
-        known = _LARGE * torch.stack([0 * signs, signs, signs.abs()])
-        with self._unhooked(), float32_from([norm]):
-            normed = norm(torch.cat([known, x])[None])[0].to(x)
-        bias, alternating, constant = normed[:3].detach()
-        gain = (alternating - bias) * signs
-        centres = bool((constant - bias).norm() < gain.norm() / 2)
-        unscaled, direction = gain * (_centred(x) if centres else x), after * gain
-        scale = ((normed[3:] - bias) * unscaled).sum(-1) / unscaled.square().sum(-1).clamp(
-            min=_TINY
-        )
-        return (_centred(direction) if centres else direction) * scale[:, None], after @ bias
-
-
-def _centred(x: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
-    return x - x.mean(-1, keepdim=True)
+        with self._unhooked(), float32_from([norm]), torch.no_grad():
+            measured = Norm.of(norm, x.new_zeros(x.shape[-1]))
+        return measured.as_direction(x, after), after @ measured.bias
 
 
 def _unembedding(model: Adapter) -> tuple[Float[Tensor, "vocab d_model"], Tensor | None] | None:
@@ -178,7 +145,7 @@ def has_mlps(model: Adapter) -> bool:
 def check_unembedding(model: Adapter) -> None:
     """Check that the logits are the last layer's output, put through `Adapter.unembed`."""
     token_site(model, "resid_post")
-    _run_trial(model, "its final norm and unembedding", _unembedding_problem)
+    run_trial(model, "its final norm and unembedding", _unembedding_problem)
 
 
 def check_direct_paths(model: Adapter) -> None:
@@ -187,7 +154,7 @@ def check_direct_paths(model: Adapter) -> None:
     for site in _sites(model):
         token_site(model, site)
     DirectPaths(model)  # An error of its own says more than that of a failed trial.
-    _run_trial(model, "direct attribution", _direct_path_problem)
+    run_trial(model, "direct attribution", _direct_path_problem)
 
 
 def _sites(model: Adapter) -> list[str]:
@@ -204,14 +171,14 @@ def _trace(model: Adapter, sites: list[str]) -> tuple[dict[tuple[str, int], Tens
 
     places = [(site, layer) for site in sites for layer in range(model.n_layers)]
     hooks = [hook for place in places for hook in model.hooks(*place, partial(keep, *place))]
-    return seen, _logits(model, _unequal_rows(), hooks).flatten(0, 1)
+    return seen, trial_logits(model, unequal_rows(), hooks).flatten(0, 1)
 
 
 def _unembedding_problem(model: Adapter) -> str | None:
     seen, expected = _trace(model, ["resid_post"])
     with model.head_in_float32():
         found = model.unembed(seen["resid_post", model.n_layers - 1]).float().cpu()
-    if _differ(model, expected, _centred(found)):
+    if logits_differ(model, expected, _centred(found)):
         return (
             "This model's logits are not just its last layer's output, normalised and unembedded. "
             "So they cannot be computed from another layer, or split among its components."
@@ -226,7 +193,7 @@ def _direct_path_problem(model: Adapter) -> str | None:
     ids = torch.stack([logits.argmax(-1), logits.argmin(-1)])
     directions, biases = paths.logits(final, ids)
     found = soft_capped(model, (directions * final).sum(-1) + biases)
-    if _differ(model, logits.amax(-1) - logits.amin(-1), (found[0] - found[1]).cpu()):
+    if logits_differ(model, logits.amax(-1) - logits.amin(-1), (found[0] - found[1]).cpu()):
         return f"{refusal}its final norm and unembedding are not linear at a fixed scale."
 
     stream = seen["resid_pre", 0].float()
@@ -234,11 +201,11 @@ def _direct_path_problem(model: Adapter) -> str | None:
         # Along the output of attention itself, any error shows in proportion to that output.
         attn_out = seen["attn_out", layer].float()
         shares, bias = paths.heads(layer, seen["z", layer].float(), attn_out)
-        if _differ(model, attn_out.square().sum(-1), shares.sum(-1) + bias):
+        if logits_differ(model, attn_out.square().sum(-1), shares.sum(-1) + bias):
             return f"{refusal}the attention output of layer {layer} is not a sum over its heads."
         added = attn_out + (seen["mlp_out", layer] if has_mlps(model) else 0)
         before, stream = stream.to(added), seen["resid_post", layer].float()
-        if _differ(model, stream, before + added):
+        if logits_differ(model, stream, before + added):
             return (
                 f"{refusal}layer {layer} does not simply add attention and the MLP to the stream."
             )

@@ -93,6 +93,11 @@ def attribute(
         raise AnchorlensError("steps is for integrated gradients. Add method='integrated'.")
     setup = SweepSetup(model, batch, edit, readout, schedule, under, under_layers, read_layer, axis)
     _check_linear(setup)
+    if method != "gradient" and any(change.path for change in setup.changes):
+        raise AnchorlensError(
+            "A PathPatch is estimated only by method='gradient'. For integrated gradients along "
+            "edges, use attribute_edges(..., steps=5)."
+        )
     donor = setup.read_donor(normalize)
     untouched, effect, route = _gradient(setup) if method == "gradient" else integrate(setup, steps)
     intervened = untouched[:, None, None, None] + effect

@@ -158,7 +158,7 @@ def direct_attribution(
     )
     # A path patch is taken at its sender's site, but it is written into the stream later.
     writes = any(
-        change.site in _STREAM_SITES or getattr(change, "path", None)
+        change.site in _STREAM_SITES or change.path
         for changes in workload.edits
         for change in changes
     )

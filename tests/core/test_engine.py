@@ -223,7 +223,7 @@ def test_wide_models_keep_their_numbers_and_gradients_through_fast_products():
             close(found.effect, plain.effect)
 
 
-@pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
+@pytest.mark.skipif(not cpu._has_avx512(), reason="fp32 goes to oneDNN only with AVX-512")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "compatibility"])
 def test_no_large_product_misses_the_fast_kernel(family):
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}

@@ -32,9 +32,8 @@ class BranchedTree:
 
     def __init__(self, workload: Workload, rows: Int[Tensor, " row"], steps: Sequence[int]) -> None:
         self.workload, self.rows, batch = workload, rows, workload.batch
-        spans = sorted(
-            (workload.steps[s].layers[0], workload.last_layer(workload.steps[s]), s) for s in steps
-        )
+        chosen = ((s, workload.steps[s]) for s in steps)
+        spans = sorted((workload.first_layer(x), workload.last_layer(x), s) for s, x in chosen)
         edited = [workload.steps[step] for *_, step in spans]
         self.runs: list[Step | None] = [None, *edited]
         self.step_index: list[int | None] = [None, *(step for *_, step in spans)]
@@ -43,7 +42,7 @@ class BranchedTree:
         self.last_layer = torch.tensor([self.depth - 1, *(last for _, last, _ in spans)])
 
         end = workload.end[rows]
-        branch_start = workload.first_touched[[step.edit for step in edited]][:, rows]
+        branch_start = torch.stack([workload.end, *map(workload.branch_start, edited)])[1:, rows]
         positions = torch.arange(int(end.max()))
         self.columns = (workload.start[:, None] + positions).clamp(max=batch.tokens.shape[1] - 1)
         self.tokens = batch.tokens[rows].gather(1, self.columns[rows])

@@ -111,8 +111,7 @@ class Measurer:
             for site, at in bound.earlier
         }
 
-        def measure(group: Tensor | slice, tokens: Tensor | slice) -> Tensor:
-            values = self._values(read, read.ids[tokens]) if logits is None else logits[tokens]
+        def measure(group: Tensor | slice, tokens: Tensor | slice, values: Tensor) -> Tensor:
             before = partial(self._values, read, untouched[tokens])
             earlier = {place: seen[ids[tokens]].float() for place, (seen, ids) in kept.items()}
             return self.workload.measure(bound, rows[group], layer, values, before, earlier)
@@ -120,22 +119,28 @@ class Measurer:
         if bound.site == LOGITS:
             # A few rows at a time, with the runs of a row together, as they share untouched logits.
             counts, order = bound.mask.sum(-1)[rows], rows.argsort(stable=True)
-            groups = order.split(self._rows_per_reading(bound))
             token_order = rows.repeat_interleave(counts).argsort(stable=True)
-            tokens = token_order.split([int(counts[group].sum()) for group in groups])
-            measured = torch.cat(list(map(measure, groups, tokens)))[order.argsort()]
+            unembedded, parts = order.split(self._rows_at_once(bound, unpacked=False)), []
+            sizes = [int(counts[group].sum()) for group in unembedded]
+            for group, tokens in zip(unembedded, token_order.split(sizes), strict=True):
+                values = self._values(read, read.ids[tokens]) if logits is None else logits[tokens]
+                # A readout that spreads its values over whole rows is given fewer at a time.
+                groups = group.split(self._rows_at_once(bound, bound.readout.unpacks))
+                sizes = [int(counts[some].sum()) for some in groups]
+                parts += map(measure, groups, tokens.split(sizes), values.split(sizes))
+            measured = torch.cat(parts)[order.argsort()]
         else:
-            measured = measure(slice(None), slice(None))
+            measured = measure(slice(None), slice(None), self._values(read, read.ids))
         for run, value in zip(runs, measured.chunk(len(runs)), strict=True):
             self.results[name, self.tree.step_index[run]].append(value)
         for place in {(bound.site, layer), *bound.earlier}:
             del self._recorders[name, *place]
 
-    def _rows_per_reading(self, bound: BoundReadout) -> int:
+    def _rows_at_once(self, bound: BoundReadout, unpacked: bool) -> int:
         counts = bound.mask.sum(-1).float()
         # Even a group of the longest rows stays within four times the limit.
         typical = float(max(counts.mean(), counts.max() / 4))
-        width = bound.mask.shape[1] if bound.readout.unpacks else typical
+        width = bound.mask.shape[1] if unpacked else typical
         return max(1, int(self.logit_tokens / width))
 
     def _values(self, read: _Read, ids: Int[Tensor, " token"]) -> Float[Tensor, "token ..."]:

@@ -15,6 +15,7 @@ from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
 from anchorlens.engine.packed.measuring import Measurer
 from anchorlens.engine.packed.packing import BlockCall
 from anchorlens.engine.packed.recorders import Recorder
+from anchorlens.engine.packed.senders import EarlySenders
 from anchorlens.engine.packed.stream import ResidualStream
 from anchorlens.engine.workload import LayerResults, Workload
 
@@ -60,7 +61,9 @@ class PackedRun:
         """Run every layer that is needed. `advance` is told the share of the work in each."""
         with cpu.fast_layers(self.model, unembedding=not large_logits):
             for layer in range(self.tree.depth):
-                self._run_layer(layer, self.measurer.recorders(layer))
+                senders = EarlySenders(self.tree, self.edits, layer)
+                self._run_layer(layer, [*self.measurer.recorders(layer), *senders.recorders])
+                senders.send()
                 self.measurer.measure()
                 advance(1 / self.tree.depth)
             return self.measurer.finish()

@@ -61,16 +61,21 @@ class ResidualStream:
 
     def layout(self, call: BlockCall, layer: int) -> Layout:
         """Where the tokens of a call are in the batch."""
-        return self.packed.layout(call, layer, self.tree.rows, self.tree.columns)
+        layout = self.packed.layout(call, layer, self.tree.rows, self.tree.columns)
+        return replace(layout, run=self._run[call.sequences])
 
     def step_layouts(self, call: BlockCall, layer: int) -> dict[int, Layout]:
         """For each edit that applies in a call, a layout in which just its tokens are active."""
-        applies = [bool(step and layer in step.layers) for step in self.tree.runs]
-        if not (self.has_branches and any(applies)):
+        begun = zip(self.tree.runs, (self.tree.first_layer <= layer).tolist(), strict=True)
+        applies = [bool(step and started and layer in step.layers) for step, started in begun]
+        paths = self.tree.workload.path_layers
+        receives = [bool(step and layer in paths[step.edit]) for step in self.tree.runs]
+        if not (self.has_branches and any(applies + receives)):
             return {}
+        hooked = torch.tensor(receives)[self._run[call.sequences]]
         edited, edit = torch.tensor(applies)[self._run[call.sequences]], self._edit[call.sequences]
         head = None if self._head is None else self._head[call.sequences]
         return {
             index: replace(self.layout(call, layer), active=edited & (edit == index), head=head)
-            for index in edit[edited].unique().tolist()
+            for index in edit[edited | hooked].unique().tolist()
         }

@@ -37,7 +37,7 @@ def token_site(model: Adapter, site: str, layers: Sequence[int] | None = None) -
     model.token_site(site, layers)
     if site == "resid_mid":
         model.check_site("attn_out")
-    _run_trial(model, f"the site {site!r}", partial(_site_problem, site=site))
+    run_trial(model, f"the site {site!r}", partial(_site_problem, site=site))
     return site
 
 
@@ -54,23 +54,23 @@ def check_edges(model: Adapter, site: str) -> None:
     # starts to drop keys only in far longer rows.
     if any(kind.__name__.endswith("Indexer") for kind in set().union(*_module_classes(model))):
         raise AnchorlensError(_LEAKS)
-    _run_trial(model, "a knockout", _knockout_problem)
+    run_trial(model, "a knockout", _knockout_problem)
 
 
 def check_pattern(model: Adapter, layers: Sequence[int] | None = None) -> None:
     """Check that attention patterns can be overwritten."""
     model.check_site("pattern", layers)
-    _run_trial(model, "the site 'pattern'", _pattern_problem)
+    run_trial(model, "the site 'pattern'", _pattern_problem)
 
 
 def check_causal(model: Adapter) -> None:
     """Check that no token sees a later one."""
-    _run_trial(model, "a forward pass", _causality_problem)
+    run_trial(model, "a forward pass", _causality_problem)
 
 
 def check_left_padding(model: Adapter) -> None:
     """Check that the model's own forward pass ignores padding before a row."""
-    _run_trial(model, "left padding", _padding_problem)
+    run_trial(model, "left padding", _padding_problem)
 
 
 def run_trials(model: Adapter) -> None:
@@ -103,7 +103,7 @@ def _module_classes(model: Adapter) -> list[set[type]]:
     return model.findings["classes"]
 
 
-def _run_trial(model: Adapter, name: str, trial: Callable[[Adapter], str | None]) -> None:
+def run_trial(model: Adapter, name: str, trial: Callable[[Adapter], str | None]) -> None:
     """Raise the problem that a trial finds. It runs once, and the user's hooks do not see it."""
     with model.exclusive():
         if name not in model.findings and model.needs_trials:
@@ -121,16 +121,16 @@ def _run_trial(model: Adapter, name: str, trial: Callable[[Adapter], str | None]
 
 
 def _causality_problem(model: Adapter) -> str | None:
-    before_span = _logits(model, _unequal_rows())[:, : _SPAN.start]
-    return BIDIRECTIONAL if _differ(model, *before_span) else None
+    before_span = trial_logits(model, unequal_rows())[:, : _SPAN.start]
+    return BIDIRECTIONAL if logits_differ(model, *before_span) else None
 
 
 def _knockout_problem(model: Adapter) -> str | None:
     cut = torch.zeros(_LENGTH, _LENGTH, dtype=torch.bool)
     cut[_SPAN.stop :, _SPAN] = True
     hooks = _in_all_layers(model, "scores", lambda x: x.masked_fill(cut.to(x.device), -torch.inf))
-    after_span = _logits(model, _unequal_rows(), hooks)[:, _SPAN.stop :]
-    return _LEAKS if _differ(model, *after_span) else None
+    after_span = trial_logits(model, unequal_rows(), hooks)[:, _SPAN.stop :]
+    return _LEAKS if logits_differ(model, *after_span) else None
 
 
 def _pattern_problem(model: Adapter) -> str | None:
@@ -140,7 +140,7 @@ def _pattern_problem(model: Adapter) -> str | None:
         shapes.add(x.shape)
         return torch.cat([x[:1], 0 * x[1:]])
 
-    logits = _logits(model, _equal_rows(), _in_all_layers(model, "pattern", zero_second_row))
+    logits = trial_logits(model, _equal_rows(), _in_all_layers(model, "pattern", zero_second_row))
     if shapes != {(2, model.cfg.n_heads, _LENGTH, _LENGTH)}:
         return _NO_SITE.format("pattern", "its hook does not give a weight for each query and key")
     return _NO_SITE.format("pattern", _DEAD_HOOK) if torch.equal(*logits) else None
@@ -150,8 +150,8 @@ def _padding_problem(model: Adapter) -> str | None:
     tokens = _equal_rows()
     real = torch.ones_like(tokens, dtype=torch.bool)
     tokens[1], real[1, :_N_PADDING] = tokens[1].roll(_N_PADDING), False
-    logits = _logits(model, tokens, real=real)
-    if _differ(model, logits[0, :-_N_PADDING], logits[1, _N_PADDING:]):
+    logits = trial_logits(model, tokens, real=real)
+    if logits_differ(model, logits[0, :-_N_PADDING], logits[1, _N_PADDING:]):
         return "This model misreads padding on the left. Pad on the right: batch.keep('all') does."
     return None
 
@@ -168,7 +168,7 @@ def _site_problem(model: Adapter, site: str) -> str | None:
         shapes_fit.append(x.shape[: len(leading_axes)] == leading_axes and x.ndim == ndim)
         return torch.stack([x[0], x[1].roll(1, -1) + 1]) if shapes_fit[-1] else None
 
-    logits = _logits(model, _equal_rows(), _in_all_layers(model, site, change_second_row))
+    logits = trial_logits(model, _equal_rows(), _in_all_layers(model, site, change_second_row))
     if not shapes_fit or not all(shapes_fit):
         each = "token and head" if heads else "token"
         why = f"its hook does not give a vector of the same size for each {each}"
@@ -194,23 +194,23 @@ def _sublayers_add_up(model: Adapter) -> bool:
         seen[site] = x.float().cpu().view(-1, x.shape[-1])
 
     hooks = [hook for site in sites for hook in model.hooks(site, 0, partial(keep, site))]
-    _logits(model, _unequal_rows(), hooks)
+    trial_logits(model, unequal_rows(), hooks)
     added = seen["attn_out"] + seen["mlp_out"]
-    return not _differ(model, added, seen["resid_post"] - seen["resid_pre"])
+    return not logits_differ(model, added, seen["resid_post"] - seen["resid_pre"])
 
 
 def _reaches_only_mlp(model: Adapter) -> bool:
     """Whether an edit to mlp_in is undone by putting back the MLP's output."""
     edit = _in_all_layers(model, "mlp_in", lambda x: torch.stack([x[0], x[1].roll(1, -1) + 1]))
     undo = _in_all_layers(model, "mlp_out", lambda x: torch.stack([x[0], x[0]]))
-    return not _differ(model, *_logits(model, _equal_rows(), edit + undo))
+    return not logits_differ(model, *trial_logits(model, _equal_rows(), edit + undo))
 
 
 def _equal_rows() -> Int[Tensor, "2 pos"]:
     return torch.tensor([_TOKENS, _TOKENS])
 
 
-def _unequal_rows() -> Int[Tensor, "2 pos"]:
+def unequal_rows() -> Int[Tensor, "2 pos"]:
     """Two rows that differ only in `_SPAN`."""
     tokens = _equal_rows()
     tokens[1, _SPAN] = torch.tensor(_OTHER_SPAN)
@@ -222,7 +222,7 @@ def _in_all_layers(model: Adapter, site: str, change: Callable[..., Tensor | Non
     return [hook for layer in layers for hook in model.hooks(site, layer, change)]
 
 
-def _logits(
+def trial_logits(
     model: Adapter,
     tokens: Int[Tensor, "row pos"],
     hooks: Sequence[Hook] = (),
@@ -235,6 +235,8 @@ def _logits(
     return logits - logits.mean(-1, keepdim=True)
 
 
-def _differ(model: Adapter, one: Float[Tensor, " *shape"], other: Float[Tensor, " *shape"]) -> bool:
+def logits_differ(
+    model: Adapter, one: Float[Tensor, " *shape"], other: Float[Tensor, " *shape"]
+) -> bool:
     """Whether they differ by more than rounding. Experts round a token by the group it is in."""
     return bool((one - other).norm() > model.rounding * one.norm())

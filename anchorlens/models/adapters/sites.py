@@ -12,6 +12,7 @@ These mean the same on both model classes:
 #: Each site's hook point within a block, in the order in which the block reaches them.
 HOOK_NAMES = {
     "resid_pre": "hook_resid_pre",
+    "block_in": "hook_resid_pre",  # After every edit to `resid_pre`. It is not for users.
     "q": "attn.hook_q",
     "k": "attn.hook_k",
     "v": "attn.hook_v",
@@ -28,7 +29,7 @@ HOOK_NAMES = {
 #: These hold one number for each attention edge: `[batch, head, query, key]`.
 EDGE_SITES = ("scores", "pattern")
 #: These hold one activation for each token: `[batch, pos, ...]`.
-TOKEN_SITES = tuple(site for site in HOOK_NAMES if site not in EDGE_SITES)
+TOKEN_SITES = tuple(site for site in HOOK_NAMES if site not in (*EDGE_SITES, "block_in"))
 #: These have a head axis. Under grouped attention, `KV_SITES` have fewer heads than the others.
 KV_SITES = ("k", "v")
 HEAD_SITES = ("q", *KV_SITES, "z", *EDGE_SITES)

@@ -85,7 +85,7 @@ def attribute_edges(
     total = torch.zeros(n_anchors, *pair.graph.edges.shape, dtype=torch.float64)
 
     def add_scores(rows: PairedRows) -> None:
-        scorer = _Scorer(rows, index[rows.rows][rows.active], n_anchors, integrated=steps > 1)
+        scorer = _EdgeScorer(rows, index[rows.rows][rows.active], n_anchors, integrated=steps > 1)
         for step in range(steps):
             scorer.add_gradients(step / steps)
         total.add_(scorer.scores.cpu())
@@ -106,7 +106,7 @@ def attribute_edges(
     )
 
 
-class _Scorer:
+class _EdgeScorer:
     """Adds up the scores of one micro-batch, as `[anchor, receiver, sender]`."""
 
     def __init__(

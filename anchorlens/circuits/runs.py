@@ -39,7 +39,7 @@ from anchorlens.tokens.batch import Batch, require_same_rows
 #: Returns new activations, or `None` to leave them.
 TokenHook: TypeAlias = Callable[[int, Tensor, slice], Tensor | None]
 #: By site and layer, the activations of a micro-batch's active tokens.
-Outputs: TypeAlias = dict[tuple[str, int], Tensor]
+SenderOutputs: TypeAlias = dict[tuple[str, int], Tensor]
 
 # The active tokens in a micro-batch, as a share of `batch_tokens`. Each holds a vector for every
 # sender, and with gradients also the activations of every layer.
@@ -124,7 +124,7 @@ class PairedBatches:
 class _Keep(Activations):
     """Keeps the activations of each token where they are, and measures nothing."""
 
-    kept: Outputs = field(default_factory=dict)
+    kept: SenderOutputs = field(default_factory=dict)
 
     def measure(self, reading: Reading) -> Float[Tensor, " row"]:
         self.kept[self.site, reading.layer] = reading.values
@@ -149,11 +149,11 @@ class PairedRows:
         shape = self.n_tokens, n_senders, model.cfg.d_model
         return torch.empty(shape, dtype=torch.float32, device=model.device)
 
-    def own_outputs(self) -> Outputs:
+    def own_outputs(self) -> SenderOutputs:
         """The senders' outputs in the untouched run."""
         return self._outputs(self.pair.batch, self.pair.active, is_donor=False)
 
-    def donor_outputs(self) -> Outputs:
+    def donor_outputs(self) -> SenderOutputs:
         """The senders' outputs at the donor's token for each active one."""
         row = self.active.nonzero()[:, 0]
         column = self.pair.source[self.rows][self.active]
@@ -194,7 +194,9 @@ class PairedRows:
         return apply
 
     @torch.no_grad()
-    def _outputs(self, batch: Batch, mask: Bool[Tensor, "batch pos"], is_donor: bool) -> Outputs:
+    def _outputs(
+        self, batch: Batch, mask: Bool[Tensor, "batch pos"], is_donor: bool
+    ) -> SenderOutputs:
         graph, kept = self.pair.graph, {}  # type: ignore[var-annotated]
         layers = tuple(range(graph.layer + 1))
         sites = {"resid_pre": (0,), "z": layers} | ({"mlp_out": layers} if graph.has_mlp else {})

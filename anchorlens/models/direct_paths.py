@@ -210,3 +210,7 @@ def _direct_path_problem(model: Adapter) -> str | None:
                 f"{refusal}layer {layer} does not simply add attention and the MLP to the stream."
             )
     return None
+
+
+def _centred(x: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
+    return x - x.mean(-1, keepdim=True)

@@ -120,7 +120,8 @@ class Measurer:
             # A few rows at a time, with the runs of a row together, as they share untouched logits.
             counts, order = bound.mask.sum(-1)[rows], rows.argsort(stable=True)
             token_order = rows.repeat_interleave(counts).argsort(stable=True)
-            unembedded, parts = order.split(self._rows_at_once(bound, unpacked=False)), []
+            unembedded = order.split(self._rows_at_once(bound, unpacked=False))
+            parts: list[Tensor] = []
             sizes = [int(counts[group].sum()) for group in unembedded]
             for group, tokens in zip(unembedded, token_order.split(sizes), strict=True):
                 values = self._values(read, read.ids[tokens]) if logits is None else logits[tokens]

@@ -1,7 +1,8 @@
 """All tuning for CPUs. `options(cpu_tuning=False)` turns every part of it off.
 
 1. PyTorch gives fp32 products to MKL, which uses half the vector width on processors that are not
-   Intel's. It also ships oneDNN, which uses all of it, so we call that where there is AVX-512.
+   Intel's. It also ships oneDNN, which uses all of it. We call that where there is AVX-512,
+   and otherwise for products of a few tokens.
 2. A processor without bf16 or fp16 instructions is several times slower in those than in fp32.
    There we multiply in fp32 and round the product back. PyTorch's own kernel adds up in fp32 too.
 3. A block is given only as many tokens at once as fit in the cores' caches.
@@ -29,6 +30,8 @@ from anchorlens.models.modules import overridden
 _MIN_WEIGHTS = 2**16
 # Below this many tokens, converting a half-precision weight takes longer than it saves.
 _MIN_TOKENS = 8
+# With AVX2 alone, oneDNN is up to twice as fast as MKL on a few tokens, and slower on many.
+_MAX_AVX2_TOKENS = 32
 # About this many tokens for each thread keep a block's activations in the cores' caches.
 _TOKENS_PER_THREAD = 256
 # glibc raises its threshold for using mmap to the size of a freed block, up to 32 MiB.
@@ -132,7 +135,6 @@ def _multiply_in_float32(func: Callable[..., Any], *args: Any) -> Any:
 
 @cache
 def _has_avx512() -> bool:
-    """Without it MKL uses the full width too, and oneDNN takes up to twice as long."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
@@ -145,10 +147,12 @@ def _is_emulated(dtype: torch.dtype) -> bool:
 
 def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    converts = _is_emulated(x.dtype) and x.shape[:-1].numel() >= _MIN_TOKENS
+    tokens = x.shape[:-1].numel()
+    converts = _is_emulated(x.dtype) and tokens >= _MIN_TOKENS
+    faster = x.dtype == torch.float32 and (tokens <= _MAX_AVX2_TOKENS or _has_avx512())
     return (
         x.dtype == weight.dtype
-        and ((x.dtype == torch.float32 and _has_avx512()) or converts)
+        and (faster or converts)
         and x.is_cpu
         and weight.is_cpu
         and weight.ndim == 2

@@ -79,7 +79,11 @@ def test_each_head_moves_the_sender_and_leaves_the_receivers():
     close(shares * gap[:, None, None], effect)
 
 
-@pytest.mark.parametrize("schedule", [al.cumulative(), al.each_position(), al.window(2)], ids=str)
+@pytest.mark.parametrize(
+    "schedule",
+    [al.cumulative(), al.each_position(), al.window(2)],
+    ids=lambda schedule: schedule.name,
+)
 def test_other_schedules_and_a_dict_of_paths(schedule):
     model, (batch, donor) = circuit_model(layers=3), paired()
     edits = {s: al.PathPatch("span", donor, "mlp_out", to={2: [0, 1]}, to_site=s) for s in "kv"}

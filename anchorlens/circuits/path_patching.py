@@ -220,6 +220,9 @@ class _Carrier:
         if site == "z":
             heads = self.heads[at.layer]
             sent = heads.output_change(x[tokens], heads.output(sent)[:, None])[:, 0]
+        # On the plain route, each sample of a prompt has its own copy of the prompt's tokens.
+        ids, index, copies = ids.unique(return_inverse=True, return_counts=True)
+        sent = ops.sum_rows(sent, index, len(ids)) / copies.to(sent)[:, None]
         if at.layer in self.sent:
             ids, sent = map(torch.cat, zip(self.sent[at.layer], (ids, sent), strict=True))
         ids, index = ids.unique(return_inverse=True)

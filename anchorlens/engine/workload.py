@@ -138,7 +138,7 @@ class Workload:
     def first_layer(self, step: Step) -> int:
         """The first layer in which a step differs from the untouched run."""
         paths = [change.path for change in self.edits[step.edit]]
-        if not all(paths):
+        if not paths or not all(paths):
             return step.layers[0]
         receives = min(layer for path in paths if path for _, layer in path.receivers)
         return max(step.layers[0], min(receives, self.last_layer(step)))

@@ -37,6 +37,7 @@ class Activations(Readout):
     site: str
     anchor: AnchorLike
     layers: Sequence[int] | None = None
+    probabilistic = False
 
     @property
     def per_layer(self) -> bool:

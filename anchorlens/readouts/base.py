@@ -100,6 +100,7 @@ class Readout(ABC):
         compares: Whether it is a distance from `reading.untouched()`, and so zero without an edit.
             Any readout may call that; saying so here saves running some rows twice.
         unpacks: Whether it spreads its values over whole rows, so that fewer fit in memory.
+        probabilistic: Whether it may give probabilities or their logarithms, as `relative` needs.
 
     Example:
         >>> class LargestLogit(al.Readout):
@@ -113,6 +114,7 @@ class Readout(ABC):
 
     compares = False
     unpacks = False
+    probabilistic = True
 
     @property
     def label(self) -> str:

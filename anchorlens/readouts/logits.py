@@ -73,6 +73,8 @@ class TokenScores(LogProb):
         True
     """
 
+    probabilistic = False
+
     def measure(self, reading: Reading) -> Float[Tensor, "row pos 2"]:
         logits, ids = reading.values, _next_tokens(reading)
         scores = torch.stack([ops.pick(logits, ids), ops.log_prob(logits, ids)], dim=-1)
@@ -115,6 +117,7 @@ class LogitDiff(Readout):
     correct: TokenPerRow
     wrong: TokenPerRow
     at: AnchorLike | None = None
+    probabilistic = False
 
     @property
     def label(self) -> str:
@@ -220,6 +223,7 @@ class KL(Readout):
     at: AnchorLike | None = None
 
     compares = True
+    probabilistic = False
 
     @property
     def label(self) -> str:

@@ -206,6 +206,7 @@ class DirectShare(Readout):
     _: KW_ONLY
     heads: HeadSelection = None
     mlps: Layers = None
+    probabilistic = False
 
     def __post_init__(self) -> None:
         instance(self.readout, "The readout", LogitDiff, _NEEDS_A_DIFFERENCE)

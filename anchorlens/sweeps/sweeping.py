@@ -19,15 +19,7 @@ from anchorlens.engine.running import run
 from anchorlens.engine.workload import BoundReadout, Step, Workload
 from anchorlens.errors import AnchorlensError, reraised_as
 from anchorlens.models import Adapter, Model, adapt
-from anchorlens.readouts import (
-    KL,
-    Activations,
-    LogitDiff,
-    LogitLens,
-    Readout,
-    ReadoutLike,
-    TokenScores,
-)
+from anchorlens.readouts import LogitLens, Readout, ReadoutLike
 from anchorlens.sweeps.curves import EffectCurve, check_axes, dict_axis
 from anchorlens.sweeps.positions import split_by_position
 from anchorlens.sweeps.schedules import Schedule, all_layers, each_layer
@@ -246,15 +238,18 @@ class SweepSetup:
         if not one_of(normalize, "normalize", [False, True, "mean"]):
             return {}
         first, *others = (getattr(p, "donor", None) for edit in self.edits for p in edit.parts)
-        if not isinstance(first, Batch) or any(donor is not first for donor in others):
+        if not isinstance(first, Batch) or any(other is not first for other in others):
             raise AnchorlensError("normalize needs a Patch, or several that share one donor.")
+        # A readout that looks up labels by `rows` must find the batch's own for its donor too.
+        batch = self.workload.batch
+        donor = first.numbered(batch.rows) if len(first) == len(batch) else first
         readouts = {name: bound.readout for name, bound in self.workload.readouts.items()}
         for readout in readouts.values():
             if readout.compares:
                 raise AnchorlensError(
                     f"{readout.label} is measured against each batch's own run, so it has no gap."
                 )
-        results, _ = run(_untouched(self.workload.model, first, readouts, self.read_layer))
+        results, _ = run(_untouched(self.workload.model, donor, readouts, self.read_layer))
         return {name: results[name, None] for name in readouts}
 
     def curve(
@@ -366,7 +361,7 @@ def _probabilistic(readout: object) -> bool:
     """Whether a readout may give probabilities or their logarithms."""
     if isinstance(readout, LogitLens):
         return not readout.rank and _probabilistic(readout.anchor)
-    return not isinstance(readout, Activations | KL | LogitDiff | TokenScores)
+    return getattr(readout, "probabilistic", True)
 
 
 def _title(edits: list[Edit]) -> str:

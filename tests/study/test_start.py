@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import anchorlens as al
-from anchorlens import pathways, qa
+from anchorlens import qa
 from anchorlens.cli import main
 from anchorlens.pathways import random_tokens
 from anchorlens.pathways.experiments.token_patching import ANCHORS, swap_tokens
@@ -172,9 +172,7 @@ def test_a_study_on_llama_3s_vocabulary_and_template_leaves_the_template_whole(t
     changed = [
         swap_tokens(batch, batch[torch.arange(300).roll(1)], p) for p in [*ANCHORS, "random"]
     ]
-    hidden = batch.with_anchors(
-        hidden=random_tokens(batch) | batch.mask(pathways.experiments.EXACT)
-    )
+    hidden = batch.with_anchors(hidden=random_tokens(batch) | batch.mask("exact_question"))
     for rows, opening in [
         *((b, before) for b in changed),
         (hidden.keep(~al.Anchor("hidden")), before[:-1]),

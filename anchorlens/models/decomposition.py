@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from anchorlens.errors import AnchorlensError, out_of_memory
 from anchorlens.models.adapters.base import Adapter
 from anchorlens.models.adapters.checks import recurrent_layers
+from anchorlens.models.direct_paths import has_mlps
 from anchorlens.models.measured import NORM_AFTER_ATTENTION, Norm, affine_map
 
 #: The sites through which a head reads the residual stream.
@@ -175,7 +176,7 @@ def decompose(model: Adapter) -> Decomposition:
 def _decomposition(model: Adapter) -> Decomposition:
     heads = [LayerHeads(model, layer) for layer in range(model.n_layers)]
     parallel = bool(getattr(model.cfg, "parallel_attn_mlp", False))
-    return Decomposition(heads, not model.cfg.attn_only, parallel)
+    return Decomposition(heads, has_mlps(model), parallel)
 
 
 def _problem(model: Adapter) -> str | None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.base import Adapter
 from anchorlens.models.adapters.checks import (
+    centred,
     logits_differ,
     run_trial,
     token_site,
@@ -178,7 +179,7 @@ def _unembedding_problem(model: Adapter) -> str | None:
     seen, expected = _trace(model, ["resid_post"])
     with model.head_in_float32():
         found = model.unembed(seen["resid_post", model.n_layers - 1]).float().cpu()
-    if logits_differ(model, expected, _centred(found)):
+    if logits_differ(model, expected, centred(found)):
         return (
             "This model's logits are not just its last layer's output, normalised and unembedded. "
             "So they cannot be computed from another layer, or split among its components."
@@ -210,7 +211,3 @@ def _direct_path_problem(model: Adapter) -> str | None:
                 f"{refusal}layer {layer} does not simply add attention and the MLP to the stream."
             )
     return None
-
-
-def _centred(x: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
-    return x - x.mean(-1, keepdim=True)

@@ -98,7 +98,7 @@ def attribute(
             "A PathPatch is estimated only by method='gradient'. For integrated gradients along "
             "edges, use attribute_edges(..., steps=5)."
         )
-    donor = setup.read_donor(normalize)
+    donor = setup.read_donors(normalize).get("")
     untouched, effect, route = _gradient(setup) if method == "gradient" else integrate(setup, steps)
     intervened = untouched[:, None, None, None] + effect
     baseline = untouched[:, None] if setup.readout.per_layer else untouched

@@ -229,12 +229,8 @@ class SweepSetup:
             for head in self.heads
         ]
 
-    def read_donor(self, normalize: Normalize) -> Float[Tensor, "example ..."] | None:
-        """The readout on the batch that the patches come from, if effects are to be normalised."""
-        return self.read_donors(normalize).get("")
-
     def read_donors(self, normalize: Normalize) -> dict[str, Float[Tensor, "example ..."]]:
-        """As `read_donor`, for each readout."""
+        """Each readout on the batch that the patches come from, if effects are to be normalised."""
         if not one_of(normalize, "normalize", [False, True, "mean"]):
             return {}
         first, *others = (getattr(p, "donor", None) for edit in self.edits for p in edit.parts)

@@ -228,10 +228,15 @@ def trial_logits(
     hooks: Sequence[Hook] = (),
     real: Bool[Tensor, "row pos"] | None = None,
 ) -> Float[Tensor, "row pos vocab"]:
-    """The centred logits. A shift of all the logits means nothing, and can dwarf the rest."""
+    """The centred logits of a trial."""
     real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real
     with model.attached(hooks):
         logits = model.forward(tokens % model.cfg.d_vocab, real).float().cpu()
+    return centred(logits)
+
+
+def centred(logits: Float[Tensor, "*batch vocab"]) -> Float[Tensor, "*batch vocab"]:
+    """A shift of all the logits means nothing, and can dwarf the rest."""
     return logits - logits.mean(-1, keepdim=True)
 
 

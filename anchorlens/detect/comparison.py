@@ -155,7 +155,7 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
                 f"evidence needs {source!r} too, to tell which subjects its scorer was fitted on."
             )
         for target, data in evidence.items():
-            seen = data.test & _overlaps_train(data.table, evidence[source])
+            seen = data.test & overlaps(data.table, evidence[source].table[~evidence[source].test])
             rows = data.table[unseen := data.test & ~seen]
             scores = scorer.p_correct(data.table, data.arrays)[unseen]
             interval = stats.bootstrap_auroc(scores, rows["correct"].astype(bool), rows["group"])
@@ -223,9 +223,9 @@ def _ece(name: str, scores: Float[np.ndarray, " row"], correct: Bool[np.ndarray,
     return calibration_error(scores[present].clip(0, 1), correct[present])
 
 
-def _overlaps_train(table: pd.DataFrame, source: Evidence) -> Bool[np.ndarray, " example"]:
-    """Whether each row shares a subject or question with a train row of `source`."""
-    both = pd.concat([table, source.table[~source.test]], ignore_index=True)
+def overlaps(table: pd.DataFrame, train: pd.DataFrame) -> Bool[np.ndarray, " example"]:
+    """Whether each row shares a subject or question with a row of `train`."""
+    both = pd.concat([table, train], ignore_index=True)
     # Identifiers of subjects mean nothing outside their own data set.
     groups = split_by_subject(both.drop(columns="subject_id", errors="ignore"))["group"]
     return groups[: len(table)].isin(groups[len(table) :]).to_numpy()

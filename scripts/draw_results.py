@@ -18,7 +18,7 @@ from PIL import Image
 from anchorlens import plots
 from anchorlens.files import slug, write_json
 from anchorlens.pathways import DEFAULT_POSITION
-from anchorlens.plots.catalog import dataset_colours
+from anchorlens.plots import catalog
 from anchorlens.study import load_study
 from anchorlens.study.report.runs import Runs
 
@@ -50,14 +50,15 @@ def main() -> None:
 def draw(folders: list[Path], options: Namespace) -> None:
     """Write each figure, with a panel for each model."""
     kept = {source: _read(folders, source) for source in SOURCES}
-    colours = dataset_colours(kept["summary"]["dataset"].unique())
+    shared = catalog.chart_options(kept["summary"], options.depth)
     measured = [name for name, chart in plots.CHARTS.items() if len(chart.rows(kept[chart.source]))]
     warnings.filterwarnings("ignore", "The kopts argument")
     kaleido.start_sync_server()  # one browser for all the figures
     try:
         for name in options.only or measured:
-            table = kept[plots.CHARTS[name].source]
-            figure = plots.figure(name, table, depth=options.depth, colours=colours)
+            chart = plots.CHARTS[name]
+            rows = catalog.select(name, kept[chart.source], None, None)
+            figure = plots.to_figure(catalog.draw(chart, rows, shared))
             path = plots.save(figure, options.figures / f"{options.prefix}{name}.png", scale=1.5)
             _shrink(path)
             print(f"{path} ({path.stat().st_size // 1000} kB)")

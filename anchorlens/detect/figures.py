@@ -19,14 +19,44 @@ SCORE_CURVES = ("roc", "calibration", "risk_coverage")
 #: More points would add to a report's size, and nothing that can be seen.
 MOST_THRESHOLDS = 150
 
+#: Each method's plain name, and what it does.
+METHODS = {
+    "default": ("Saved detector", "Probes on every layer, joined with the answer's probabilities."),
+    "one_pass": ("One-pass detector", "The same, with no pass beyond the answer's own."),
+    "plain_probe": ("Published probe", "A logistic regression on one layer, as in the paper."),
+    "probe": ("Tuned probe", "The same, standardised and regularised."),
+    "mixture_of_probes": (
+        "Mixture-of-Probes",
+        "A probe for each pathway, joined by a gate.",
+    ),
+    "mixture_random_gate": ("Mixture, random gate", "A control: the gate is random."),
+    "mixture_no_split": ("Mixture, no pathways", "A control: the probes ignore the pathways."),
+    "pathway_reweighting": ("Pathway Reweighting", "A probe, with attention scaled by pathway."),
+    "question_only": ("Probe on the question", "It reads the prompt, before any answer."),
+    "answer_length": ("Response length", "The number of characters."),
+    "p_true": ("Asking the model", "Its probability of calling its own answer true."),
+} | {
+    f"{score}_{statistic}": (f"{word} token {score}", "Over the exact answer's tokens.")
+    for score in ("probability", "logit")
+    for statistic, word in {"mean": "Mean", "min": "Lowest", "max": "Highest"}.items()
+}
+
+
+def method_name(method: str) -> str:
+    """What a reader sees. A method without a plain name, such as a user's own, keeps its own."""
+    return METHODS[method][0] if method in METHODS else method
+
+
 #: The methods whose scores are probabilities, and all the methods whose curves are drawn.
 _CALIBRATED = {
-    "default": Stroke("default"),
-    "probe": Stroke("probe", DASH_DOT, "square", INK),
-    "plain_probe": Stroke("plain_probe", DOTS, "diamond", INK),
+    "default": Stroke(method_name("default")),
+    "probe": Stroke(method_name("probe"), DASH_DOT, "square", INK),
+    "plain_probe": Stroke(method_name("plain_probe"), DOTS, "diamond", INK),
 }
-_DRAWN = {**_CALIBRATED, "probability_min": Stroke("probability_min", LONG_DASHES, "x", GREY)}
-_SECTION = "Detectors"
+_DRAWN = _CALIBRATED | {
+    "probability_min": Stroke(method_name("probability_min"), LONG_DASHES, "x", GREY)
+}
+SECTION = "Detectors"
 _UNIT = {"range": [-0.02, 1.02]}
 
 FIGURES: dict[str, Chart] = {
@@ -34,12 +64,13 @@ FIGURES: dict[str, Chart] = {
         "Detectors compared",
         "Every method on the same test rows, with 95% intervals. Two intervals can overlap "
         "though one method is ahead: the table has the paired differences.",
-        _SECTION,
+        SECTION,
+        method_name,
     ),
     "roc": LineChart(
         "ROC",
-        "Right answers accepted against wrong ones accepted, as the threshold falls.",
-        _SECTION,
+        "Right answers accepted against wrong ones accepted, as the score needed to pass falls.",
+        SECTION,
         {"roc": ""},
         Scale("Right answers accepted", ".1%", settings=_UNIT),
         _DRAWN,
@@ -50,7 +81,7 @@ FIGURES: dict[str, Chart] = {
     "calibration": LineChart(
         "Calibration",
         "On the diagonal, answers given a probability p are right a share p of the time.",
-        _SECTION,
+        SECTION,
         {"calibration": ""},
         Scale("Share right", ".2f", settings=_UNIT),
         _CALIBRATED,
@@ -61,7 +92,7 @@ FIGURES: dict[str, Chart] = {
     "risk_coverage": LineChart(
         "Risk against coverage",
         "The error rate if only the most trusted answers are given. Lower is better.",
-        _SECTION,
+        SECTION,
         {"risk_coverage": ""},
         Scale("Error rate", ".1%", settings={"rangemode": "tozero", "tickformat": ".0%"}),
         _DRAWN,
@@ -70,9 +101,9 @@ FIGURES: dict[str, Chart] = {
     ),
     "transfer": TransferMatrix(
         "Transfer between data sets",
-        "The default detector, fitted on one data set's train rows and tested on another's test "
+        "The saved detector, fitted on one data set's train rows and tested on another's test "
         "rows.",
-        _SECTION,
+        SECTION,
     ),
 }
 
@@ -90,7 +121,8 @@ def _curves(method: str, rows: pd.DataFrame) -> Iterator[Curve]:
     """The curves of one method on one data set. Only `default` has bands."""
     score, right = rows["score"].to_numpy(float), rows[["correct"]].to_numpy(bool)
     share = partial(_share, groups=rows["group"] if method == "default" else None)
-    curve = partial(Curve, series=method, label=method, shown=(score[:, None],), layer=np.nan)
+    label = method_name(method)
+    curve = partial(Curve, series=method, label=label, shown=(score[:, None],), layer=np.nan)
     accepted = score[:, None] >= _thresholds(score)
     hits = _share(right & accepted, right, None)._replace(n=accepted.sum(0))
     yield curve("roc", estimate=lambda: hits, members=accepted, x=accepted[~right[:, 0]].mean(0))

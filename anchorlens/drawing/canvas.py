@@ -20,7 +20,7 @@ Spec = dict[str, Any]
 
 CELLS = {"showgrid": False, "showline": False, "ticks": ""}  # the axes of a heat map
 MOST_COLUMNS = 4  # More panels in a row would each be too narrow to read on a laptop.
-_AXIS_ROOM, _TITLE_LINE, _LEGEND_LINE = 62, 18, 21  # pixels
+_TITLE_ROOM, _AXIS_ROOM, _TITLE_LINE, _LEGEND_LINE = 40, 62, 18, 21  # pixels
 _GAP = 0.09  # between panels, as a share of a column
 _LABELLED_GAP, _LABELLED_COLUMNS = 0.5, 2  # where each panel has its own labels on the left
 
@@ -77,9 +77,21 @@ def compose(
         "title": {"text": plain(title), "y": 1, "yanchor": "top", "pad": {"t": 16}},
         "annotations": [_heading(panel, i) for i, panel in enumerate(panels) if panel.title],
         "shapes": [_guide(panel.guide, i) for i, panel in enumerate(panels) if panel.guide],
-        "meta": {"table": {name: values(column) for name, column in table.items()}},
+        "meta": {
+            "table": {name: values(column) for name, column in table.items()},
+            "title_room": _TITLE_ROOM,  # A page that has its own heading takes this away.
+        },
     }
     return {"data": data, "layout": layout}
+
+
+def add_subtitle(spec: Spec, text: str) -> None:
+    """Put a smaller line under the title of a figure from `compose`, and make room for it."""
+    layout = spec["layout"]
+    layout["title"]["subtitle"] = {"text": plain(text)}
+    layout["height"] += _TITLE_LINE
+    layout["margin"]["t"] += _TITLE_LINE
+    layout["meta"]["title_room"] += _TITLE_LINE
 
 
 def to_figure(spec: Spec) -> go.Figure:
@@ -145,8 +157,8 @@ def _frame(panels: Sequence[Panel], columns: int, height: int, entries: int, xga
     grid = {"rows": rows, "columns": columns, "xgap": xgap, "ygap": gap / (gap + height)}
     return {
         "grid": {**grid, "pattern": "independent"},
-        "height": 40 + rows * (gap + height) + legend,
-        "margin": {"l": 10, "r": 12, "t": 44 + heading, "b": 10},
+        "height": _TITLE_ROOM + rows * (gap + height) + legend,
+        "margin": {"l": 10, "r": 12, "t": _TITLE_ROOM + 4 + heading, "b": 10},
         "showlegend": entries > 0,
         "legend": {
             "orientation": "h",

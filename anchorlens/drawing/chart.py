@@ -1,8 +1,8 @@
 """A figure that is defined once and drawn from a table: its words, its rows and its panels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import ceil
 from typing import ClassVar
@@ -10,6 +10,7 @@ from typing import ClassVar
 import pandas as pd
 
 from anchorlens.drawing.canvas import MOST_COLUMNS, Spec
+from anchorlens.drawing.style import SYMBOLS, Stroke
 
 #: The columns that together name one set of probes, which has one chosen layer.
 PROBE_COLUMNS = ["model", "dataset", "position"]
@@ -23,11 +24,24 @@ class ChartOptions:
         colours: The colour of each data set, in the order of the legend.
         depth: Put relative depth on the x axis instead of the layer.
         marked_layers: The layer to draw with a larger dot, by the values of `PROBE_COLUMNS`.
+        recoloured: The data sets whose colour the user chose, which no stroke's shades replace.
+        extents: The lowest and highest value and band of each measure, data set and position, for
+            figures that share a scale.
     """
 
     colours: Mapping[str, str]
     depth: bool = False
     marked_layers: Mapping[tuple[str, ...], int] = field(default_factory=dict)
+    recoloured: Collection[str] = ()
+    extents: pd.DataFrame | None = None
+
+    def look(self, dataset: str, stroke: Stroke) -> tuple[str, Stroke]:
+        """The colour and the stroke of one data set's line."""
+        if not stroke.shades or dataset in self.recoloured:
+            return stroke.ink or self.colours[dataset], stroke
+        place = list(self.colours).index(dataset)
+        symbol = SYMBOLS[place % len(SYMBOLS)] + "-open" * stroke.symbol.endswith("-open")
+        return stroke.shades[place % len(stroke.shades)], replace(stroke, symbol=symbol)
 
     def marked_layer(self, rows: pd.DataFrame) -> int | None:
         """The layer to mark on the line that these rows make."""

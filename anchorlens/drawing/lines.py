@@ -12,6 +12,7 @@ from anchorlens.drawing.chart import Chart, ChartOptions, facet
 from anchorlens.drawing.style import RULE, Stroke, plain
 
 MARKED_SIZE = 9  # pixels
+_RANGE_ROOM = 0.04  # beyond the outermost band, as a share of the range
 _NAMES = ("model", "dataset", "position", "measure", "series")
 
 
@@ -38,7 +39,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class LineChart(Chart):
-    """One line with a band for each data set and series: colour for one, dash for the other.
+    """One line with a band for each data set and series.
 
     Attributes:
         measures: The summary's measures, each with the title of its panel.
@@ -48,6 +49,8 @@ class LineChart(Chart):
         x: The horizontal axis, if it is the summary's `x` column instead of the layer.
         diagonal: Draw y = x, the line of chance or of perfect calibration.
         marker: The size of the points, or 0 for a curve so dense that it needs none.
+        same_scale: Measures that the vertical axis makes room for, so that the figures of all of
+            them have one scale.
     """
 
     measures: Mapping[str, str]
@@ -55,7 +58,8 @@ class LineChart(Chart):
     series: Mapping[str, Stroke]
     x: Scale | None = None
     diagonal: bool = False
-    marker: float = 3.5
+    marker: float = 4
+    same_scale: tuple[str, ...] = ()
 
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         rows = table[table["measure"].isin(list(self.measures))]
@@ -71,7 +75,18 @@ class LineChart(Chart):
         ]
         x = self.x.axis() if self.x else layer_axis(rows, options)
         y = self.y.axis() | (_log_range(rows) if self.y.settings.get("type") == "log" else {})
+        y |= self._shared_range(rows, options)
         return compose(panels, rows, title=self.title, x=x, y=y, columns=columns)
+
+    def _shared_range(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
+        if not self.same_scale or (extents := options.extents) is None:
+            return {}
+        extents = extents[extents["measure"].isin(self.same_scale)]
+        for column in rows.columns.intersection(["dataset", "position"]):
+            extents = extents[extents[column].isin(rows[column].unique())]
+        low, high = extents["low"].min(), extents["high"].max()
+        room = _RANGE_ROOM * (high - low)
+        return {"range": [low - room, high + room]} if room > 0 else {}
 
     @property
     def _by_dataset(self) -> bool:
@@ -91,15 +106,15 @@ class LineChart(Chart):
             group = {"legendgroup": plain(dataset) if columns and not stroke.ink else name}
             place = len(options.colours) if stroke.ink else list(options.colours).index(dataset)
             rank = place * len(self.series) + list(self.series).index(series)
-            *bands, main = self._marks(
-                rows, stroke, stroke.ink or options.colours[dataset], options
-            )
+            *bands, main = self._marks(rows, *options.look(dataset, stroke), options)
             yield from (band | group | {"legendrank": rank} for band in bands)
             labels = {"name": name, "legendrank": rank} | self._hover(rows, full)
-            yield main | group | labels | origin(rows)
+            title = self.measures[rows["measure"].iat[0]]
+            label = " · ".join(filter(None, (title, stroke.label)))
+            yield main | group | labels | origin(rows, label=label, along=self.x and self.x.title)
 
     def _marks(
-        self, rows: pd.DataFrame, stroke: Stroke, colour: str, options: ChartOptions
+        self, rows: pd.DataFrame, colour: str, stroke: Stroke, options: ChartOptions
     ) -> list[Spec]:
         x = rows["x"] if self.x else layer_values(rows, options)
         line = marks.line(x, rows["value"], colour, stroke, self.marker)
@@ -130,7 +145,7 @@ class Histogram(LineChart):
         return True
 
     def _marks(
-        self, rows: pd.DataFrame, stroke: Stroke, colour: str, options: ChartOptions
+        self, rows: pd.DataFrame, colour: str, stroke: Stroke, options: ChartOptions
     ) -> list[Spec]:
         return [marks.bars(rows["x"], rows["value"], colour, stroke)]
 
@@ -189,7 +204,7 @@ def _log_range(rows: pd.DataFrame) -> Spec:
     return {"range": [logs.min() - 0.1, logs.max() + 0.1], **ticks}
 
 
-def origin(rows: pd.DataFrame) -> Spec:
+def origin(rows: pd.DataFrame, **more: object) -> Spec:
     """Names the rows of a trace, so that a click on it can be traced back to its examples."""
     names = {name: rows[name].iat[0] for name in _NAMES if name in rows}
-    return {"meta": {name: value for name, value in names.items() if isinstance(value, str)}}
+    return {"meta": {name: text for name, text in names.items() if isinstance(text, str)} | more}

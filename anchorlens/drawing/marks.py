@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Bool
 from numpy.typing import ArrayLike
 
 from anchorlens.drawing.canvas import Spec, values
@@ -13,12 +14,24 @@ from anchorlens.drawing.style import DIVERGING, Stroke, translucent
 def hover(rows: pd.DataFrame, heading: str, value: str, digits: str, *more: str) -> Spec:
     """The label of each point. Columns named in `more` follow as `%{customdata[3]}` and so on."""
     interval = f"95%: %{{customdata[0]:{digits}}} to %{{customdata[1]:{digits}}}, "
-    interval = interval if rows["low"].notna().any() else ""
+    bare, full = (
+        f"{heading}<br><b>%{{{value}:{digits}}}</b> ({part}n = %{{customdata[2]:,}})<extra></extra>"
+        for part in ("", interval)
+    )
+    known = _has_interval(rows)
+    template: str | list[str] = full if known.any() else bare
+    if known.any() and not known[rows["value"].notna()].all():
+        template = [full if has else bare for has in known]
     return {
         "customdata": values(np.column_stack([rows[c] for c in ("low", "high", "n", *more)])),
-        "hovertemplate": f"{heading}<br><b>%{{{value}:{digits}}}</b> "
-        f"({interval}n = %{{customdata[2]:,}})<extra></extra>",
+        "hovertemplate": template,
     }
+
+
+def _has_interval(rows: pd.DataFrame) -> Bool[np.ndarray, " point"]:
+    """A single row has no spread, whatever a formula makes of it."""
+    ends = rows[["low", "high"]].to_numpy(float)
+    return np.isfinite(ends).all(1) & (rows["n"].to_numpy() != 1)
 
 
 def line(x: ArrayLike, y: ArrayLike, colour: str, stroke: Stroke, marker: float = 4) -> Spec:
@@ -37,7 +50,7 @@ def line(x: ArrayLike, y: ArrayLike, colour: str, stroke: Stroke, marker: float 
 def band(x: ArrayLike, rows: pd.DataFrame, colour: str) -> Spec:
     """The shaded interval around a line: one closed shape for each stretch without a gap."""
     x, low, high = np.asarray(x, float), rows["low"].to_numpy(float), rows["high"].to_numpy(float)
-    known = np.flatnonzero(np.isfinite(low) & np.isfinite(high))
+    known = np.flatnonzero(_has_interval(rows))
     runs = np.split(known, np.flatnonzero(np.diff(known) > 1) + 1)
     return {
         "type": "scatter",
@@ -46,7 +59,7 @@ def band(x: ArrayLike, rows: pd.DataFrame, colour: str) -> Spec:
         "y": values(np.concatenate([[*high[run], *low[run[::-1]], np.nan] for run in runs])[:-1]),
         "fill": "toself",
         "fillcolor": translucent(colour, 0.11),
-        "line": {"color": translucent(colour, 0.1), "width": 0.6},
+        "line": {"width": 0},
         "hoverinfo": "skip",
     }
 
@@ -90,11 +103,12 @@ def heatmap(x: ArrayLike, y: ArrayLike, rows: pd.DataFrame, label: Spec) -> Spec
     (xs, across), (ys, down) = (np.unique(np.asarray(v), return_inverse=True) for v in (x, y))
 
     def grid(cells: ArrayLike) -> list[Any]:
-        cells = np.asarray(cells, float)
-        full = np.full((len(ys), len(xs), *cells.shape[1:]), np.nan)
+        cells = np.asarray(cells, object)
+        full = np.full((len(ys), len(xs), *cells.shape[1:]), None)
         full[down, across] = cells
         return values(full)
 
+    template = label["hovertemplate"]
     return {
         "type": "heatmap",
         "x": values(xs),
@@ -104,7 +118,7 @@ def heatmap(x: ArrayLike, y: ArrayLike, rows: pd.DataFrame, label: Spec) -> Spec
         "xgap": 1,
         "ygap": 1,
         "hoverongaps": False,
-        "hovertemplate": label["hovertemplate"],
+        "hovertemplate": template if isinstance(template, str) else grid(template),
         "customdata": grid(label["customdata"]),
     }
 

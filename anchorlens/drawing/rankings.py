@@ -1,6 +1,6 @@
 """Figures of tables of AUROCs: methods ranked, and a matrix of transfer between data sets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,8 +16,13 @@ from anchorlens.drawing.style import GRID, SEQUENTIAL, plain
 
 @dataclass(frozen=True)
 class RankingChart(Chart):
-    """The AUROC of each method with its interval, the best on average at the top."""
+    """The AUROC of each method with its interval, the best on average at the top.
 
+    Attributes:
+        name: Gives the label of a method from its name in the table.
+    """
+
+    name: Callable[[str], str] = str
     source: ClassVar[str] = "detectors"
     keys: ClassVar[tuple[str, ...]] = ("dataset", "method")
     value: ClassVar[str] = "auroc"
@@ -27,17 +32,18 @@ class RankingChart(Chart):
 
     def draw(self, rows: pd.DataFrame, options: ChartOptions) -> Spec:
         methods = list(rows.groupby("method")["auroc"].mean().sort_values(kind="stable").index)
+        names = {method: self.name(method) for method in methods}
         cells, columns = facet(rows.rename(columns={"auroc": "value"}), {})
         chance = {"x0": 0.5, "x1": 0.5}
         between = {"tickvals": [i + 0.5 for i in range(len(methods))], "gridcolor": GRID}
         rules = {"showgrid": False, "minor": {**between, "showgrid": True, "ticks": ""}}
         ends = np.nanmin([0.5, *rows["low"], *rows["auroc"]]) - 0.02, 1.005
         return compose(
-            [Panel(title, [*_dots(part, methods, options)], chance) for title, part in cells],
+            [Panel(title, [*_dots(part, names, options)], chance) for title, part in cells],
             rows,
             title=self.title,
             x=axis("AUROC on test", showgrid=True, range=ends),
-            y={**named_ticks(methods), "range": [-0.6, len(methods) - 0.4], **rules},
+            y={**named_ticks([*names.values()]), "range": [-0.6, len(methods) - 0.4], **rules},
             columns=columns,
             height=max(250, len(methods) * (14 + 6 * rows["dataset"].nunique())),
         )
@@ -71,24 +77,23 @@ class TransferMatrix(Chart):
         )
 
 
-def _dots(panel: pd.DataFrame, methods: list[str], options: ChartOptions) -> Iterator[Spec]:
+def _dots(panel: pd.DataFrame, names: Mapping[str, str], options: ChartOptions) -> Iterator[Spec]:
     groups = dict(iter(panel.groupby("dataset", sort=False)))
     for i, dataset in enumerate(name for name in options.colours if name in groups):
         rows = groups[dataset]
         aside = 0.7 * (0.5 - (i + 0.5) / len(groups))
-        places = pd.Index(methods).get_indexer(rows["method"]) + aside
+        places = pd.Index([*names]).get_indexer(rows["method"]) + aside
         name = plain(dataset)
         hover = marks.hover(rows, f"{name} · %{{text}}", "x", ".3f")
-        words: Spec = {
-            "name": name,
-            "legendgroup": name,
-            "text": [plain(m) for m in rows["method"]],
-        }
+        labels = [names[method] for method in rows["method"]]
+        words: Spec = {"name": name, "legendgroup": name, "text": [*map(plain, labels)]}
         words["legendrank"] = list(options.colours).index(dataset)
-        yield marks.whiskers(places, rows, options.colours[dataset]) | hover | words | origin(rows)
+        words |= origin(rows, measure=RankingChart.source, methods=[*rows["method"]], labels=labels)
+        yield marks.whiskers(places, rows, options.colours[dataset]) | hover | words
 
 
 def _matrix(rows: pd.DataFrame, names: pd.Index) -> Spec:
     hover = marks.hover(rows, "fitted on %{y}, tested on %{x}", "z", ".3f")
     across, down = (names.get_indexer(rows[column]) for column in ("tested_on", "fitted_on"))
-    return marks.heatmap(across, down, rows, hover) | {"texttemplate": "%{z:.2f}"}
+    cells = marks.heatmap(across, down, rows, hover) | {"texttemplate": "%{z:.2f}"}
+    return cells | origin(rows, measure=TransferMatrix.source, datasets=[*names])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import cycle
 
 import pandas as pd
@@ -9,7 +10,7 @@ import plotly.graph_objects as go
 
 from anchorlens.arguments import flag, instance
 from anchorlens.detect import figures as detector_figures
-from anchorlens.drawing.canvas import to_figure
+from anchorlens.drawing.canvas import Spec, add_subtitle, to_figure
 from anchorlens.drawing.chart import PROBE_COLUMNS, Chart, ChartOptions
 from anchorlens.drawing.style import PALETTE
 from anchorlens.errors import AnchorlensError
@@ -24,6 +25,12 @@ CHARTS: dict[str, Chart] = (
     | detector_figures.FIGURES
 )
 _USUAL_COLOURS = dict(zip(("popqa", "triviaqa", "hotpotqa", "nq"), PALETTE, strict=False))
+_SITES = {"attn_out": "attention output", "mlp_out": "MLP output", "resid_post": "residual stream"}
+_TOKENS = {
+    "answer": "last answer token",
+    "before": "token before the answer",
+    "final": "final token",
+}
 
 
 def figure(
@@ -44,7 +51,8 @@ def figure(
         dataset: Draw this data set alone; in `transfer`, the detector that was fitted on it.
         position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
         depth: Put relative depth on the x axis instead of the layer.
-        colours: Hex colours for data sets, in place of the usual ones.
+        colours: Hex colours for data sets, in place of the usual ones. Both pathways of such a data
+            set have its colour, and differ by their dashes.
 
     Returns:
         The figure.
@@ -57,6 +65,18 @@ def figure(
         >>> al.plots.figure("accuracy", early).layout.title.text
         'Answer accuracy'
     """
+    rows = select(name, table, dataset, position)
+    options = chart_options(table, flag(depth, "depth"))
+    if colours is not None:
+        _check_colours(colours, table)
+        options = replace(options, colours={**options.colours, **colours}, recoloured=set(colours))
+    return to_figure(draw(CHARTS[name], rows, options))
+
+
+def select(
+    name: str, table: pd.DataFrame, dataset: str | None, position: str | None
+) -> pd.DataFrame:
+    """The rows of a table that `figure` draws."""
     chart = find_chart(name)
     instance(table, "table", pd.DataFrame, f"Pass study.{chart.source}.")
     missing = [
@@ -77,9 +97,21 @@ def figure(
     if dataset is not None:
         rows = _only(rows, "fitted_on" if "fitted_on" in chart.keys else "dataset", dataset, name)
     _refuse_repeats(rows, chart)
-    if colours is not None:
-        _check_colours(colours, table)
-    return to_figure(chart.draw(rows, chart_options(table, flag(depth, "depth"), colours)))
+    return rows
+
+
+def draw(chart: Chart, rows: pd.DataFrame, options: ChartOptions) -> Spec:
+    """A figure that says where its probes read, so that a saved picture says it too."""
+    spec = chart.draw(rows, options)
+    if by_position(rows):
+        add_subtitle(spec, f"Probes on the {position_name(rows['position'].iat[0])}")
+    return spec
+
+
+def position_name(position: str) -> str:
+    """A probe position in words."""
+    site, _, token = position.partition("/")
+    return f"{_SITES[site]}, {_TOKENS[token]}" if site in _SITES and token in _TOKENS else position
 
 
 def find_chart(name: str) -> Chart:
@@ -89,17 +121,22 @@ def find_chart(name: str) -> Chart:
     return CHARTS[name]
 
 
-def chart_options(
-    table: pd.DataFrame, depth: bool, colours: Mapping[str, str] | None
-) -> ChartOptions:
-    """The options for a whole table, so that a data set keeps its colour when shown alone."""
-    usual = dataset_colours(table["dataset"].unique() if "dataset" in table else ())
-    colours = {**usual, **(colours or {})}
+def chart_options(table: pd.DataFrame, depth: bool, datasets: Iterable[str] = ()) -> ChartOptions:
+    """The options for a whole table, so that a data set keeps its colour when shown alone.
+
+    `datasets` are those of other tables, whose figures are to have the same colours.
+    """
+    own = table["dataset"].unique() if "dataset" in table else ()
+    colours = dataset_colours([*datasets, *own])
     if "measure" not in table:
         return ChartOptions(colours, depth)
     chosen = table[table["measure"] == "chosen_layer"]
     probes = chosen.filter(items=PROBE_COLUMNS).itertuples(index=False, name=None)
-    return ChartOptions(colours, depth, dict(zip(probes, chosen["layer"], strict=True)))
+    marked = dict(zip(probes, chosen["layer"], strict=True))
+    ends = table.assign(**{end: table[end].fillna(table["value"]) for end in ("low", "high")})
+    lines = ends.groupby([name for name in ("measure", "dataset", "position") if name in table])
+    extents = lines.agg({"low": "min", "high": "max"}).reset_index()
+    return ChartOptions(colours, depth, marked, extents=extents)
 
 
 def dataset_colours(names: Iterable[str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from anchorlens.detect import Abstention, Detector
+    from anchorlens.study.report import ExampleView
 
 
 class Study(SavedRun):
@@ -44,6 +45,31 @@ class Study(SavedRun):
         from anchorlens.study import report
 
         return report.figure(self, name, **options)
+
+    def example(
+        self, id: str | int, dataset: str | None = None, *, position: str | None = None
+    ) -> "ExampleView":
+        """Open one row: its anchors, and its probe's P(correct) by layer under each experiment.
+
+        Args:
+            id: The row's `id` in `examples`. It may be a train row, a test row or an excluded one.
+            dataset: Its data set, if several have that id.
+            position: The probe position, as in `attn_out/final`. The default is `mlp_out/answer`.
+
+        Returns:
+            The view that the report shows of the row, which also holds its numbers.
+
+        Raises:
+            AnchorlensError: If the run has no such row or position, or if the id is ambiguous.
+
+        Example:
+            >>> study = al.load_study("runs/example")
+            >>> study.example(study.examples["id"][0]).row["dataset"]
+            'atlas'
+        """
+        from anchorlens.study.report.example_view import open_example
+
+        return open_example(self, id, dataset, position)
 
     def detector(self, dataset: str | None = None) -> "Detector":
         """The detector fitted on a data set; by default on the first that has one."""

@@ -1,70 +1,118 @@
-"""The rows behind each point, as the page holds them: their text, and arrays packed as bytes."""
+"""What is shown of each example: its text, what the probes read, and the points that count it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int, Shaped, UInt8
+from jaxtyping import Bool
 
-from anchorlens.detect.figures import score_curves
-from anchorlens.pathways.held_out import Curve, held_out_rows
-from anchorlens.pathways.measures import verdict
+from anchorlens.detect.comparison import overlaps
+from anchorlens.detect.figures import method_name, score_curves
+from anchorlens.pathways import DEFAULT_POSITION
+from anchorlens.pathways.held_out import Curve, Effect, HeldOutRows, has_values, held_out_rows
 from anchorlens.pathways.summary import all_curves
+from anchorlens.pathways.tables import Grid, to_array, usable, where
 from anchorlens.study.saved import SavedRun
 from anchorlens.tokens.spans import split_at_spans
 
-# A list shows this many gold answers, and this many characters between two anchors.
-MOST_ALIASES, LONGEST_STRETCH = 3, 600
-#: The code of a missing probability.
-ABSENT = 255
+Record = dict[str, Any]
+
 # Where anchors overlap, the earlier one gives the colour.
 _QUESTION_ANCHORS = {"s": "subject_spans", "r": "relation_spans", "q": "exact_question_spans"}
+_AS_STORED = ("id", "context", "correct", "split", "excluded", "idk", "popularity")
+_SPANNED = ("question", "response", "aliases", "answer_span", *_QUESTION_ANCHORS.values())
+
+
+class Listing(NamedTuple):
+    """The test rows behind each point of a line. The first three fields are those of a `Curve`.
+
+    Attributes:
+        label: Names the intervention or the score.
+        members: The rows that each point counts.
+        shown: Their values: before and after, one score, or none.
+        sweep: Whether a point's layer is where an edit was made, and not where a probe read.
+    """
+
+    label: str
+    members: Bool[np.ndarray, "example #point"]
+    shown: tuple[Grid, ...] = ()
+    sweep: bool = False
+
+
+class Readings(NamedTuple):
+    """The layer chosen at one position, and what every layer's probe read in each experiment.
+
+    The knockout is the first of the `experiments`.
+    """
+
+    layer: int
+    experiments: list[Effect]
 
 
 @dataclass
-class ArrayBuffer:
-    """Arrays end to end. One that recurs is stored once."""
+class DatasetExamples:
+    """All the rows of one model on one data set.
 
-    offsets: dict[bytes, int] = field(default_factory=dict)
-    size: int = 0
+    Attributes:
+        rows: As `describe_rows` gives them.
+        readings: By split and position, for the rows of that split in their order.
+        listings: By the key that the page derives from a point.
+    """
 
-    def add(self, array: Shaped[np.ndarray, "..."]) -> int:
-        """Store an array, and return where it starts."""
-        content = array.tobytes()
-        if content not in self.offsets:
-            self.offsets[content] = self.size
-            self.size += len(content)
-        return self.offsets[content]
-
-    def __bytes__(self) -> bytes:
-        return b"".join(self.offsets)
+    model: str
+    dataset: str
+    rows: list[Record]
+    readings: dict[str, dict[str, Readings]] = field(default_factory=dict)
+    listings: dict[str, Listing] = field(default_factory=dict)
 
 
-def pack_examples(
-    model: str, study: SavedRun, buffer: ArrayBuffer, share: float
-) -> Iterator[dict[str, Any]]:
-    """For each data set, an evenly spread `share` of its test rows, and those behind each curve."""
-    packed: dict[str, dict[str, Any]] = {}
+def collect(
+    model: str, study: SavedRun, drawn: Container[tuple[str, str]]
+) -> Iterator[DatasetExamples]:
+    """Each data set's rows, with a listing for each curve whose measure and series are `drawn`."""
+    found = {
+        name: DatasetExamples(model, name, describe_rows(study, rows), {"test": {}, "train": {}})
+        for name, rows in study.examples.groupby("dataset", sort=False)
+    }
     for dataset, rows in held_out_rows(study.tables):
-        total = len(rows.examples)
-        kept = np.linspace(0, total - 1, max(1, int(total * share))).round().astype(int)
-        if dataset not in packed:
-            shown = rows.examples.iloc[kept]
-            packed[dataset] = {"model": model, "dataset": dataset, "total": total}
-            packed[dataset]["rows"] = [_row(row) for row in _records(shown)]
-            packed[dataset]["listings"] = dict(_detector_listings(study, shown, buffer))
-        packed[dataset]["listings"] |= {
-            _key(rows.position, curve): _listing(curve, kept, buffer) for curve in all_curves(rows)
+        own, curves = found[dataset], list(all_curves(rows))
+        own.readings["test"][rows.position] = readings_of_test(rows, curves)
+        own.listings |= {
+            _key(rows.position, curve): _listing(rows, curve)
+            for curve in curves
+            if (curve.measure, curve.series) in drawn
         }
-    yield from packed.values()
+        if rows.position == DEFAULT_POSITION:
+            train = where(usable(study.examples), dataset=dataset, split="train")
+            own.readings["train"][rows.position] = readings_of_train(study, train, rows)
+            own.listings |= dict(_detector_listings(study, rows.examples))
+            own.listings |= dict(_transfer_listings(study, rows.examples))
+    yield from found.values()
 
 
-def percent(p_correct: Float[np.ndarray, "*shape"]) -> UInt8[np.ndarray, "*shape"]:
-    """Whole percent, plus one if judged correct: rounding must not move a row across 50%."""
-    codes = np.round(100 * p_correct) + verdict(p_correct)
-    return np.where(np.isnan(p_correct), ABSENT, codes).astype(np.uint8)
+def readings_of_test(rows: HeldOutRows, curves: Iterable[Curve]) -> Readings:
+    """The experiments are those of the curves that show every layer's probe before and after."""
+    found = {rows.knockout.label: rows.knockout}
+    for curve in curves:
+        if len(curve.shown) == 2 and curve.label not in found and not _is_sweep(rows, curve):
+            found[curve.label] = Effect(curve.label, *curve.shown)
+    return Readings(rows.layer, list(found.values()))
+
+
+def readings_of_train(study: SavedRun, train: pd.DataFrame, test: HeldOutRows) -> Readings:
+    """Train rows take part in the knockout alone, and only at the default position."""
+    lines = where(study.effects, experiment="knockout", dataset=test.examples["dataset"].iat[0])
+    before, after = (to_array(lines, c, train["id"], test.n_layers) for c in ("before", "after"))
+    return Readings(test.layer, [Effect(test.knockout.label, before, after)])
+
+
+def describe_rows(study: SavedRun, rows: pd.DataFrame) -> list[Record]:
+    """Rows of one data set as plain values, with their text in `pieces` and None for a gap."""
+    score = _scores(study, rows, "default")[:, 0].round(4)
+    table = rows.reindex(columns=[*_AS_STORED, *_SPANNED]).assign(score=score).astype(object)
+    return [_describe(row) for row in table.where(table.notna(), None).to_dict("records")]
 
 
 def pieces(text: str, anchors: Mapping[str, Any]) -> list[str]:
@@ -73,57 +121,24 @@ def pieces(text: str, anchors: Mapping[str, Any]) -> list[str]:
     Cutting here spares the page from offsets, which JavaScript counts differently beyond U+FFFF.
     """
     spans = {letter: _items(found) for letter, found in anchors.items()}
-    return [(letter or " ") + shorten(piece) for piece, letter in split_at_spans(text, spans)]
+    return [(letter or " ") + piece for piece, letter in split_at_spans(text, spans)]
 
 
-def shorten(text: str) -> str:
-    """Both ends of a passage that is too long to read in a list."""
-    half = LONGEST_STRETCH // 2
-    return text if len(text) <= LONGEST_STRETCH else f"{text[:half]} […] {text[-half:]}"
-
-
-def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
-    wanted = [
-        "id",
-        "question",
-        "response",
-        "answer_span",
-        "aliases",
-        "correct",
-        "idk",
-        "popularity",
-    ]
-    return table.filter(items=[*wanted, *_QUESTION_ANCHORS.values()]).to_dict("records")
-
-
-def _row(row: dict[str, Any]) -> list[Any]:
-    aliases, span = _items(row.get("aliases")), _items(row.get("answer_span"))
-    return [
-        row["id"],
-        pieces(row["question"], {key: row.get(name) for key, name in _QUESTION_ANCHORS.items()}),
-        pieces(row["response"], {"a": [span] if span else []}),
-        [shorten(alias) for alias in aliases[:MOST_ALIASES]],
-        max(0, len(aliases) - MOST_ALIASES),
-        int(row["correct"]),
-        *(None if pd.isna(row.get(name)) else float(row[name]) for name in ("idk", "popularity")),
-    ]
+def _describe(row: Record) -> Record:
+    anchors = {letter: row[column] for letter, column in _QUESTION_ANCHORS.items()}
+    span = _items(row["answer_span"])
+    return {name: row[name] for name in (*_AS_STORED, "score")} | {
+        "id": str(row["id"]),
+        "split": "excluded" if row["excluded"] is not None else row["split"],
+        "question": pieces(row["question"] or "", anchors),
+        "response": pieces(row["response"] or "", {"a": [span] if span else []}),
+        "aliases": _items(row["aliases"]),
+    }
 
 
 def _items(cell: Any) -> list[Any]:
     """A cell that holds a list, or is null."""
     return list(cell) if np.iterable(cell) else []
-
-
-def _detector_listings(
-    study: SavedRun, shown: pd.DataFrame, buffer: ArrayBuffer
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    scores = study.scores
-    own = scores[scores["dataset"] == shown["dataset"].iat[0]] if len(scores) else scores
-    for rows, curve in score_curves(own):
-        found = pd.Index(rows["id"]).get_indexer(shown["id"])
-        score = np.where(found[:, None] >= 0, curve.shown[0][found], np.nan)
-        aligned = replace(curve, members=curve.members[found], shown=(score,))
-        yield _key("", curve), _listing(aligned, np.arange(len(shown)), buffer)
 
 
 def _key(position: str, curve: Curve) -> str:
@@ -132,16 +147,44 @@ def _key(position: str, curve: Curve) -> str:
     return "|".join([position, curve.measure, curve.series, *head])
 
 
-def _listing(curve: Curve, kept: Int[np.ndarray, " kept"], buffer: ArrayBuffer) -> dict[str, Any]:
-    members = curve.members[kept]
-    # Flipping every mask to start with a zero lets a group and its complement share their bytes.
-    flip = members[0, 0]
-    bits = np.packbits(members.T ^ flip, axis=1, bitorder="little")
-    return {
-        "change": curve.label,
-        "layers": curve.shown[0].shape[1],
-        "planes": [buffer.add(percent(plane[kept])) for plane in curve.shown],
-        "members": buffer.add(bits),
-        "points": len(bits),
-        "flip": int(flip),
-    }
+def _listing(rows: HeldOutRows, curve: Curve) -> Listing:
+    shown = curve.shown if has_values(curve.shown[0]) else ()
+    return Listing(curve.label, curve.members, shown, _is_sweep(rows, curve))
+
+
+def _is_sweep(rows: HeldOutRows, curve: Curve) -> bool:
+    """A sweep moves its edit through the layers, and reads one probe throughout."""
+    return bool((rows.tables["sweeps"]["experiment"] == curve.measure).any())
+
+
+def _scores(study: SavedRun, rows: pd.DataFrame, method: str) -> Grid:
+    """A method's score for each row as one column, with NaN where it gave none."""
+    if not len(study.scores):
+        return np.full((len(rows), 1), np.nan)
+    lines = where(study.scores, dataset=rows["dataset"].iat[0], method=method)
+    return to_array(lines.assign(layer=0), "score", rows["id"], 1)
+
+
+def _detector_listings(study: SavedRun, test: pd.DataFrame) -> Iterator[tuple[str, Listing]]:
+    if not len(study.scores):
+        return
+    own, listings = where(study.scores, dataset=test["dataset"].iat[0]), dict[str, Listing]()
+    for method in own["method"].unique():
+        score = _scores(study, test, method)
+        listings[method] = Listing(method_name(method), ~np.isnan(score), (score,))
+        yield f"|detectors|{method}", listings[method]
+    for rows, curve in score_curves(own):
+        found = pd.Index(rows["id"]).get_indexer(test["id"])
+        members = curve.members[found] & (found[:, None] >= 0)
+        yield _key("", curve), listings[curve.series]._replace(members=members)
+
+
+def _transfer_listings(study: SavedRun, test: pd.DataFrame) -> Iterator[tuple[str, Listing]]:
+    """A run keeps no scores of a transfer, but its rows follow from the split."""
+    cells = where(study.transfer, tested_on=test["dataset"].iat[0]) if len(study.transfer) else None
+    for cell in [] if cells is None else cells.to_dict("records"):
+        seen = np.zeros(len(test), bool)
+        if cell["n"] < len(test):
+            train = where(usable(study.examples), dataset=cell["fitted_on"], split="train")
+            seen = overlaps(test, train)
+        yield f"|transfer|{cell['fitted_on']}", Listing("", ~seen[:, None])

@@ -1,48 +1,89 @@
-"""The report's words and tables: findings, what was run, what was left out, and the settings."""
+"""The report's words and tables: conclusions, claims, what was run and left out, and settings."""
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
-from anchorlens.pathways import findings
+import pandas as pd
+
+from anchorlens import pathways
+from anchorlens.detect.figures import METHODS, method_name
+from anchorlens.pathways.bands import Band
 from anchorlens.pathways.tables import where
-from anchorlens.study.report.examples import shorten
+from anchorlens.study.report.examples import Record
 from anchorlens.study.saved import SavedRun
 
-#: How many excluded rows are shown for each reason.
-SAMPLE_ROWS = 5
 
-Record = dict[str, Any]
+def positions(study: SavedRun) -> list[str]:
+    """The probe positions that the run measured."""
+    measured = set(study.summary["position"].unique()) if len(study.summary) else set()
+    return [name for name in pathways.POSITIONS if name in measured]
+
+
+def conclusion(study: SavedRun, position: str) -> Iterator[Record]:
+    """The run's result in words. It has no sentences if the run lacks the position."""
+    measured = position in positions(study) or not len(study.summary)
+    sentences = pathways.conclusion(study.summary, position=position) if measured else []
+    yield {"position": position, "sentences": sentences}
 
 
 def judged(study: SavedRun, position: str) -> Iterator[Record]:
     """The findings of each data set, without the claims that were not measured there."""
-    if len(summary := study.summary):
-        for dataset, lines in where(summary, position=position).groupby("dataset", sort=False):
-            measured = set(lines["measure"].unique())
-            found = [f for f in findings(lines, position=position) if f.measure in measured]
-            yield {"dataset": dataset, "position": position, "findings": found}
+    if position in positions(study):
+        found = [f for f in pathways.findings(study.summary, position=position) if f.measured]
+        for dataset, own in groupby(found, key=lambda finding: finding.dataset):
+            yield {"dataset": dataset, "position": position, "findings": list(own)}
 
 
 def overview(study: SavedRun) -> Iterator[Record]:
-    """For each data set: its rows, accuracy and chosen layer, or the problem that stopped it."""
+    """For each data set: its rows, accuracy and chosen layers, or the problem that stopped it."""
+    chosen = where(study.summary, measure="chosen_layer") if len(study.summary) else None
     for dataset, facts in study.info["datasets"].items():
-        yield {**facts, "dataset": dataset, "left_out": sum(facts.get("excluded", {}).values())}
+        own = [] if chosen is None else where(chosen, dataset=dataset).to_dict("records")
+        yield facts | {
+            "dataset": dataset,
+            "left_out": sum(facts.get("excluded", {}).values()),
+            "layers": {line["position"]: int(line["layer"]) for line in own},
+        }
 
 
 def detectors(study: SavedRun) -> Iterator[Record]:
-    """The comparison of methods, the best of each data set first, with None for NaN."""
-    for _, rows in study.detectors.groupby("dataset", sort=False) if len(study.detectors) else ():
+    """For each data set: the result in words, and its methods from the best down."""
+    table = study.detectors
+    for dataset, rows in table.groupby("dataset", sort=False) if len(table) else ():
         ranked = rows.sort_values("auroc", ascending=False)
-        yield from ranked.astype(object).where(ranked.notna(), None).to_dict("records")
+        ranked["name"] = [method_name(method) for method in ranked["method"]]
+        ranked["about"] = [METHODS.get(method, ("", ""))[1] for method in ranked["method"]]
+        methods = ranked.astype(object).where(ranked.notna(), None).to_dict("records")
+        yield {"dataset": dataset, "result": _detector_result(ranked), "methods": methods}
+
+
+def _detector_result(ranked: pd.DataFrame) -> str:
+    """The saved detector against the best of the other methods, by their paired difference."""
+    measured = ranked.dropna(subset="auroc")
+    saved = where(measured, method="default").to_dict("records")
+    if not saved:
+        return "The test rows are all right or all wrong, so no method could be measured."
+    auroc = Band(*(saved[0][name] for name in ("auroc", "low", "high")))
+    result = f"The saved detector reaches AUROC {auroc.full('.2f')}"
+    result += "." if auroc.low > 0.5 else ", which cannot be told from chance."
+    for rival in measured[measured["method"] != "default"].head(1).to_dict("records"):
+        result += f" The best other method is “{rival['name']}”, with {rival['auroc']:.2f}"
+        if rival.get("lead_low", 0) > 0:
+            result += ", and the saved detector is ahead of it by more than noise"
+        elif rival.get("lead_high", 0) < 0:
+            result += ", and it is ahead of the saved detector by more than noise"
+        elif "lead_low" in rival:
+            result += ", and the difference is within noise"
+        result += "."
+    return result
 
 
 def exclusions(study: SavedRun) -> Iterator[Record]:
-    """The rows that took no part at all, by reason, with the first few of each."""
+    """The rows that took no part at all, counted by reason."""
     for (dataset, reason), rows in study.examples.groupby(["dataset", "excluded"], sort=False):
-        first = rows.head(SAMPLE_ROWS).reindex(columns=["question", "response"])
-        texts = first.astype(object).fillna("").map(shorten).to_dict("records")
-        yield {"dataset": dataset, "reason": reason, "rows": len(rows), "first": texts}
+        yield {"dataset": dataset, "reason": reason, "rows": len(rows)}
 
 
 def skipped(study: SavedRun) -> Iterator[Record]:

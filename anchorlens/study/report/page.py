@@ -1,40 +1,34 @@
 """The report as one HTML file, and its opening as a view for Jupyter."""
 
-import base64
-import gzip
-import json
 from collections.abc import Callable, Iterable
-from functools import partial
-from importlib.resources import files
+from functools import cache, partial
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from plotly.offline import get_plotlyjs
 
+from anchorlens.detect import figures as detector_figures
 from anchorlens.drawing.style import TEMPLATE
 from anchorlens.files import atomic
-from anchorlens.pathways import DEFAULT_POSITION, POSITIONS
-from anchorlens.plots import CHARTS
+from anchorlens.pathways import DEFAULT_POSITION, POSITIONS, style
+from anchorlens.plots.catalog import CHARTS, position_name
 from anchorlens.study.report import facts
-from anchorlens.study.report.examples import ArrayBuffer, pack_examples
+from anchorlens.study.report.examples import Record, collect
+from anchorlens.study.report.markup import assets, render
+from anchorlens.study.report.packing import compress, pack, to_json
 from anchorlens.study.report.runs import Runs, figure_names
-from anchorlens.study.report.variants import draw_variants
+from anchorlens.study.report.terms import DATASETS, Glossary
+from anchorlens.study.report.variants import draw_variants, drawn_series
 from anchorlens.study.saved import SavedRun
 
 #: The page stays under 15 MB, unless its figures alone leave the examples less than the next.
-MOST_BYTES = 14_500_000
+MOST_BYTES = 14_900_000
 FEWEST_EXAMPLE_BYTES = 2_000_000
-_MARKUP_BYTES = 700_000  # a generous allowance for findings, tables, style and script
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__),
-    autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+#: The figure of the first screen.
+MAIN_FIGURE = "knockout"
+_SCRIPTS = ("data", "export", "figures", "points", "example", "table", "overlays", "page")
 
 
 def write_report(
@@ -42,8 +36,8 @@ def write_report(
 ) -> Path:
     """Write one page that opens offline, with a panel for each model in every figure.
 
-    Figures and findings always use every row. If the examples that a click lists would take the
-    file past 15 MB, it keeps an evenly spread share of them, and says so above each list.
+    Figures and findings always use every row. If the examples would take the file past 15 MB, some
+    of them lose their probabilities by layer, and the page says so. Rows are the last thing to go.
 
     Args:
         studies: One study or several.
@@ -60,25 +54,38 @@ def write_report(
     """
     runs = Runs(studies)
     variants = draw_variants(runs, depth)
-    figures, plotly = _compress(_json({"template": TEMPLATE, "cards": variants})), get_plotlyjs()
-    room = max(MOST_BYTES - len(plotly) - len(figures) - _MARKUP_BYTES, FEWEST_EXAMPLE_BYTES)
-    examples, arrays = _pack(runs, room)
+    measured = {name for _, study in runs.named for name in facts.positions(study)}
     sections = groupby(variants, key=lambda name: CHARTS[name].section)
-    page = _TEMPLATES.get_template("page.html").render(
-        **_opening(runs, _positions(runs)),
+    outlines = {name: [each.outline() for each in drawn] for name, drawn in variants.items()}
+    opening = render(
+        "page.html",
+        **_opening(runs, [name for name in POSITIONS if name in measured] or [DEFAULT_POSITION]),
         detectors=_records(runs, facts.detectors),
         exclusions=_records(runs, facts.exclusions),
         skipped=_records(runs, facts.skipped),
         settings=[(study, facts.settings(study)) for _, study in runs.named],
-        sections={title: {name: CHARTS[name] for name in names} for title, names in sections},
-        drawn=variants,
-        data={"figures": figures, "examples": examples, "arrays": arrays},
-        scripts=[plotly, _asset("figures.js"), _asset("examples.js"), _asset("page.js")],
-        style=_asset("findings.css") + _asset("page.css"),
+        charts={name: CHARTS[name] for name in variants},
+        sections={title: list(names) for title, names in sections},
+        main_figure=MAIN_FIGURE,
+        main_section=style.MAIN,
+        detector_section=detector_figures.SECTION,
+        style=assets("shared.css", "example.css", "page.css", "table.css"),
+        script=assets(*(f"{name}.js" for name in _SCRIPTS)),
+        index={"template": TEMPLATE, "cards": outlines},
+    )
+    # The browser draws the first screen while it still reads the rest, so what that needs is first.
+    blocks = {"plotly": _plotly()} if variants else {}
+    for name in sorted(variants, key=lambda name: name != MAIN_FIGURE):
+        blocks[f"figure-{name}"] = compress(to_json([each.figure for each in variants[name]]))
+    taken = len(opening.encode()) + sum(map(len, blocks.values()))
+    drawn = drawn_series(variants)
+    datasets = [each for model, study in runs.named for each in collect(model, study, drawn)]
+    blocks["examples"], blocks["arrays"] = pack(
+        datasets, max(MOST_BYTES - taken, FEWEST_EXAMPLE_BYTES)
     )
     path = Path(path).expanduser()
     with atomic(path) as scratch:
-        scratch.write_text(page, encoding="utf-8")
+        scratch.write_text(opening + render("data.html", blocks=blocks), encoding="utf-8")
     return path
 
 
@@ -89,67 +96,49 @@ def is_report(path: Path) -> bool:
 
 
 def notebook_html(study: SavedRun) -> str:
-    """Returns a `study`'s data sets, findings and figure names as HTML without scripts.
+    """Returns a `study`'s conclusion, claims and figure names as HTML without scripts.
 
     Example:
         >>> from anchorlens.study import report
         >>> "A linear probe" in report.notebook_html(al.load_study("runs/example"))
         True
     """
-    return _TEMPLATES.get_template("notebook.html").render(
+    return render(
+        "notebook.html",
         **_opening(Runs(study), [DEFAULT_POSITION]),
-        study=study,
         names=figure_names(study),
-        drawn={},
-        style=_asset("findings.css"),
+        charts={},
+        style=assets("shared.css"),
     )
 
 
 def _opening(runs: Runs, positions: list[str]) -> dict[str, Any]:
     """What the page and the notebook view have in common."""
-    judged = (partial(facts.judged, position=position) for position in positions)
+
+    def at_each_position(make: Callable[..., Iterable[Record]]) -> list[Record]:
+        return [line for at in positions for line in _records(runs, partial(make, position=at))]
+
     return {
         "models": list(dict.fromkeys(model for model, _ in runs.named)),
         "colours": runs.colours,
+        "about": DATASETS,
         "overview": _records(runs, facts.overview),
-        "positions": positions,
+        "positions": {name: position_name(name) for name in positions},
         "default_position": DEFAULT_POSITION,
-        "findings": [record for make in judged for record in _records(runs, make)],
+        "conclusions": at_each_position(facts.conclusion),
+        "findings": at_each_position(facts.judged),
+        "glossary": Glossary(),
     }
 
 
-def _records(runs: Runs, make: Callable[[SavedRun], Iterable[facts.Record]]) -> list[facts.Record]:
-    return [record | {"model": model} for model, study in runs.named for record in make(study)]
+def _records(runs: Runs, make: Callable[[SavedRun], Iterable[Record]]) -> list[Record]:
+    return [
+        {"model": model, "datasets": list(study.info["datasets"]), **record}
+        for model, study in runs.named
+        for record in make(study)
+    ]
 
 
-def _positions(runs: Runs) -> list[str]:
-    summary = runs.table("summary", scores=False)
-    measured = set(summary["position"].unique()) if len(summary) else set()
-    return [name for name in POSITIONS if name in measured]
-
-
-def _pack(runs: Runs, room: int) -> tuple[str, str]:
-    """The text and the arrays of as many examples as fit in `room` bytes."""
-    share = 1.0
-    while True:
-        buffer = ArrayBuffer()
-        parts = [part for run in runs.named for part in pack_examples(*run, buffer, share)]
-        text, arrays = _compress(_json(parts)), _compress(bytes(buffer))
-        size = len(text) + len(arrays)
-        if size <= room or all(len(part["rows"]) == 1 for part in parts):
-            return text, arrays
-        # Size is not quite in proportion to the rows, so aim a little lower.
-        share *= 0.95 * room / size
-
-
-def _json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
-
-
-def _compress(content: bytes) -> str:
-    """Small, and in an alphabet that cannot close a tag whatever a question holds."""
-    return base64.b64encode(gzip.compress(content, compresslevel=4, mtime=0)).decode()
-
-
-def _asset(name: str) -> str:
-    return (files(__package__) / "templates" / name).read_text(encoding="utf-8")
+@cache
+def _plotly() -> str:
+    return compress(get_plotlyjs().encode())

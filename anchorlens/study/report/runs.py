@@ -7,7 +7,9 @@ from functools import cached_property
 import pandas as pd
 import plotly.graph_objects as go
 
+from anchorlens.arguments import flag
 from anchorlens.detect.figures import SCORE_CURVES, score_curves
+from anchorlens.drawing.canvas import to_figure
 from anchorlens.errors import AnchorlensError
 from anchorlens.plots import catalog
 from anchorlens.study.saved import SavedRun
@@ -31,7 +33,7 @@ class Runs:
 
     def table(self, name: str, scores: bool = True) -> pd.DataFrame:
         """A table of all the runs, with a `model` column. `scores` adds to the summary."""
-        parts = [study.tables[name].assign(model=model) for model, study in self.named]
+        parts = [_read(study, name).assign(model=model) for model, study in self.named]
         if scores and name == "summary":
             parts += self._score_curves
         found = [table for table in parts if len(table)]
@@ -77,9 +79,9 @@ def figure(
     """
     runs = Runs(studies)
     table = runs.table(catalog.find_chart(name).source, scores=name in SCORE_CURVES)
-    return catalog.figure(
-        name, table, dataset=dataset, position=position, depth=depth, colours=runs.colours
-    )
+    rows = catalog.select(name, table, dataset, position)
+    options = catalog.chart_options(table, flag(depth, "depth"), runs.colours)
+    return to_figure(catalog.draw(catalog.CHARTS[name], rows, options))
 
 
 def figure_names(studies: SavedRun | Iterable[SavedRun]) -> list[str]:
@@ -93,6 +95,17 @@ def figure_names(studies: SavedRun | Iterable[SavedRun]) -> list[str]:
     runs, charts = Runs(studies), catalog.CHARTS
     tables = {source: runs.table(source) for source in {chart.source for chart in charts.values()}}
     return [name for name, chart in charts.items() if len(chart.rows(tables[chart.source]))]
+
+
+def _read(study: SavedRun, name: str) -> pd.DataFrame:
+    """In format 1 the `n` of a histogram's bar counted its whole pathway, not the bar's rows."""
+    table = study.tables[name]
+    if name != "summary" or study.info.get("format") != 1 or table.empty:
+        return table
+    test_rows = {dataset: facts["test"] for dataset, facts in study.info["datasets"].items()}
+    in_bar = (table["value"].fillna(0) / 100 * table["dataset"].map(test_rows)).round()
+    bars = table["measure"] == "knockout_distribution"
+    return table.assign(n=table["n"].mask(bars, in_bar).astype(int))
 
 
 def _label(study: SavedRun, studies: list[SavedRun]) -> str:

@@ -2,91 +2,94 @@
 
 const NARROW = matchMedia("(max-width: 760px)");
 const PLOT_OPTIONS = { displayModeBar: false, showTips: false };
-const TITLE_ROOM = 40; // pixels; the page has its own heading for each figure
-const LEGEND_LINE = 19;
+const LEGEND_LINE = 19; // pixels
+const STACKED_HEIGHT = 0.86; // of a panel's usual height
 
-/** The variant for the chosen data set, at the chosen position if it was measured there. */
-function chooseVariant(variants, { dataset, position, defaultPosition }) {
-  const byDataset = variants.some((variant) => variant.dataset !== "");
-  const own = variants.filter((variant) => variant.dataset === (byDataset ? dataset : ""));
-  const at = (name) => own.find((variant) => variant.position === name);
-  return at("") ?? at(position) ?? at(defaultPosition);
+let plotlyLoaded;
+
+function loadPlotly() {
+  plotlyLoaded ??= unpack("plotly").then(async (source) => document.head.append(element("script", {}, await source.text())));
+  return plotlyLoaded;
 }
 
-/** Put the panels in one column, each with its own labels, and make room for a longer legend. */
-function stack({ data, layout }) {
-  const axes = Object.keys(layout).filter((key) => key.startsWith("yaxis"));
-  const entries = data.filter((trace) => trace.showlegend).length;
-  layout.height *= (axes.length / layout.grid.rows) * 0.92;
-  layout.height += LEGEND_LINE * Math.ceil(entries / 2);
-  Object.assign(layout.grid, { rows: axes.length, columns: 1 });
+/** Put the panels in one column, each with its own labels. */
+function stack(layout, panels) {
+  Object.assign(layout.grid, { rows: panels, columns: 1 });
   Object.assign(layout.margin, { l: 0, r: 6 });
   Object.assign(layout.legend, { font: { size: 11 }, itemwidth: 30 });
-  for (const key of axes) {
+  for (const key of Object.keys(layout).filter((key) => key.startsWith("yaxis"))) {
     Object.assign(layout[key], { title: layout.yaxis.title, showticklabels: true });
   }
   layout.dragmode = false; // a finger on the figure should scroll the page
 }
 
-/** A copy of a figure without its title, arranged for this screen. Plotly writes to what it draws. */
-function onPage(figure, template) {
-  const { meta, title, ...layout } = figure.layout;
-  const copy = JSON.parse(JSON.stringify({ data: figure.data, layout: { ...layout, template } }));
-  copy.layout.height -= TITLE_ROOM;
-  copy.layout.margin.t -= TITLE_ROOM;
-  if (NARROW.matches) stack(copy);
-  return copy;
+/** One figure of the page. It is unpacked and drawn only when it comes into view. */
+class Card {
+  constructor(root, onPick) {
+    Object.assign(this, { root, plot: root.querySelector(".plot"), outlines: INDEX.cards[root.id] });
+    this.pointer = new Pointer(root, onPick);
+    for (const button of root.querySelectorAll(".save button")) button.onclick = () => this.save(button.dataset.format);
+  }
+
+  /** Take the variant for the chosen data set and position, and make room so that nothing jumps. */
+  choose({ dataset, position, defaultPosition, defaultLabel }) {
+    const byDataset = this.outlines.some((outline) => outline.dataset !== "");
+    const own = this.outlines.filter((outline) => outline.dataset === (byDataset ? dataset : ""));
+    const at = (name) => own.find((outline) => outline.position === name);
+    this.outline = at("") ?? at(position) ?? at(defaultPosition);
+    this.root.hidden = !this.outline;
+    if (!this.outline) return;
+    const { height, rows, columns, panels, entries } = this.outline;
+    const elsewhere = ![position, ""].includes(this.outline.position);
+    this.root.querySelector(".note").textContent = elsewhere ? `Measured only with probes on the ${defaultLabel}.` : "";
+    this.root.classList.toggle("wide", columns > 1);
+    this.root.classList.toggle("wider", columns > 2);
+    const stacked = height * (panels / rows) * STACKED_HEIGHT + LEGEND_LINE * Math.ceil(entries / 2);
+    this.height = NARROW.matches ? stacked : height;
+    this.plot.style.height = `${this.height}px`;
+  }
+
+  /** Whether what is drawn is not what the controls and the screen call for. */
+  get stale() {
+    const folded = this.root.closest("details:not([open])");
+    return Boolean(this.outline) && !folded && (this.drawn?.outline !== this.outline || this.drawn.width !== this.plot.clientWidth);
+  }
+
+  /** A copy of the chosen variant, because Plotly writes to what it draws. */
+  async figure() {
+    const place = this.outlines.indexOf(this.outline);
+    this.variants ??= unpack(`figure-${this.root.id}`).then((block) => block.json());
+    const [variants] = await Promise.all([this.variants, loadPlotly()]);
+    return JSON.parse(JSON.stringify({ data: variants[place].data, layout: { ...variants[place].layout, template: INDEX.template } }));
+  }
+
+  async draw() {
+    const { outline, height } = this;
+    const figure = await this.figure();
+    const { meta, title, ...layout } = figure.layout;
+    layout.height = height;
+    layout.margin.t -= meta.title_room;
+    if (NARROW.matches) stack(layout, outline.panels);
+    this.drawn = { outline, width: this.plot.clientWidth };
+    await Plotly.newPlot(this.plot, figure.data, layout, PLOT_OPTIONS);
+    this.pointer.attach();
+  }
+
+  /** Download the figure as for a paper, whatever the screen, or its data. */
+  async save(format) {
+    const { position, dataset, columns } = this.outline;
+    const { data, layout } = await this.figure();
+    const models = [...new Set(layout.meta.table.model)];
+    const name = [this.root.id, models.length === 1 ? models[0] : "", dataset, position];
+    if (format === "csv") return download(csvFile(layout.meta.table), name, format);
+    const size = { width: 440 + 200 * columns, height: layout.height, scale: format === "png" ? 2 : 1 };
+    const image = await Plotly.toImage({ data, layout }, { format, ...size });
+    download(await (await fetch(image)).blob(), name, format);
+  }
 }
 
 /** Widen a card that would otherwise sit beside a hole. */
-function fillRows(section) {
-  const halves = [...section.querySelectorAll(".card:not(.wide, [hidden])")];
+function fillRows(cards) {
+  const halves = [...cards.querySelectorAll(".card:not(.wide, [hidden])")];
   if (halves.length % 2) halves.at(-1).classList.add("wide");
-}
-
-/** Size a card for its figure before anything is drawn, so that the page does not jump. */
-function prepare(card, variants, choice, template) {
-  const variant = chooseVariant(variants, choice);
-  card.hidden = !variant;
-  if (!variant) return null;
-  const elsewhere = variant.position !== "" && variant.position !== choice.position;
-  card.querySelector(".note").textContent = elsewhere ? `Measured only at: ${choice.defaultLabel}.` : "";
-  card.classList.toggle("wide", variant.figure.layout.grid.columns > 1);
-  card.figure = variant.figure;
-  const shown = onPage(variant.figure, template);
-  card.querySelector(".plot").style.height = `${shown.layout.height}px`;
-  return shown;
-}
-
-async function draw(card, shown, onPoint) {
-  const plot = card.querySelector(".plot");
-  await Plotly.newPlot(plot, shown.data, shown.layout, PLOT_OPTIONS);
-  const listed = ({ points }) => points.find((point) => point.data.meta?.measure);
-  plot.on("plotly_click", (event) => listed(event) && onPoint(listed(event), card, event.event?.clientY));
-  plot.on("plotly_hover", (event) => plot.classList.toggle("pointing", Boolean(listed(event))));
-  plot.on("plotly_unhover", () => plot.classList.remove("pointing"));
-}
-
-/** A cell of CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe. */
-function csvCell(value) {
-  if (typeof value !== "string") return value ?? "";
-  return `"${value.replace(/^(?=\s*[=+\-@]|[\t\r])/, "'").replaceAll('"', '""')}"`;
-}
-
-function csv(table) {
-  const columns = Object.values(table);
-  const rows = columns[0].map((_, row) => columns.map((column) => column[row]));
-  return [Object.keys(table), ...rows].map((row) => row.map(csvCell).join(",")).join("\n") + "\n";
-}
-
-/** Download a card's figure as for a paper, whatever the screen, or its data. */
-async function save(card, format, template) {
-  const { data, layout } = JSON.parse(JSON.stringify(card.figure));
-  const size = { width: 440 + 200 * layout.grid.columns, height: layout.height, scale: format === "png" ? 2 : 1 };
-  const href =
-    format === "csv"
-      ? `data:text/csv;charset=utf-8,${encodeURIComponent(csv(layout.meta.table))}`
-      : await Plotly.toImage({ data, layout: { ...layout, template } }, { format, ...size });
-  const blob = await (await fetch(href)).blob();
-  Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: `${card.id}.${format}` }).click();
 }

@@ -1,9 +1,6 @@
-// Unpacks the data, and keeps the page in step with its controls.
+// Keeps the page in step with its controls.
 
-async function unpack(name) {
-  const bytes = Uint8Array.from(atob(document.getElementById(`data-${name}`).textContent), (c) => c.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
-}
+const DRAW_AHEAD = 500; // pixels beyond the screen
 
 function readControls() {
   const [dataset, position] = ["dataset", "position"].map((id) => document.getElementById(id));
@@ -11,65 +8,98 @@ function readControls() {
   return { dataset: dataset.value, position: position.value, defaultPosition: usual.value, defaultLabel: usual.text };
 }
 
-/** Hide the findings and the rows of tables that belong to another data set or position. */
-function filterText({ dataset, position }) {
-  for (const item of document.querySelectorAll("[data-dataset]")) {
+/** Hide the text that belongs to another data set or position, and say what does not follow. */
+function filterText({ dataset, position, defaultPosition }) {
+  for (const item of document.querySelectorAll("[data-dataset], [data-position]")) {
     const own = item.dataset;
-    item.hidden = (dataset !== "" && own.dataset !== dataset) || (own.position ?? position) !== position;
+    item.hidden = (dataset !== "" && (own.dataset ?? dataset) !== dataset) || (own.position ?? position) !== position;
   }
-  const shown = [...document.querySelectorAll(".findings:not([hidden])")];
-  if (shown.length && !shown.some((block) => block.open)) shown[0].open = true;
+  for (const note of document.querySelectorAll("#own-positions, #fewer-claims")) note.hidden = position === defaultPosition;
+  document.getElementById("whole-run").hidden = dataset === "";
 }
 
-function distanceFromView(card) {
-  const { top, bottom } = card.getBoundingClientRect();
+function distanceFromView({ root }) {
+  const { top, bottom } = root.getBoundingClientRect();
   return Math.max(0, top - innerHeight, -bottom);
 }
 
-async function main() {
-  const { template, cards: variants } = await (await unpack("figures")).json();
-  const arrays = new Uint8Array(await (await unpack("arrays")).arrayBuffer());
-  const sheet = new ExampleSheet(document.getElementById("examples"), await (await unpack("examples")).json(), arrays);
-  const cards = [...document.querySelectorAll(".card")];
-  const waiting = new Map();
-  const widths = new Map();
+/** Open the fold that holds the target of the address, such as a claim's figure. */
+function revealTarget() {
+  const target = document.getElementById(location.hash.slice(1));
+  if (!target?.closest("details")) return;
+  target.closest("details").open = true;
+  target.scrollIntoView();
+}
 
-  // One figure at a time, the nearest first, so that the page answers at once.
-  async function drawWaiting() {
-    document.body.setAttribute("aria-busy", "true");
-    while (waiting.size) {
-      const [card] = [...waiting.keys()].sort((a, b) => distanceFromView(a) - distanceFromView(b));
-      const shown = waiting.get(card);
-      waiting.delete(card);
-      await draw(card, shown, sheet.open.bind(sheet));
-      await new Promise((resume) => setTimeout(resume));
-    }
-    document.body.setAttribute("aria-busy", "false");
+/** The table, with the ways into it. Returns the table and its dock. */
+async function startExamples() {
+  const [overlays, dialog, search] = [new Overlays(), ...["example", "search"].map((id) => document.getElementById(id))];
+  const table = new ExampleTable(document.getElementById("table"), await loadExamples(), exampleOpener(dialog, overlays));
+  const dock = new Dock(table, overlays);
+  search.oninput = () => {
+    table.form.words.value = search.value;
+    dock.show(null, search.getBoundingClientRect().bottom);
+  };
+  search.onkeydown = (event) => event.key === "Enter" && (search.oninput(), table.root.focus({ preventScroll: true }));
+  table.form.addEventListener("input", () => (search.value = table.form.words.value));
+  addEventListener("keydown", (event) => {
+    if (event.key !== "Escape" || !overlays.closers.length) return;
+    event.preventDefault();
+    overlays.close();
+  });
+  if (search.value) search.oninput();
+  else table.refresh();
+  return { table, dock };
+}
+
+function main() {
+  let examples;
+  let drawing = false;
+  const cards = [...document.querySelectorAll(".card")].map((root) => new Card(root, listPoint));
+
+  async function listPoint(point, height) {
+    const { table, dock } = await examples;
+    dock.show(point, height);
+    point.mark();
+    table.root.focus({ preventScroll: true });
   }
 
-  function update() {
+  // One figure at a time, the nearest first, so that the page answers at once.
+  async function drawNearby() {
+    if (drawing) return;
+    drawing = true;
+    const waiting = () => cards.filter((card) => card.stale && distanceFromView(card) <= DRAW_AHEAD);
+    for (let next = waiting(); next.length; next = waiting()) {
+      document.body.setAttribute("aria-busy", "true");
+      await next.sort((a, b) => distanceFromView(a) - distanceFromView(b))[0].draw();
+      await new Promise((resume) => setTimeout(resume));
+      examples ??= startExamples();
+    }
+    drawing = false;
+    await (examples ??= startExamples());
+    document.body.setAttribute("aria-busy", drawing);
+  }
+
+  function arrange() {
     const choice = readControls();
-    const before = cards.map((card) => card.figure);
-    const shown = cards.map((card) => prepare(card, variants[card.id], choice, template));
-    document.querySelectorAll(".cards").forEach(fillRows);
     filterText(choice);
-    cards.forEach((card, i) => {
-      const changed = card.figure !== before[i] || card.clientWidth !== widths.get(card);
-      if (shown[i] && changed) waiting.set(card, shown[i]);
-      if (!shown[i]) waiting.delete(card);
-      widths.set(card, card.clientWidth);
-    });
-    if (document.body.getAttribute("aria-busy") !== "true") drawWaiting();
+    for (const card of cards) card.choose(choice);
+    document.querySelectorAll(".cards").forEach(fillRows);
+    drawNearby();
   }
 
   for (const control of document.querySelectorAll(".controls select")) {
-    control.onchange = () => (sheet.close(), update());
+    control.onchange = () => {
+      examples?.then(({ table }) => table.setPoint(null));
+      arrange();
+    };
   }
-  for (const button of document.querySelectorAll(".save button")) {
-    button.onclick = () => save(button.closest(".card"), button.dataset.format, template);
-  }
-  addEventListener("resize", update);
-  update();
+  addEventListener("resize", arrange);
+  addEventListener("scroll", drawNearby, { passive: true });
+  addEventListener("toggle", drawNearby, { capture: true });
+  addEventListener("hashchange", revealTarget);
+  arrange();
+  revealTarget();
 }
 
 main();

@@ -1,0 +1,81 @@
+// What opens over the page: the docked table and an example. Back and Escape close the topmost.
+
+const CLEARANCE = 28; // pixels between a picked point and the docked table
+const MOST_DOCKED = 0.62; // of the screen's height, so that the figure stays in view
+
+/** Each open overlay has an entry in the browser's history. */
+class Overlays {
+  constructor() {
+    this.closers = [];
+    history.replaceState(null, "");
+    addEventListener("popstate", () => {
+      this.closeDownTo(history.state?.overlays ?? 0);
+      // Forward may lead to the entry of an overlay that has since been closed.
+      history.replaceState({ overlays: this.closers.length }, "");
+      if (!this.closers.length) setTimeout(() => (history.scrollRestoration = "auto"));
+    });
+  }
+
+  open(closer) {
+    history.scrollRestoration = "manual"; // closing must not undo the reader's scrolling
+    history.pushState({ overlays: this.closers.push(closer) }, "");
+  }
+
+  close() {
+    if (!this.closers.length) return;
+    this.closeDownTo(this.closers.length - 1);
+    history.back();
+  }
+
+  closeDownTo(number) {
+    while (this.closers.length > number) this.closers.pop()();
+  }
+}
+
+/** Brings the table to the reader, so that the page need not scroll to it. */
+class Dock {
+  constructor(table, overlays) {
+    Object.assign(this, { table, overlays, root: table.root });
+    table.find(".close").onclick = () => overlays.close();
+  }
+
+  /** Show the table on the roomier side of a point that lies `height` pixels down the screen. */
+  show(point, height) {
+    const docked = this.root.classList.contains("docked");
+    const { top, bottom } = this.root.getBoundingClientRect();
+    if (!docked) {
+      this.root.parentNode.style.height = `${bottom - top}px`;
+      this.root.classList.add("docked");
+      this.overlays.open(() => this.hide());
+    }
+    if (!docked || (top - CLEARANCE < height && height < bottom + CLEARANCE)) {
+      const above = height > innerHeight / 2;
+      const room = (above ? height : innerHeight - height) - CLEARANCE;
+      this.root.classList.toggle("above", above);
+      this.root.style.setProperty("--room", `${point ? Math.min(room, MOST_DOCKED * innerHeight) : room}px`);
+    }
+    if (!this.root.contains(document.activeElement)) this.opener = document.activeElement;
+    this.table.setPoint(point);
+  }
+
+  hide() {
+    this.root.classList.remove("docked", "above");
+    this.table.setPoint(null);
+    this.root.parentNode.style.height = "";
+    this.opener?.focus({ preventScroll: true });
+  }
+}
+
+/** Returns the function that opens a row in the dialog. */
+function exampleOpener(dialog, overlays) {
+  const close = (event) => (event.preventDefault(), overlays.close());
+  dialog.oncancel = dialog.querySelector(".close").onclick = close;
+  dialog.onclick = (event) => event.target === dialog && close(event);
+  return (row, position) => {
+    const positionLabel = [...document.getElementById("position").options].find((option) => option.value === position).text;
+    dialog.querySelector(".body").replaceChildren(exampleView(row, { position, positionLabel }));
+    dialog.showModal();
+    dialog.scrollTop = 0;
+    overlays.open(() => dialog.close());
+  };
+}

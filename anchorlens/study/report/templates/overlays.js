@@ -1,7 +1,21 @@
 // What opens over the page: the docked table and an example. Back and Escape close the topmost.
 
 const CLEARANCE = 28; // pixels between a picked point and the docked table
-const MOST_DOCKED = 0.62; // of the screen's height, so that the figure stays in view
+const WIDE = matchMedia("(min-width: 1081px)");
+const SIDE_WIDTH = 0.39; // of the screen, which leaves a figure in the other column whole
+
+function covers({ left, right, top, bottom }, { x, y }) {
+  return left - CLEARANCE < x && x < right + CLEARANCE && top - CLEARANCE < y && y < bottom + CLEARANCE;
+}
+
+/** The edge to dock at, and the pixels to take there. `middle` is that of the point's figure. */
+function roomiestEdge({ x, y, middle }) {
+  if (middle !== undefined && WIDE.matches) {
+    const centred = Math.abs(middle - innerWidth / 2) < CLEARANCE;
+    return [(centred ? x : middle) > innerWidth / 2 ? "left" : "right", SIDE_WIDTH * innerWidth];
+  }
+  return y > innerHeight / 2 ? ["top", y - CLEARANCE] : ["bottom", innerHeight - y - CLEARANCE];
+}
 
 /** Each open overlay has an entry in the browser's history. */
 class Overlays {
@@ -39,27 +53,26 @@ class Dock {
     table.find(".close").onclick = () => overlays.close();
   }
 
-  /** Show the table on the roomier side of a point that lies `height` pixels down the screen. */
-  show(point, height) {
+  /** Show the table beside `around`: a place on the screen that must stay in view. */
+  show(point, around) {
     const docked = this.root.classList.contains("docked");
-    const { top, bottom } = this.root.getBoundingClientRect();
+    const box = this.root.getBoundingClientRect();
     if (!docked) {
-      this.root.parentNode.style.height = `${bottom - top}px`;
+      this.root.parentNode.style.height = `${box.height}px`;
       this.root.classList.add("docked");
       this.overlays.open(() => this.hide());
     }
-    if (!docked || (top - CLEARANCE < height && height < bottom + CLEARANCE)) {
-      const above = height > innerHeight / 2;
-      const room = (above ? height : innerHeight - height) - CLEARANCE;
-      this.root.classList.toggle("above", above);
-      this.root.style.setProperty("--room", `${point ? Math.min(room, MOST_DOCKED * innerHeight) : room}px`);
+    if (!docked || !point || covers(box, around)) {
+      const [edge, room] = roomiestEdge(around);
+      this.root.dataset.edge = edge;
+      this.root.style.setProperty("--room", `${room}px`);
     }
     if (!this.root.contains(document.activeElement)) this.opener = document.activeElement;
     this.table.setPoint(point);
   }
 
   hide() {
-    this.root.classList.remove("docked", "above");
+    this.root.classList.remove("docked");
     this.table.setPoint(null);
     this.root.parentNode.style.height = "";
     this.opener?.focus({ preventScroll: true });

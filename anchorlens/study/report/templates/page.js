@@ -38,7 +38,7 @@ async function startExamples() {
   const dock = new Dock(table, overlays);
   search.oninput = () => {
     table.form.words.value = search.value;
-    dock.show(null, search.getBoundingClientRect().bottom);
+    dock.show(null, { y: search.getBoundingClientRect().bottom });
   };
   search.onkeydown = (event) => event.key === "Enter" && (search.oninput(), table.root.focus({ preventScroll: true }));
   table.form.addEventListener("input", () => (search.value = table.form.words.value));
@@ -57,9 +57,9 @@ function main() {
   let drawing = false;
   const cards = [...document.querySelectorAll(".card")].map((root) => new Card(root, listPoint));
 
-  async function listPoint(point, height) {
+  async function listPoint(point, around) {
     const { table, dock } = await examples;
-    dock.show(point, height);
+    dock.show(point, around);
     point.mark();
     table.root.focus({ preventScroll: true });
   }

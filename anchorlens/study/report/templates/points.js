@@ -90,9 +90,10 @@ class Pointer {
 
   pick(spot) {
     const point = describePoint(this.plot, spot);
-    const height = this.plot.getBoundingClientRect().top + pixelOf(this.plot, spot)[1];
+    const [{ left, top, width }, [x, y]] = [this.plot.getBoundingClientRect(), pixelOf(this.plot, spot)];
+    const around = { x: left + x, y: top + y, middle: left + width / 2 };
     const marking = { mark: () => this.mark("picked", spot), unmark: () => this.mark("picked", null) };
-    this.onPick({ ...point, ...marking, title: [this.title, ...point.words].join(" · ") }, height);
+    this.onPick({ ...point, ...marking, title: [this.title, ...point.words].join(" · ") }, around);
   }
 
   press(event) {

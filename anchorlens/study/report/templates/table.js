@@ -30,6 +30,7 @@ const SORT_KEYS = {
   pathway: ({ pathway }) => pathway,
   shown: ({ values }) => values[0]?.value ?? null,
   score: ({ row }) => row.score,
+  split: ({ row }) => row.split,
 };
 
 /** Lines without a value come last in either direction. */
@@ -125,8 +126,8 @@ class ExampleTable {
     this.find("[role=status]").textContent = status;
     const layers = new Set(all.flatMap(({ layer }) => layer ?? []));
     this.find("th.pathway small").textContent = layers.size === 1 ? `at layer ${[...layers]}` : "at the chosen layer";
-    this.find("th.shown button").textContent = width === 2 ? "Probe" : "Score";
-    this.find("th.shown small").textContent = width === 2 ? `P(correct), before and after ${label}` : width ? label : "";
+    this.find("th.shown button").textContent = width === 2 ? "P(correct)" : "Score";
+    this.find("th.shown small").textContent = width === 2 ? `before and after ${label}` : width ? label : "";
   }
 
   /** Add rows, and return the first of them. */
@@ -144,7 +145,6 @@ class ExampleTable {
     const small = (...words) => words.some(Boolean) && element("small", {}, words.filter(Boolean).join(" · "));
     const { parts } = this.shown;
     const origin = ["model", "dataset"].map((name) => parts.some((part) => part[name] !== row.part[name]) && row.part[name]);
-    const split = row.excluded === null ? row.split : `excluded: ${row.excluded}`;
     const others = row.aliases.length > MOST_ALIASES ? ` and ${row.aliases.length - MOST_ALIASES} more` : "";
     const gold = row.aliases.length > 0 && `Gold: ${row.aliases.slice(0, MOST_ALIASES).join(" / ")}${others}`;
     const verdicts = values.length === 2 ? new Set(values.map(({ trusted }) => (trusted ? "trusts" : "doubts"))) : [];
@@ -152,12 +152,13 @@ class ExampleTable {
     const made = element(
       "tr",
       { "data-id": row.id },
-      cell("question", element("button", {}, element("span", { class: "typed" }, ...question)), small(...origin, split, this.counted(row))),
+      cell("question", element("button", {}, element("span", { class: "typed" }, ...question)), small(row.excluded && `Excluded: ${row.excluded}`, this.counted(row))),
       cell("response", element("span", { class: "typed" }, ...anchored(row.response)), small(gold)),
       cell("grade", gradeTag(row.grade)),
       cell("pathway", pathwayTag(pathway)),
-      labelled("shown", this.shown.width === 2 ? "Probe" : this.shown.label ?? "", changeText(values), small([...verdicts].join(", then "))),
+      labelled("shown", this.shown.width === 2 ? "P(correct)" : this.shown.label ?? "", changeText(values), small([...verdicts].join(", then "))),
       labelled("score", "Detector", scoreText(row.score)),
+      cell("split", row.split, small(...origin)),
     );
     made.onclick = () => getSelection().isCollapsed && this.onOpen(row, this.shown.position);
     made.querySelector("button").onclick = (event) => (event.stopPropagation(), this.onOpen(row, this.shown.position));

@@ -5,6 +5,7 @@ import pandas as pd
 import plotly.graph_objects as go
 import plotly.io as pio
 import pytest
+from plotly.colors import hex_to_rgb
 
 from anchorlens import AnchorlensError, plots
 from anchorlens.drawing.style import PALETTE, plain
@@ -54,9 +55,42 @@ def test_several_runs_get_a_panel_each_and_one_legend():
     assert [line.xaxis for line in lines(figure)] == ["x"] * 4 + ["x2"] * 4
     named = sorted(trace.name for trace in figure.data if trace.showlegend)
     assert named == sorted(f"{data} · {series}" for data in ("nq", "mine") for series in (Q, A))
-    for name, style in (("dataset", "color"), ("series", "dash")):
-        pairs = {(line.meta[name], line.line[style]) for line in lines(figure)}
-        assert len(pairs) == len({look for _, look in pairs}) == 2
+    looks = {(line.name, line.line.color, line.marker.symbol) for line in lines(figure)}
+    assert all(len(set(each)) == len(looks) == 4 for each in zip(*looks, strict=True))
+
+
+def test_one_pathway_is_warm_and_solid_and_the_other_cool_and_dashed():
+    for line in lines(plots.figure("knockout", summary(datasets="abcd"))):
+        red, _, blue = hex_to_rgb(line.line.color)
+        assert (red > blue) == (line.line.dash == "solid") == (line.meta["series"] == Q)
+
+
+def test_a_colour_that_the_user_chose_is_used_for_both_pathways():
+    figure = plots.figure("knockout", summary(), colours={"popqa": PALETTE[0]})
+    assert {line.line.color for line in lines(figure)} == {PALETTE[0]}
+
+
+def test_the_control_has_the_scale_of_the_knockout_at_its_own_position():
+    table = summary()
+    control = table.assign(measure="random_knockout", value=0.0, low=-0.1, high=3.0)
+    elsewhere = table.assign(position="attn_out/final", low=-90.0)
+    table = pd.concat([table, control, elsewhere])
+    figures = [plots.figure(name, table) for name in ("knockout", "random_knockout")]
+    assert [f.layout.yaxis.range for f in figures] == [pytest.approx((-5.32, 3.32))] * 2
+
+
+def test_a_figure_names_its_position():
+    table = summary().assign(position="attn_out/final")
+    title = plots.figure("knockout", table, position="attn_out/final").layout.title
+    assert title.subtitle.text == "Probes on the attention output, final token"
+
+
+def test_a_point_of_one_row_has_neither_interval_nor_band():
+    table = summary()
+    table.loc[4, "n"] = 1
+    figure = plots.figure("knockout", table)
+    assert ["95%" in label for label in lines(figure)[0].hovertemplate[3:]] == [True, False]
+    assert 4 not in figure.data[0].x
 
 
 def test_relative_depth_runs_from_zero_to_one_in_every_model():
@@ -68,13 +102,13 @@ def test_relative_depth_runs_from_zero_to_one_in_every_model():
 
 
 def test_a_data_set_keeps_its_colour():
-    table = summary(datasets=["b", "a", "nq"])
-    together = {
-        line.meta["dataset"]: line.line.color for line in lines(plots.figure("knockout", table))
-    }
-    assert lines(plots.figure("knockout", table, dataset="b"))[0].line.color == together["b"]
-    assert together == dataset_colours(["nq", "a", "b"])
-    assert together["nq"] == dataset_colours(["nq"])["nq"]
+    def colours(name, **options):
+        drawn = lines(plots.figure(name, summary(datasets=["b", "a", "nq"]), **options))
+        return {line.meta["dataset"]: line.line.color for line in drawn}
+
+    assert colours("knockout", dataset="b")["b"] == colours("knockout")["b"]
+    assert colours("ungrouped") == dataset_colours(["nq", "a", "b"])
+    assert colours("ungrouped")["nq"] == dataset_colours(["nq"])["nq"]
     assert len(set(dataset_colours(["popqa", "popqa_easy", *"abcdef"]).values())) == len(PALETTE)
 
 

@@ -1,207 +1,402 @@
-"""The report in headless Chromium, with no network."""
+"""The report as a reader uses it. The shared page has two models, two data sets and exclusions."""
 
 import io
+import re
 import shutil
-from contextlib import contextmanager
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 import anchorlens as al
+from anchorlens import pathways, plots
 from anchorlens.study.report import write_report
-from tests.report.made_up import MARKUP, ODD_DATASET, ODD_MODEL
-from tests.study import toy
+from tests.report.browser import (
+    LAPTOP,
+    PHONE,
+    choose,
+    click,
+    counts_of_every_line,
+    listed,
+    opened,
+    point_at,
+    save,
+    saved_table,
+    settle,
+    show,
+)
+from tests.report.made_up import MARKUP, ODD_DATASET, ODD_MODEL, made_up_study
+from tests.report.rows import PASSAGE, knocked_out
+from tests.study.make_fixture import FIXTURES
 
 playwright = pytest.importorskip("playwright.sync_api")
+axe = pytest.importorskip("axe_playwright_python.sync_playwright")
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
 
-LAPTOP = {"viewport": {"width": 1280, "height": 850}}
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-WHERE_IS_POINT = """(plot, [wanted, point]) => {
-  plot.scrollIntoView({block: "start"});
-  const has = (trace) => Object.keys(wanted).every((key) => trace.meta?.[key] === wanted[key]);
-  const trace = plot.data.find(has), box = plot.getBoundingClientRect();
-  const [x, y] = ["x", "y"].map((side) => {
-    const axis = plot._fullLayout[trace[side + "axis"].replace(side, side + "axis")];
-    return axis._offset + axis.d2p(trace[side][point]);
-  });
-  return [box.left + x, box.top + y];
-}"""
-# Opens the list for one point of every trace, and compares its length with the n on hover.
-COUNT_EVERY_TRACE = """(plots) => plots.flatMap((plot) => plot.data.flatMap((data) => {
-  if (!data.meta?.measure) return [];
-  const cells = data.type === "heatmap";
-  const pointNumber = cells ? 1 : data.y.findLastIndex((y) => y);
-  if (pointNumber < 0) return [];
-  const customdata = cells ? data.customdata[1][2] : data.customdata[pointNumber];
-  const [x, y] = [data.x[pointNumber], data.y[pointNumber]];
-  plot.emit("plotly_click", {points: [{data, customdata, pointNumber, x, y}]});
-  const listed = parseInt(document.querySelector("#examples [role=status]").textContent);
-  return [{...data.meta, listed, n: customdata[2], value: y}];
-}))"""
+ODD = {"model": ODD_MODEL, "dataset": "popqa"}
+ELSEWHERE = "attn_out/final"
 
 
 @pytest.fixture(scope="module")
 def browser():
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
+        yield driver.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"])
 
 
 @pytest.fixture(scope="module")
-def path(study, tmp_path_factory):
-    return write_report(study, tmp_path_factory.mktemp("page") / "report.html")
-
-
-@contextmanager
-def opened(browser, path, screen):
-    """A page that must neither complain nor ask for anything but its own file."""
-    page, trouble = browser.new_context(offline=True, **screen).new_page(), []
-    page.on("console", lambda line: line.type == "error" and trouble.append(line.text))
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda asked: asked.url.startswith("http") and trouble.append(asked.url))
-    page.goto(path.as_uri())
-    settle(page)
-    yield page
-    page.context.close()
-    assert not trouble
+def path(study, deeper, tmp_path_factory):
+    return write_report([study, deeper], tmp_path_factory.mktemp("page") / "report.html")
 
 
 @pytest.fixture(scope="module")
-def page(browser, path):
+def shared_page(browser, path):
     with opened(browser, path, LAPTOP) as page:
         yield page
 
 
-def settle(page):
-    page.wait_for_selector("body[aria-busy=false]", timeout=120_000)
+@pytest.fixture
+def page(shared_page):
+    """Each test leaves the page as it found it, apart from the figures that it has drawn."""
+    yield shared_page
+    while shared_page.locator(".docked, dialog[open]").count():
+        shared_page.keyboard.press("Escape")
+        settle(shared_page)
+    shared_page.evaluate("""() => {
+      document.querySelector("form").reset();
+      while (document.querySelector("[aria-sort]")) document.querySelector("[aria-sort] button").click();
+      for (const fold of document.querySelectorAll("details")) fold.open = false;
+      scrollTo(0, 0);
+    }""")
+    choose(shared_page)
 
 
-def choose(page, dataset, position="mlp_out/answer"):
-    page.select_option("#dataset", value=dataset)
-    page.select_option("#position", value=position)
-    settle(page)
+def in_view(page, selector):
+    box, screen = page.locator(selector).first.bounding_box(), page.viewport_size
+    return box["y"] >= 0 and box["y"] + box["height"] <= screen["height"]
 
 
-def point_at(page, card, point, **meta):
-    return page.locator(f"#{card} .plot").evaluate(WHERE_IS_POINT, [meta, point])
+def ring_is_at(page, x, y):
+    """One ring marks the point, and nothing covers it."""
+    box = page.locator(".ring.picked:visible").bounding_box()
+    free = page.evaluate("([x, y]) => !document.elementFromPoint(x, y).closest('#table')", [x, y])
+    return free and np.allclose([box["x"] + 10, box["y"] + 10], [x, y], atol=1)
 
 
-def listed(page):
-    page.wait_for_selector("#examples:not([hidden])")
-    while page.is_visible("#examples .more"):
-        page.click("#examples .more")
-    cells = "rows => rows.map(r => [r.dataset.id, ...[...r.cells].map(cell => cell.textContent)])"
-    rows = page.locator("#examples tbody tr").evaluate_all(cells)
-    return {row[0]: row[1:] for row in rows}
+def serious_faults(page, within=None):
+    found = axe.Axe().run(page, within).response["violations"]
+    serious = [fault for fault in found if fault["impact"] in ("serious", "critical")]
+    return [(fault["id"], [node["html"] for node in fault["nodes"][:3]]) for fault in serious]
 
 
-def knocked_out(study, dataset, position, layer):
-    wanted = "dataset == @dataset and position == @position and layer == @layer"
-    rows = study.positions.query(f"{wanted} and experiment == 'knockout'").set_index("id")
-    return rows.assign(flipped=(rows["before"] > 0.5) != (rows["after"] > 0.5))
+def test_the_first_screen_has_the_conclusion_and_the_main_figure(page, study):
+    first = page.locator(".sentence:visible").first
+    assert first.inner_text() == pathways.conclusion(study.summary)[0]
+    assert all(in_view(page, part) for part in ("h1", ".facts", ".sentence", "#knockout .main-svg"))
+    assert "360 answers to popqa (facts from Wikidata)" in page.inner_text(".facts")
+    assert {"Probe", "ΔP", "AUROC"} < set(page.locator("#result dt").all_text_contents())
+    assert not page.locator(".finding:visible, .settings:visible").count()
 
 
-def test_a_click_lists_the_rows_of_the_chosen_data_set_and_position(page, study):
-    choose(page, ODD_DATASET, "attn_out/final")
-    page.mouse.click(*point_at(page, "knockout", 2, series="Q-Anchored"))
-    rows, truth = listed(page), knocked_out(study, ODD_DATASET, "attn_out/final", 2)
-    elsewhere = knocked_out(study, ODD_DATASET, "mlp_out/answer", 2)
-    assert set(rows) == set(truth.query("flipped").index) != set(elsewhere.query("flipped").index)
-    examples = study.examples[study.examples["dataset"] == ODD_DATASET].set_index("id")
-    for name, (question, response, gold, *verdicts) in rows.items():
-        example = examples.loc[name]
-        assert question == example["question"]
-        assert response == example["response"] + ("✓ right" if example["correct"] else "✕ wrong")
-        assert gold.startswith(example["aliases"][0])
-        chances = truth.loc[name, ["before", "after"]]
-        assert verdicts == [f"{'correct' if p > 0.5 else 'wrong'}P = {p:.0%}" for p in chances]
-
-
-def test_controls_filter_the_findings_and_mark_figures_that_stay(page):
-    choose(page, ODD_DATASET, "attn_out/final")
+def test_everything_follows_the_position_or_says_that_it_does_not(page, study):
+    assert not page.locator(".note:visible").count()
+    choose(page, ODD_DATASET, ELSEWHERE)
+    sentences = page.locator(".sentence:visible").all_inner_texts()
+    assert sentences == pathways.conclusion(study.summary, ELSEWHERE)
+    assert "no probes at this position" in page.locator(".conclusion:visible").last.inner_text()
+    assert "over all data sets" in page.text_content("#result h2:has(span:visible)")
     [block] = page.locator(".findings:visible").all()
-    assert block.get_attribute("data-position") == "attn_out/final"
     assert block.locator(".who").inner_text() == f"{ODD_MODEL} on {ODD_DATASET}"
-    assert block.locator(".finding").first.is_visible()
-    assert "MLP output" in page.inner_text("#answer_only .note")
+    assert block.get_attribute("data-position") == ELSEWHERE
+    assert "n/a" not in block.text_content()
+    layer = page.locator(".overview tr:visible span:visible")
+    assert layer.get_attribute("data-position") == ELSEWHERE
+    assert page.is_visible("#own-positions")
+    assert page.is_visible("#fewer-claims")
+    assert "MLP output" in page.text_content("#answer_only .note")
     assert page.text_content("#knockout .note") == ""
 
 
-def test_markup_shows_as_typed(page):
-    choose(page, ODD_DATASET)
-    assert page.inner_text("h1") == ODD_MODEL
-    assert page.text_content("#knockout .annotation-text") == ODD_MODEL
-    assert (
-        page.locator("#knockout .legendtext").first.text_content() == f"{ODD_DATASET} · Q-Anchored"
-    )
-    page.mouse.click(*point_at(page, "probe_auroc", 1, series="untouched"))
-    assert page.text_content("#probe_auroc .hovertext").startswith(f"{ODD_DATASET}layer 1")
-    assert "n = 60" in page.text_content("#probe_auroc .hovertext")
-    assert listed(page)["row 1"][0] == MARKUP
-    assert page.text_content("#examples tr[data-id='row 1'] mark.s") == "Łódź"
-    assert MARKUP in page.text_content("#exclusions")
-    page.fill("#examples input", "</SCRIPT>")
-    assert list(listed(page)) == ["row 1"]
+def test_a_point_of_one_row_has_no_interval(page, study):
+    bars = study.summary.query("measure == 'knockout_distribution' and series != 'all'")
+    bars = bars.query("position == 'mlp_out/answer' and dataset == 'popqa'")
+    bars = bars.assign(column=bars.groupby("series").cumcount())
+    for wanted, has_interval in (("n == 1", False), ("n > 1", True)):
+        bar = bars.query(wanted).iloc[0]
+        at = point_at(
+            page, "knockout_distribution", int(bar["column"]), series=bar["series"], **ODD
+        )
+        page.mouse.move(*at)
+        label = page.locator("#knockout_distribution .hovertext", has_text=f"n = {bar['n']})")
+        assert ("95%" in label.text_content()) == has_interval
 
 
-def test_every_line_lists_as_many_rows_as_it_counts(page):
-    choose(page, "")
-    points = pd.DataFrame(page.locator(".plot:visible").evaluate_all(COUNT_EVERY_TRACE))
-    shares = points["measure"].isin(["share", "knockout_distribution"])
-    expected = points["n"].mask(shares, (points["value"] * 60 / 100).round())
-    # A matched gap draws on all rows, but counts only those that have a match.
-    wrong = points[(points["listed"] != expected) & (points["series"] != "matched")]
-    assert points["measure"].nunique() >= 30
+def test_a_click_lists_the_rows_of_the_chosen_data_set_and_position(page, study):
+    choose(page, ODD_DATASET, ELSEWHERE)
+    at = point_at(page, "accuracy", 2, series="Q-Anchored")
+    scrolled = page.evaluate("scrollY")
+    click(page, "accuracy", 2, series="Q-Anchored")
+    assert page.evaluate("scrollY") == scrolled
+    assert ring_is_at(page, *at)
+    rows, truth = dict(listed(page)), knocked_out(study, ODD_DATASET, ELSEWHERE, 2)
+    default = knocked_out(study, ODD_DATASET, "mlp_out/answer", 2)
+    assert set(rows) == set(truth.query("flipped").index) != set(default.query("flipped").index)
+    examples = study.examples[study.examples["dataset"] == ODD_DATASET].set_index("id")
+    for name, cells in rows.items():
+        example, chances = examples.loc[name], truth.loc[name]
+        assert [cells["question"], cells["response"]] == list(example[["question", "response"]])
+        assert cells["grade"] == ("right" if example["correct"] else "wrong")
+        assert cells["shown"] == f"{chances['before']:.0%} → {chances['after']:.0%}"
+        assert cells["pathway"] == "Q-Anchored"
+    verdicts = set(page.locator("td.shown small").all_text_contents())
+    assert verdicts <= {"trusts, then doubts", "doubts, then trusts"}
+
+
+@pytest.mark.parametrize(
+    ("figure", "series", "check"),
+    [
+        ("refitted", "refitted", "refitted"),
+        ("baselines", "question_only", "question_only"),
+        ("baselines", "shuffled", None),
+        ("self_awareness", "probe", "self_awareness"),
+    ],
+)
+def test_a_line_of_another_probe_lists_its_own_values(page, study, figure, series, check):
+    click(page, figure, 3, series=series, **ODD)
+    shown = {name: cells["shown"] for name, cells in listed(page)}
+    own = study.tables["checks"].query("check == @check and dataset == 'popqa' and layer == 3")
+    expected = {row.id: f"{expit(row.value):.0%}" for row in own.itertuples()}
+    # The shuffled line stands for many probes, so no row has a value of its own.
+    assert shown == (expected if check else dict.fromkeys(shown, ""))
+    assert len(shown) == 60
+
+
+def test_every_line_of_every_figure_lists_as_many_rows_as_it_counts(page):
+    lines = counts_of_every_line(page)
+    assert set(lines["figure"]) == set(plots.CHARTS)
+    wrong = lines[lines["listed"] != lines["n"]]
     assert wrong.empty, wrong.to_string()
 
 
-def test_a_figure_saves_as_picture_and_as_inert_csv(page, study):
-    choose(page, "")
-    saved = {}
-    for kind in ("svg", "png", "csv"):
-        with page.expect_download() as download:
-            page.click(f"#accuracy [data-format={kind}]")
-        saved[kind] = download.value.path().read_bytes()
-    assert b"Answer accuracy" in saved["svg"]
-    assert saved["png"].startswith(b"\x89PNG")
-    rows = study.summary.query("measure == 'accuracy' and series != 'all'")
-    rows = rows[rows["position"] == "mlp_out/answer"]
-    table = pd.read_csv(io.BytesIO(saved["csv"]))
-    assert list(table["value"]) == pytest.approx(list(rows["value"]), abs=1e-4, nan_ok=True)
-    assert page.evaluate("['=1+1', '@a', 'a\"b', -2].map(csvCell)") == [
-        '"\'=1+1"',
-        '"\'@a"',
-        '"a""b"',
-        -2,
-    ]
+@pytest.mark.parametrize(
+    ("figure", "column", "row", "line"),
+    [
+        ("share", 3, None, {"series": "Q-Anchored", **ODD}),
+        ("matched", 3, None, {"series": "matched", **ODD}),
+        ("knockout_distribution", None, None, {"series": "Q-Anchored", **ODD}),
+        ("heads", 2, 1, ODD),
+        ("detectors", 1, None, ODD),
+        ("risk_coverage", 20, None, {"series": "default", **ODD}),
+        ("transfer", 1, 0, {"model": ODD_MODEL}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_n_on_hover_is_the_number_of_rows_in_the_table(page, figure, column, row, line):
+    page.mouse.move(*(at := point_at(page, figure, column, row, **line)))
+    n = re.search(r"n = (\d+)", page.text_content(f"#{figure} .hovertext"))[1]
+    click(page, figure, column, row, **line)
+    assert len(listed(page)) == int(n) > 0
+    assert ring_is_at(page, *at)
 
 
-def test_a_phone_stacks_the_panels_and_answers_a_tap(browser, study, deeper, tmp_path):
-    path = write_report([study, deeper], tmp_path / "both.html", depth=True)
+def test_a_search_from_the_top_finds_any_row_and_outlasts_a_click(page):
+    found = {
+        " kenya ": "row 2",
+        "DIYARBAKIR province": "row 3",
+        "tome  sao": "row 5",
+        "athi</i> plains": "row 3",
+    }
+    for words, name in found.items():
+        page.fill("#search", words)
+        assert [each for each, _ in listed(page)] == [name, name]
+        assert in_view(page, "#table tbody tr")
+    page.keyboard.press("Escape")
+    click(page, "probe_auroc", 1, series="untouched", **ODD)
+    assert page.inner_text("#table [role=status]").startswith("1 of 60 examples")
+
+
+def test_the_table_holds_train_test_and_excluded_rows(page):
+    table = saved_table(page)
+    assert table["split"].value_counts().to_dict() == {"test": 180, "train": 162, "excluded": 18}
+    page.select_option("[name=split]", "excluded")
+    assert len(listed(page)) == 18
+    assert "Excluded: no exact answer" in page.text_content("#table tbody tr")
+
+
+def test_confident_mistakes_can_be_filtered_sorted_and_saved(page, deeper):
+    page.select_option("[name=model]", "tiny")
+    page.select_option("[name=grade]", "wrong")
+    page.fill("[name=least]", "30")
+    page.click("[data-sort=score]", click_count=2)
+    truth = deeper.scores.query("method == 'default' and not correct and score >= 0.3")
+    truth = truth.sort_values("score", ascending=False)
+    assert [name for name, _ in listed(page)] == list(truth["id"]) != []
+    assert list(saved_table(page)["detector"]) == pytest.approx(list(truth["score"]), abs=1e-4)
+    page.select_option("[name=pathway]", "A-Anchored")
+    kept = knocked_out(deeper, "popqa", "mlp_out/answer", 4).query("not flipped").index
+    assert {name for name, _ in listed(page)} == set(kept) & set(truth["id"]) != set()
+    page.click("[data-sort=question]")
+    questions = [cells["question"] for _, cells in listed(page)]
+    assert questions == sorted(questions)
+
+
+def test_markup_shows_as_typed_and_is_inert_in_a_spreadsheet(page):
+    assert page.inner_text("h1") == f"{ODD_MODEL} and tiny"
+    assert page.text_content("#knockout .annotation-text") == ODD_MODEL
+    legend = page.locator("#knockout .legendtext").all_text_contents()
+    assert f"{ODD_DATASET} · Q-Anchored" in legend
+    page.fill("#search", "</SCRIPT> lodz")
+    assert {cells["question"] for _, cells in listed(page)} == {MARKUP}
+    assert page.text_content("#table tr[data-id='row 1'] mark.s") == "Łódź"
+    assert set(saved_table(page)["question"]) == {f"'{MARKUP}"}
+    cells = page.evaluate("['+1', ' @a', '\\t=1', 'a\"b', -2].map(csvCell)")
+    assert cells == ['"\'+1"', '"\' @a"', '"\'\t=1"', '"a""b"', -2]
+
+
+@pytest.mark.parametrize("name", ["row 1", "row 3", "row 4"])
+def test_an_opened_example_is_the_one_that_jupyter_shows(page, study, name):
+    page.fill("#search", name)
+    page.click(f"#table tr[data-id='{name}'] button")
+    both = page.evaluate(
+        """(html) => [document, new DOMParser().parseFromString(html, "text/html")].map((root) =>
+          root.querySelector(".example").outerHTML.replace(/>\\s+</g, "><"))""",
+        study.example(name, "popqa")._repr_html_(),
+    )
+    assert both[0] == both[1]
+    assert (page.locator("dialog polyline").count() > 10) == (name != "row 4")
+    assert (PASSAGE in page.inner_text("dialog")) == (name == "row 3")
+
+
+def test_the_keyboard_alone_reaches_a_point_its_rows_and_an_example(browser, path, study):
+    def tab_to(selector):
+        for _ in range(40):
+            page.keyboard.press("Tab")
+            if page.evaluate("wanted => document.activeElement.matches(wanted)", selector):
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    with opened(browser, path, LAPTOP) as page:
+        assert page.locator(".plot[tabindex='0']").count() == len(plots.CHARTS)
+        tab_to("#knockout .plot")
+        for key in ("ArrowRight", "ArrowDown", "End", "ArrowLeft"):
+            page.keyboard.press(key)
+        assert "popqa · A-Anchored · layer 2" in page.inner_text("#knockout .readout")
+        page.keyboard.press("Enter")
+        tab_to("#table tbody button")
+        page.keyboard.press("Enter")
+        assert page.is_visible("dialog svg")
+        page.keyboard.press("Escape")
+        assert page.evaluate("document.activeElement.matches('#table tbody button')")
+        truth = knocked_out(study, "popqa", "mlp_out/answer", 2).query("not flipped")
+        assert {name for name, _ in listed(page)} == set(truth.index)
+        page.keyboard.press("Escape")
+        assert page.evaluate("document.activeElement.matches('#knockout .plot')")
+        assert not page.locator(".docked, .ring.picked:visible").count()
+
+
+def test_a_phone_answers_a_tap_and_back_closes_what_it_opened(browser, path, deeper):
+    line = {"model": "tiny", "series": "Q-Anchored"}
     with opened(browser, path, PHONE) as page:
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         first, second = (box.bounding_box() for box in page.locator("#knockout .nsewdrag").all())
         assert second["y"] > first["y"] + first["height"] > first["y"] + 150
-        page.locator("#knockout .nsewdrag").last.scroll_into_view_if_needed()
-        page.touchscreen.tap(*point_at(page, "knockout", 5, model="tiny", series="Q-Anchored"))
+        at, scrolled = point_at(page, "knockout", 5, **line), page.evaluate("scrollY")
+        page.touchscreen.tap(*at)
+        page.wait_for_selector("#point")
+        settle(page)
+        assert ring_is_at(page, *at)
+        assert not page.is_visible("dialog")
+        assert not serious_faults(page, "#table")
+        page.tap("#table tbody tr")
+        assert page.is_visible("dialog svg")
+        page.go_back()
+        assert not page.is_visible("dialog")
         truth = knocked_out(deeper, "popqa", "mlp_out/answer", 5).query("flipped")
-        assert set(listed(page)) == set(truth.index)
+        assert {name for name, _ in listed(page)} == set(truth.index)
+        page.go_back()
+        assert not page.locator(".docked").count()
+        assert (page.url, page.evaluate("scrollY")) == (path.as_uri(), scrolled)
+        page.tap("nav >> text=Claims")
+        assert in_view(page, "nav")
+        assert in_view(page, "#claims h2")
 
 
-def test_the_report_of_a_real_run_lists_its_own_rows(browser, tmp_path):
-    rows = toy.with_responses(64)
-    rows["question"] += " </script><b>{x}</b>"
-    rows.to_csv(tmp_path / "mine.csv", index=False)
-    model = toy.save_speaker(tmp_path / "model")
-    settings = {"out": tmp_path / "run", "skip": ["detectors"], **toy.SETTINGS}
-    study = al.run_study(model, tmp_path / "mine.csv", **settings)
-    with opened(browser, study.report, LAPTOP) as page:
-        choose(page, "", "resid_post/final")
-        page.mouse.click(*point_at(page, "knockout", 2, series="A-Anchored"))
-        found = listed(page)
-    truth = knocked_out(study, "mine", "resid_post/final", 2).query("not flipped")
-    questions = study.examples.set_index("id")["question"][truth.index]
-    assert {name: cells[0] for name, cells in found.items()} == dict(questions) != {}
-    assert all(question.endswith("</script><b>{x}</b>") for question in questions)
+def test_the_knockout_and_its_control_share_a_scale(page):
+    ranges = [
+        show(page, name).evaluate("plot => plot.layout.yaxis.range")
+        for name in ("knockout", "random_knockout")
+    ]
+    assert ranges[0] == ranges[1]
+    colours = "plot => plot.data.filter((t) => t.name).map((t) => t.line.color)"
+    assert len(set(show(page, "knockout").evaluate(colours))) == 4
+
+
+def test_a_claim_unfolds_its_figure(page):
+    page.click(".findings:visible summary")
+    page.click(".claim[href='#refitted']:visible")
+    settle(page)
+    assert in_view(page, "#refitted h3")
+    assert page.is_visible("#refitted .main-svg")
+
+
+def test_a_saved_figure_says_what_it_shows(page, study):
+    names = set()
+    for position, words in {"mlp_out/answer": b"MLP output", ELSEWHERE: b"final token"}.items():
+        choose(page, ODD_DATASET, position)
+        name, picture = save(page, "#knockout [data-format=svg]")
+        assert position.replace("/", "-") in name
+        assert words in picture
+        names.add(name)
+    assert len(names) == 2
+    assert save(page, "#knockout [data-format=png]")[1].startswith(b"\x89PNG")
+    table = pd.read_csv(io.BytesIO(save(page, "#knockout [data-format=csv]")[1]))
+    rows = study.summary.query("measure == 'knockout' and series != 'all'")
+    rows = rows[(rows["position"] == ELSEWHERE) & (rows["dataset"] == ODD_DATASET)]
+    assert list(table["value"]) == pytest.approx(list(rows["value"]), abs=1e-4, nan_ok=True)
+
+
+def test_detectors_have_plain_names_and_a_result_in_words(page, deeper):
+    ticks = show(page, "detectors").locator(".ytick").all_text_contents()
+    assert {"Saved detector", "Published probe", "Asking the model", "my_own"} < set(ticks)
+    auroc = deeper.detectors.set_index("method")["auroc"]["default"]
+    assert f"reaches AUROC {auroc:.2f}" in page.locator(".result").last.inner_text()
+
+
+def test_axe_finds_no_serious_fault(page):
+    choose(page, ODD_DATASET)
+    page.evaluate("for (const fold of document.querySelectorAll('details')) fold.open = true")
+    click(page, "knockout", 2, series="A-Anchored")
+    assert not serious_faults(page)
+    page.click("#table tbody tr")
+    page.click("dialog summary")
+    assert not serious_faults(page, "dialog")
+
+
+def test_a_run_of_format_1_lists_the_rows_that_it_counted(browser, tmp_path):
+    study = al.load_study(FIXTURES / "format-1" / "run")
+    with opened(browser, write_report(study, tmp_path / "old.html"), LAPTOP) as page:
+        lines = counts_of_every_line(page)
+    wrong = lines[lines["listed"] != lines["n"]]
+    assert lines["figure"].nunique() > 20
+    assert wrong.empty, wrong.to_string()
+
+
+def test_ten_thousand_rows_stay_under_15_mb_and_open_in_two_seconds(browser, tmp_path):
+    positions = sorted(pathways.POSITIONS, key=lambda name: name != pathways.DEFAULT_POSITION)
+    # A summary's size does not depend on the number of rows, and its bootstrap is the slow part.
+    summary = made_up_study(tmp_path / "few", layers=32, positions=positions).summary
+    study = made_up_study(tmp_path, rows=10_000, layers=32, positions=positions, summary=summary)
+    path = write_report(study, tmp_path / "report.html")
+    assert path.stat().st_size < 15e6
+    with browser.new_context(offline=True, **LAPTOP) as context:
+        page = context.new_page()
+        # The page's own processor time, because other tests share the clock.
+        meter = context.new_cdp_session(page)
+        meter.send("Performance.enable", {"timeDomain": "threadTicks"})
+        page.goto(path.as_uri(), wait_until="commit")
+        page.wait_for_selector("#knockout .scatterlayer .point")
+        metrics = {m["name"]: m["value"] for m in meter.send("Performance.getMetrics")["metrics"]}
+        assert 0 < metrics["TaskDuration"] < 2
+        settle(page)
+        assert page.inner_text("#table [role=status]") == "10,000 examples"

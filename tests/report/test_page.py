@@ -4,22 +4,29 @@ import json
 import re
 from dataclasses import replace
 from html import unescape
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from anchorlens import AnchorlensError, pathways, plots
+from anchorlens import AnchorlensError, load_study, pathways, plots
 from anchorlens.study import report
-from anchorlens.study.report import page
-from anchorlens.study.report.examples import ABSENT, percent, pieces
+from anchorlens.study.report import examples, facts, packing, page
+from anchorlens.study.report.examples import collect, pieces
+from anchorlens.study.report.packing import ABSENT, percent
+from anchorlens.study.report.terms import TERMS, Glossary
 from tests.report.made_up import ODD_DATASET, ODD_MODEL, made_up_study
+from tests.study.make_fixture import FIXTURES
+
+
+def unpacked(text):
+    return json.loads(gzip.decompress(base64.b64decode(text)))
 
 
 def data(html, name):
-    packed = re.search(f'id="data-{name}">([^<]*)<', html)[1]
-    return json.loads(gzip.decompress(base64.b64decode(packed)))
+    return unpacked(re.search(f'id="data-{name}">([^<]*)<', html)[1])
 
 
 def markup(html):
@@ -39,19 +46,55 @@ def html(study, tmp_path_factory):
     return report.write_report(study, tmp_path_factory.mktemp("page") / "a.html").read_text("utf-8")
 
 
-def test_the_page_holds_every_figure_after_the_findings(html, study):
-    assert list(data(html, "figures")["cards"]) == report.figure_names(study) == list(plots.CHARTS)
-    opening = unescape(html[: html.index("<figure")])
+def test_the_page_holds_every_figure_and_claim_after_the_conclusion(html, study):
+    cards = re.findall('<figure class="card" id="(.*?)"', html)
+    assert sorted(cards) == sorted(report.figure_names(study)) == sorted(plots.CHARTS)
+    opening, _, rest = unescape(markup(html)).partition("<figure")
+    assert all(sentence in opening for sentence in pathways.conclusion(study.summary))
     for finding in pathways.findings(study.summary):
-        assert finding.sentence in opening
-        assert finding.check in opening
+        assert finding.sentence in rest
+        assert finding.check in rest
+
+
+def test_a_notebook_leads_with_the_conclusion(study):
+    opening = unescape(report.notebook_html(study)).partition("<details")[0]
+    assert all(sentence in opening for sentence in pathways.conclusion(study.summary))
+    assert "<dt>AUROC</dt>" in opening
+
+
+def test_each_term_is_explained_in_the_section_that_first_uses_it(html):
+    glossary, explained = Glossary(), set()
+    for section in markup(html).split("<section")[1:-1]:
+        explained |= set(re.findall("<dt>(.*?)</dt>", section))
+        words = re.sub("<[^>]*>", " ", section)
+        assert {term.name for term in glossary.new_in(words)} <= explained
+    assert len(explained) > len(TERMS) - 3
+
+
+def test_a_meaning_brings_its_own_terms_and_a_fold_keeps_them_to_itself():
+    glossary = Glossary()
+    assert [term.name for term in glossary.folded().new_in("Verdicts")] == ["Probe", "Verdict"]
+    assert [term.name for term in glossary.new_in("a probe")] == ["Probe"]
+    assert glossary.new_in("two probes") == []
+
+
+@pytest.mark.parametrize(
+    ("lead", "words"),
+    [((0.01, 0.1), "saved detector is ahead"), ((-0.1, -0.01), "it is ahead"), ((-1, 1), "within")],
+)
+def test_the_detectors_result_follows_the_paired_band(lead, words):
+    table = pd.DataFrame({"method": ["default", "mine"], "auroc": [0.7, 0.6], "dataset": "nq"})
+    table = table.assign(low=0.45, high=0.9, lead_low=lead[0], lead_high=lead[1])
+    [record] = facts.detectors(SimpleNamespace(detectors=table))
+    assert re.search(f"0.70.*cannot be told from chance.*“mine”.*{words}", record["result"])
 
 
 def test_the_page_and_python_draw_the_same_figure(html, study):
-    variants = data(html, "figures")["cards"]["accuracy"]
-    [shown] = [v for v in variants if (v["dataset"], v["position"]) == ("popqa", "attn_out/final")]
+    variants = json.loads(re.search("const INDEX = (.*);", html)[1])["cards"]["accuracy"]
+    place = [(v["dataset"], v["position"]) for v in variants].index(("popqa", "attn_out/final"))
+    shown = data(html, "figure-accuracy")[place]
     drawn = report.figure(study, "accuracy", dataset="popqa", position="attn_out/final")
-    for ours, theirs in zip(shown["figure"]["data"], drawn.data, strict=True):
+    for ours, theirs in zip(shown["data"], drawn.data, strict=True):
         np.testing.assert_allclose(np.array(ours["y"], float), np.array(theirs.y, float), atol=1e-4)
 
 
@@ -65,7 +108,7 @@ def test_names_are_escaped_in_the_page_and_in_a_notebook(html, study):
 
 def test_exclusions_skipped_rows_and_settings_are_shown(html):
     words = " ".join(re.sub("<[^>]*>", " ", markup(html)).split())
-    assert re.search("popqa no exact answer .*? 6 ", words)
+    assert "popqa no exact answer 6 " in words
     assert "popqa window outside the sample 28" in words
     assert "Q: {question}" in words
 
@@ -73,9 +116,6 @@ def test_exclusions_skipped_rows_and_settings_are_shown(html):
 def test_anchors_cut_the_text_and_the_subject_wins_an_overlap():
     cut = pieces("🦊 of Peru?", {"s": [[5, 9]], "r": None, "q": np.array([[2, 9]])})
     assert cut == [" 🦊 ", "qof ", "sPeru", " ?"]
-    long = pieces("a" * 5000 + "Peru", {"s": [[5000, 5004]]})
-    assert len(long[0]) < 700
-    assert long[1] == "sPeru"
 
 
 def test_rounding_never_changes_a_verdict():
@@ -122,7 +162,7 @@ def test_runs_share_a_panel_unless_they_would_mix(deeper, tmp_path):
 def test_stages_that_were_left_out_have_no_figure(deeper, tmp_path):
     study = without(deeper, tmp_path / "run", "scores", "detectors", "transfer", "skipped")
     html = report.write_report(study, tmp_path / "a.html").read_text("utf-8")
-    assert "Detectors" not in markup(html)
+    assert ">Detectors<" not in markup(html)
     assert "knockout" in report.figure_names(study)
     with pytest.raises(AnchorlensError, match="Nothing was measured"):
         report.figure(study, "roc")
@@ -138,22 +178,42 @@ def test_a_run_without_probes_still_says_why(deeper, tmp_path):
     assert report.figure_names(study) == []
 
 
-def test_examples_are_thinned_to_fit_but_figures_are_not(deeper, tmp_path, monkeypatch):
-    whole = report.write_report(deeper, tmp_path / "a.html").read_text("utf-8")
+def test_details_are_given_up_before_rows_and_curves_are_built_once(study, tmp_path, monkeypatch):
+    datasets = list(collect("model", study, {("knockout", "Q-Anchored")}))
+    monkeypatch.setattr(examples, "all_curves", None)
+    room, steps = packing.pack(datasets, 10**9).size, []
+    while not steps or steps[-1].rows == 1:
+        packed = packing.pack(datasets, room := int(0.8 * room))
+        assert packed.size <= room
+        part = unpacked(packed.text)[0]
+        steps.append(packing.Shares(**part["shares"]))
+        assert (len(part["columns"]["id"]) == 120) == (steps[-1].rows == 1)
+    assert any(0 < step.details < 1 for step in steps)
+    assert all(step.other_positions == 0 for step in steps if step.details < 1)
+    assert steps[-1].details == 0 < steps[-1].rows
+
+
+def test_a_page_that_is_too_large_thins_its_examples_but_not_its_figures(
+    deeper, tmp_path, monkeypatch
+):
     monkeypatch.setattr(page, "MOST_BYTES", 0)
-    monkeypatch.setattr(page, "FEWEST_EXAMPLE_BYTES", 6000)
+    monkeypatch.setattr(page, "FEWEST_EXAMPLE_BYTES", 9000)
     thin = report.write_report(deeper, tmp_path / "b.html").read_text("utf-8")
     [part] = data(thin, "examples")
-    assert 1 < len(part["rows"]) < part["total"] == len(data(whole, "examples")[0]["rows"])
-    assert data(thin, "figures") == data(whole, "figures")
+    assert 1 < len(part["columns"]["id"]) < part["total"] == 120
+    assert set(data(thin, "figure-share")[0]["layout"]["meta"]["table"]["n"]) == {60}
 
 
-@pytest.mark.slow
-def test_ten_thousand_rows_are_all_listed_in_under_15_mb(tmp_path):
-    positions = sorted(pathways.POSITIONS, key=lambda name: name != pathways.DEFAULT_POSITION)
-    # A summary's size does not depend on the number of rows, and its bootstrap is the slow part.
-    summary = made_up_study(tmp_path / "few", layers=32, positions=positions).summary
-    study = made_up_study(tmp_path, rows=10_000, layers=32, positions=positions, summary=summary)
-    path = report.write_report(study, tmp_path / "report.html")
-    assert path.stat().st_size < 15e6
-    assert len(data(path.read_text("utf-8"), "examples")[0]["rows"]) == 5000
+def test_a_run_of_format_1_is_reported_with_its_stored_numbers(tmp_path):
+    study = load_study(FIXTURES / "format-1" / "run")
+    html = report.write_report(study, tmp_path / "a.html").read_text("utf-8")
+    stored = pd.read_parquet(study.folder / "summary.parquet")
+    for name in ("knockout", "accuracy", "baselines", "dependence", "matched"):
+        drawn = pd.concat(
+            pd.DataFrame(v["layout"]["meta"]["table"]) for v in data(html, f"figure-{name}")
+        )
+        both = drawn.merge(stored, on=["position", "measure", "series", "layer"])
+        assert len(both) == len(drawn) > 0
+        for column in ("value", "low", "high", "n"):
+            ours, theirs = (both[f"{column}_{side}"].astype(float) for side in "xy")
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -65,7 +65,7 @@ def page(shared_page):
         settle(shared_page)
     shared_page.evaluate("""() => {
       document.querySelector("form").reset();
-      while (document.querySelector("[aria-sort]")) document.querySelector("[aria-sort] button").click();
+      for (let sorted; (sorted = document.querySelector("[aria-sort] button")); ) sorted.click();
       for (const fold of document.querySelectorAll("details")) fold.open = false;
       scrollTo(0, 0);
     }""")

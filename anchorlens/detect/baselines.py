@@ -51,7 +51,8 @@ def question_only(data: ProbeData) -> MethodScores:
 
 def probe(data: ProbeData) -> MethodScores:
     """The standardised, regularised probe at the layer that cross-validation prefers."""
-    return MethodScores(data.p_correct[0][:, data.probe.best_layer], data.probe.best_layer)
+    fit = data.calibrated
+    return MethodScores(fit.predict(data.runs[0])[:, fit.best_layer].numpy(), fit.best_layer)
 
 
 def plain_probe(data: ProbeData) -> MethodScores:

@@ -51,7 +51,7 @@ class ReweightedProbe(nn.Module):
 
     def __init__(self, data: ProbeData) -> None:
         super().__init__()
-        layer, probes = data.probe.best_layer, data.probe.probes
+        layer, probes = data.probe.best_layer, data.calibrated.probes
         self.data, self.layer = data, layer
         self.pi = torch.tensor(gate(data), dtype=torch.float32)
         self.labels = torch.tensor(data.correct, dtype=torch.float32)

@@ -1,5 +1,6 @@
 from .analysis import analyse as analyse
 from .claims import Finding as Finding
+from .conclusions import conclusion as conclusion
 from .experiments.answer_only import answer_only as answer_only
 from .experiments.heads import head_sweep as head_sweep
 from .experiments.knockout import knockout as knockout

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
+from anchorlens.arguments import one_of
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS, names, position
 from anchorlens.pathways.probing import Analysis, ProbeData
 from anchorlens.pathways.registry import CHECKS
 from anchorlens.pathways.tables import Tables, best_layer, by_layer, check_examples, merge_tables
 from anchorlens.probes import Stored
+
+VERDICTS = BALANCED, CALIBRATED = "balanced", "calibrated"
 
 
 def analyse(
@@ -20,6 +23,7 @@ def analyse(
     positions: Iterable[str] = POSITIONS,
     checks: Iterable[str] = CHECKS,
     seed: int = 0,
+    verdict: str = BALANCED,
 ) -> Analysis:
     """Fit a probe per layer and position on train, and apply it before and after the knockout.
 
@@ -30,6 +34,9 @@ def analyse(
         positions: Where to probe, beside the default position.
         checks: Which of `CHECKS` to run. They use the default position.
         seed: For folds and shuffles.
+        verdict: `balanced` gives right and wrong answers the same prior, so that the probes'
+            verdicts do not depend on the model's accuracy. `calibrated` keeps the prior of the
+            train rows. If few answers are right, such a probe hardly ever says "correct".
 
     Returns:
         The probes, the chosen layer, and the tables that `summarize` reads.
@@ -50,14 +57,16 @@ def analyse(
     checks = names(checks, "checks")
     positions = dict.fromkeys([DEFAULT_POSITION, *names(positions, "positions")])
     _validate(examples, arrays, positions, checks)
-    probed = {name: ProbeData(examples, arrays, name, seed) for name in positions}
+    balanced = one_of(verdict, "verdict", VERDICTS) == BALANCED
+    probed = {name: ProbeData(examples, arrays, name, seed, balanced) for name in positions}
     parts = [_knockout_tables(data) for data in probed.values()]
-    default = probed[DEFAULT_POSITION]
+    default, layers = probed[DEFAULT_POSITION], parts[0]["layers"]
     test = ~default.train
     for name, value in (scores for check in checks for scores in CHECKS[check](default)):
-        parts.append(
-            {"checks": by_layer(examples[test], check=name, value=np.asarray(value)[test])}
-        )
+        if (values := np.asarray(value)).ndim == 1:
+            layers[name] = values
+        else:
+            parts.append({"checks": by_layer(examples[test], check=name, value=values[test])})
     tables = {name: table for name, table in merge_tables(parts).items() if len(table)}
     probes = {name: data.probe.probes for name, data in probed.items()}
     return Analysis(probes, best_layer(tables["layers"], DEFAULT_POSITION), tables)

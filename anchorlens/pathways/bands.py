@@ -1,29 +1,46 @@
 """Points of a summary, and whether their bands settle a claim."""
 
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
+from anchorlens import stats
 from anchorlens.pathways.measures import A_ANCHORED, ALL, Q_ANCHORED
 from anchorlens.pathways.tables import where
 
-Status = Literal["held", "failed", "could not be told"]
+Status = Literal["held", "failed", "explained away", "could not be told"]
 HELD: Status = "held"
 FAILED: Status = "failed"
+EXPLAINED: Status = "explained away"
 INCONCLUSIVE: Status = "could not be told"
 
 #: A bootstrap over fewer rows gives no band to judge by.
 FEWEST_ROWS = 10
+#: The chance that any false claim about a data set holds.
+FALSE_CLAIM_RATE = 0.05
+
+
+class Decision(NamedTuple):
+    """A status. If it is inconclusive, `growth` times the rows would just settle it."""
+
+    status: Status
+    growth: float = math.inf
 
 
 class Band(NamedTuple):
-    """One point of the summary. It formats as its value, or as `n/a`."""
+    """One point of the summary. It formats as its value, or as `n/a`.
+
+    `stretch` is how much wider than the 95% band it must be taken for a claim to hold.
+    """
 
     value: float = np.nan
     low: float = np.nan
     high: float = np.nan
     n: int = 0
+    stretch: float = 1
 
     @property
     def is_known(self) -> bool:
@@ -37,32 +54,50 @@ class Band(NamedTuple):
         band = f" (95% band {_number(self.low, spec)} to {_number(self.high, spec)})"
         return format(self, spec) + (band if np.isfinite(self.low) else "")
 
-    def above(self, level: float, smallest: float = 0) -> Status:
-        """Whether the true value exceeds `level`. It fails if it cannot do so by `smallest`."""
-        if self.n < FEWEST_ROWS:
-            return INCONCLUSIVE
-        if self.low > level:
-            return HELD
-        return FAILED if self.high < level + smallest else INCONCLUSIVE
+    def above(self, level: float, smallest: float = 0) -> Decision:
+        """Whether the true value exceeds `level`, and the estimate does so by `smallest`.
 
-    def below(self, level: float, smallest: float = 0) -> Status:
+        It fails if the 95% band rules out so large an excess.
+        """
+        excess = self.value - level
+        # A band's width falls with the square root of the number of rows.
+        if excess >= smallest:
+            status, reach, room = HELD, self.stretch * (self.value - self.low), excess
+        else:
+            status, reach, room = FAILED, self.high - self.value, smallest - excess
+        if reach < room and self.n >= FEWEST_ROWS:
+            return Decision(status)
+        if not (room > 0 and self.n and np.isfinite(reach)):
+            return Decision(INCONCLUSIVE)
+        return Decision(INCONCLUSIVE, max((reach / room) ** 2, FEWEST_ROWS / self.n))
+
+    def below(self, level: float, smallest: float = 0) -> Decision:
         """The mirror image of `above`."""
-        return Band(-self.value, -self.high, -self.low, self.n).above(-level, smallest)
+        mirrored = self._replace(value=-self.value, low=-self.high, high=-self.low)
+        return mirrored.above(-level, smallest)
 
 
 class LayerSummary:
-    """The summary of one data set and position at one layer. Call it to look up a point."""
+    """The summary of one data set and position at one layer. Call it to look up a point.
 
-    def __init__(self, lines: pd.DataFrame, layer: int) -> None:
-        self.lines, self.layer = lines, layer
-        points = lines[["measure", "series", *Band._fields]].to_numpy(object)
-        self._bands = {(measure, series): Band(*band) for measure, series, *band in points}
+    `claims` and `datasets` say how many of each are judged at once.
+    """
+
+    def __init__(self, lines: pd.DataFrame, layer: int, claims: int = 1, datasets: int = 1) -> None:
+        self.lines, self.layer, self.datasets = lines, layer, datasets
+        # Bonferroni's correction, for claims that each have a direction.
+        self.stretch = max(1.0, ndtri(FALSE_CLAIM_RATE / max(claims, 1)) / ndtri(stats.TAIL))
+        points = lines[["measure", "series", *stats.Interval._fields]].to_numpy(object)
+        self._bands = {
+            (measure, series): Band(value, low, high, n, self.stretch)
+            for measure, series, value, low, high, n in points
+        }
 
     def __call__(self, measure: str, series: str = ALL) -> Band:
         return self._bands.get((measure, series), Band())
 
-    def has(self, measure: str) -> bool:
-        return any(name == measure for name, _ in self._bands)
+    def has(self, measure: str, series: str | None = None) -> bool:
+        return any(name == measure and series in (None, own) for name, own in self._bands)
 
     def pair(self, measure: str) -> tuple[Band, Band]:
         """A measure for Q-Anchored rows, and for A-Anchored ones."""
@@ -71,15 +106,17 @@ class LayerSummary:
     def has_two_peaks(self, measure: str) -> bool:
         """Whether a density has a valley whose band lies below that of a bin on either side."""
         bins = where(self.lines, measure=measure, series=ALL).sort_values("x")
-        left, right = bins["low"].cummax(), bins["low"][::-1].cummax()[::-1]
-        return bool(((bins["high"] < left) & (bins["high"] < right)).any())
+        value = bins["value"]
+        low, high = (value + self.stretch * (bins[end] - value) for end in ("low", "high"))
+        return bool(((high < low.cummax()) & (high < low[::-1].cummax()[::-1])).any())
 
 
-def all_of(*statuses: Status) -> Status:
-    """The status of a claim that needs every one of its parts."""
-    if FAILED in statuses:
-        return FAILED
-    return INCONCLUSIVE if INCONCLUSIVE in statuses else HELD
+def all_of(*parts: Decision) -> Decision:
+    """The decision on a claim that needs every one of its parts."""
+    if any(part.status == FAILED for part in parts):
+        return Decision(FAILED)
+    unsettled = [part.growth for part in parts if part.status == INCONCLUSIVE]
+    return Decision(INCONCLUSIVE, max(unsettled)) if unsettled else Decision(HELD)
 
 
 def _number(value: float, spec: str) -> str:

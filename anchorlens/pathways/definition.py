@@ -25,7 +25,7 @@ FollowUp = Callable[[Model, pd.DataFrame, qa.Prompt], Any]
 
 @dataclass(frozen=True)
 class Sample:
-    """The test rows that an experiment runs on. Its methods turn results into lines to store.
+    """The rows that an experiment runs on. Its methods turn results into lines to store.
 
     Attributes:
         model: The model under study.
@@ -46,6 +46,11 @@ class Sample:
     seed: int
 
     @property
+    def test(self) -> Bool[np.ndarray, " example"]:
+        """Which rows are test rows. All are, unless the experiment fits probes of its own."""
+        return (self.rows["split"] == "test").to_numpy()
+
+    @property
     def probes(self) -> Probes:
         """The probes at the default position."""
         return self.analysis.probes[DEFAULT_POSITION]
@@ -56,8 +61,16 @@ class Sample:
         return replace(self, rows=self.rows.iloc[indices], batch=self.batch[indices])
 
     def skipped(self, name: str, left_out: Bool[np.ndarray, " example"], reason: str) -> Tables:
-        """Record that some rows take no part."""
-        return skip(self.rows[left_out], name, reason)
+        """Record that some test rows take no part."""
+        return skip(self.rows[left_out & self.test], name, reason)
+
+    def checks(self, values: Mapping[str, ArrayLike]) -> Tables:
+        """Record the test rows of named arrays `[example, layer]`."""
+        lines = [
+            by_layer(self.rows[self.test], check=name, value=np.asarray(value)[self.test])
+            for name, value in values.items()
+        ]
+        return {"checks": pd.concat(lines).dropna(subset="value")}
 
     def effects(
         self, name: str, after: Float[Tensor, "example layer"], position: str = DEFAULT_POSITION
@@ -89,13 +102,15 @@ class Experiment:
 
     Attributes:
         run: Runs the model on a sample of test rows, and yields lines for the run's tables.
-        check: Works on stored activations, and yields named `[example, layer]` arrays for the
-            `checks` table.
+        own_probes: Whether `run` fits probes. It then gets train rows too, and all in one call.
+        check: Works on stored activations, and yields named arrays: `[example, layer]` for the
+            `checks` table, or `[layer]` for a column of `layers`.
         ask: Takes the model, some rows and the prompt, and returns True or False for each row.
             That becomes a column of `examples`, under the experiment's name.
         prompt: Derives the prompt that `ask` uses, so that a dry run can try it.
-        sample: The most test rows that `run` takes by default, or None for all.
+        sample: The most rows that `run` takes by default, or None for all.
         right_only: Whether `run` takes only the rows that were answered rightly.
+        needs_passage: Whether it takes only rows with a passage. A data set with none is left out.
         passes: What one row costs, in forward passes, given the model's layers and heads.
         curves: Yields its curves for the summary. Each also knows the rows behind its points.
         every_position: Whether those exist at every probe position, or only at the default one.
@@ -104,11 +119,13 @@ class Experiment:
     """
 
     run: Callable[[Sample], Iterable[Tables]] | None = None
+    own_probes: bool = False
     check: Check | None = None
     ask: FollowUp | None = None
     prompt: Callable[[qa.Prompt, Model], qa.Prompt] | None = None
     sample: int | None = None
     right_only: bool = False
+    needs_passage: bool = False
     passes: Callable[[int, int], float] = lambda n_layers, n_heads: 0
     curves: Callable[[HeldOutRows], Iterable[Curve]] = lambda rows: ()
     every_position: bool = False

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int, Shaped
+from scipy.special import expit
 
 from anchorlens import stats
 from anchorlens.pathways.measures import A_ANCHORED, ALL, Q_ANCHORED, delta_p, flipped, verdict
@@ -50,6 +51,13 @@ class Effect(NamedTuple):
         return np.where(absent, np.nan, flipped(*np.where(absent, 0, [self.before, self.after])))
 
 
+class Score(NamedTuple):
+    """One probability for each row and layer, such as another probe's. `label` is its heading."""
+
+    label: str
+    values: Grid
+
+
 @dataclass(frozen=True)
 class Curve:
     """One series of a measure. The summary stores its points, and the report lists their rows.
@@ -58,9 +66,10 @@ class Curve:
         measure: What is measured.
         series: On which rows, or by which method.
         estimate: Computes the points with their bands. Listing the rows does not need that.
-        members: The rows behind each point. A single column serves all the points.
-        label: Names the intervention or the method that the list of rows shows.
-        shown: The probabilities in that list: before and after, or a detector's one score.
+        members: The rows behind each point, as many as its `n`. A single column serves all the
+            points.
+        label: Names what the list of rows shows: the intervention, or else the one score.
+        shown: The line's own probabilities for that list: before and after, or one score.
         layer: The layer of all the points, if there is not one point for each layer.
         x: Each point's place along a further axis, or the head that all of them belong to.
     """
@@ -127,6 +136,10 @@ class HeldOutRows:
         """What an experiment's `check` stored under a name."""
         return self.array("checks", "value", check=name)
 
+    def probabilities(self, name: str, label: str) -> Score:
+        """The logits that a `check` stored under a name, as probabilities."""
+        return Score(label, expit(self.check(name)))
+
     def column(self, name: str) -> Grid:
         """A column of the examples, repeated for each layer."""
         values = self.examples.reindex(columns=[name])[name].astype("Float64")
@@ -171,18 +184,18 @@ class HeldOutRows:
         series: str,
         estimate: Callable[[], stats.Interval],
         members: Bool[np.ndarray, "example #point"],
-        effect: Effect | None = None,
+        effect: Effect | Score | None = None,
     ) -> Curve:
         """A curve with a point for each layer."""
-        label, before, after = effect or self.knockout
-        return Curve(measure, series, estimate, members, label, (before, after))
+        label, *shown = effect or self.knockout
+        return Curve(measure, series, estimate, members, str(label), tuple(map(np.asarray, shown)))
 
     def means(
         self,
         measure: str,
         values: Shaped[np.ndarray, "example point"],
         groups: Groups,
-        effect: Effect | None = None,
+        effect: Effect | Score | None = None,
         estimator: Estimator = stats.bootstrap_mean,
     ) -> Iterator[Curve]:
         """The mean of `values` in each group."""
@@ -197,7 +210,7 @@ class HeldOutRows:
         measure: str,
         values: Shaped[np.ndarray, "example point"],
         groups: Groups,
-        effect: Effect | None = None,
+        effect: Effect | Score | None = None,
     ) -> Iterator[Curve]:
         """The percentage of ones in each group."""
         return self.means(measure, values, groups, effect, in_percent(stats.bootstrap_share))
@@ -209,25 +222,26 @@ class HeldOutRows:
         scores: Grid,
         labels: Shaped[np.ndarray, "example layer"],
         baseline: Grid | None = None,
+        effect: Effect | Score | None = None,
     ) -> Iterator[Curve]:
         """How well `scores` rank `labels`, or how much better than `baseline` does."""
         if has_values(scores) and (baseline is None or has_values(baseline)):
             estimate = partial(
                 stats.bootstrap_auroc, scores, labels, self.subjects, self.seed, baseline=baseline
             )
-            yield self.curve(measure, series, estimate, self.everyone)
+            known = ~np.isnan(scores + labels + (0 if baseline is None else baseline))
+            yield self.curve(measure, series, estimate, known, effect)
 
     def gaps(self, measure: str, values: Grid, effect: Effect | None = None) -> Iterator[Curve]:
         """Q-Anchored minus A-Anchored: over all rows, and among rows of similar probe score."""
         if has_values(values):
             known = ~np.isnan(values)
             gap = partial(stats.bootstrap_gap, values, self.q_anchored, self.subjects, self.seed)
-
-            def matched() -> stats.Interval:
-                return gap(strata=_strata(np.where(known, self.knockout.before, np.nan)))
-
+            strata = _strata(np.where(known, self.knockout.before, np.nan))
+            compared = known & _in_mixed_stratum(strata, self.q_anchored, known)
+            matched = partial(gap, strata=strata)
             yield self.curve(f"matched_{measure}", "raw", gap, known, effect)
-            yield self.curve(f"matched_{measure}", "matched", matched, known, effect)
+            yield self.curve(f"matched_{measure}", "matched", matched, compared, effect)
 
     def densities(
         self,
@@ -237,15 +251,16 @@ class HeldOutRows:
     ) -> Iterator[Curve]:
         """The percentage of all rows in each bin, so that the pathways add up to the whole.
 
-        `mass` is True in a row's one bin, or else spreads the row over all the bins.
+        `mass` is True in a row's one bin, or else spreads the row over all the bins. A point's `n`
+        counts the rows that have some mass there.
         """
         one_bin, known = mass.dtype == bool, ~np.isnan(mass[:, :1])
         estimator = in_percent(stats.bootstrap_share if one_bin else stats.bootstrap_mean)
 
         def estimate(inside: Bool[np.ndarray, "example 1"]) -> stats.Interval:
-            n = np.full(len(bins), (inside & known).sum())
             points = estimator((mass * inside).astype(float), self.subjects, self.seed)
-            value, low, high = np.where(n > 0, points[:3], np.nan)
+            value, low, high = np.where((inside & known).any(), points[:3], np.nan)
+            n = np.broadcast_to(inside & (mass if one_bin else known), mass.shape).sum(0)
             return stats.Interval(value, low, high, n)
 
         (label, *shown), centres = self.knockout, bins.astype(float)
@@ -281,3 +296,13 @@ def _strata(p_correct: Grid) -> Int[np.ndarray, "example layer"]:
     size = max(STRATUM_ROWS, (~np.isnan(p_correct)).sum(0).max() // MOST_STRATA)
     ranks = pd.DataFrame(p_correct).rank(method="min").fillna(1).to_numpy(int) - 1
     return ranks // size + verdict(p_correct)
+
+
+def _in_mixed_stratum(
+    strata: Int[np.ndarray, "example layer"],
+    q_anchored: Bool[np.ndarray, "example layer"],
+    known: Bool[np.ndarray, "example layer"],
+) -> Bool[np.ndarray, "example layer"]:
+    """Whether a row's stratum holds both pathways."""
+    cells = strata * strata.shape[1] + np.arange(strata.shape[1])
+    return np.isin(cells, cells[known & q_anchored]) & np.isin(cells, cells[known & ~q_anchored])

@@ -14,6 +14,13 @@ from anchorlens.arrays import (
 from anchorlens.errors import AnchorlensError
 
 Q_ANCHORED, A_ANCHORED, ALL = "Q-Anchored", "A-Anchored", "all"
+#: By `question_dependence`, a row is Q-Anchored if it loses more than this share of its evidence.
+DEPENDENT_ABOVE = 0.5
+# In standard deviations. A row this far from the midpoint is as good as certain, so it loses
+# nothing by coming back to this distance from a greater one.
+MOST_EVIDENCE = 3
+# Keeps the division finite if all the logits of each class are equal.
+SMALLEST_DEVIATION = 1e-9
 
 
 def verdict(p_correct: ArrayLike) -> Bool[np.ndarray, "*shape"]:
@@ -89,34 +96,52 @@ def question_dependence(
     correct: ArrayLike,
     train: ArrayLike,
 ) -> Float[np.ndarray, "example *layer"]:
-    """The share of a probe's margin that knockout takes away, with the common shift removed.
+    """The share of the evidence for or against an answer that knockout takes away.
 
-    A margin is the distance of a logit from the midpoint between the mean logits of right and of
-    wrong answers. Each run has its own midpoint, so what knockout does to all examples alike
-    cancels, and a margin on either side can be lost. Above one half counts as Q-Anchored.
+    A row's evidence is the distance of its logit from the midpoint between right and wrong
+    answers, in standard deviations. Each run has its own midpoint, so what knockout does to all
+    rows alike cancels. If a run's logits hardly tell right from wrong, that distance is noise, and
+    is discounted. A row that loses more than half of its evidence counts as Q-Anchored.
 
     Args:
-        before: The probe's logits `[example, layer]` on the untouched model. Those of `train` rows
+        before: A probe's logits `[example, layer]` on the untouched model. Those of `train` rows
             are out of fold.
-        after: The same probe's logits under knockout.
+        after: The logits under knockout. The study takes them from a probe that is fitted anew,
+            so that evidence which has only moved does not count as lost.
         correct: Whether each answer is right. Only `train` rows are read.
-        train: The rows that fix the midpoints.
+        train: The rows that fix the midpoints and the scales.
 
     Returns:
-        From 0 (the whole margin is kept) to 1 (it is gone or reversed).
+        From 0 (all the evidence is kept, or there was none) to 1 (it is gone or reversed).
 
     Example:
-        >>> before, after = np.array([[2.0], [-2.0]]), np.array([[-9.0], [-11.0]])
-        >>> al.pathways.question_dependence(before, after, [True, False], [True, True]).tolist()
-        [[0.5], [0.5]]
+        The first layer's logits are only shifted. The second's no longer tell right from wrong.
+
+        >>> before = np.array([[3.0, 3.0], [2.0, 2.0], [-2.0, -2.0], [-3.0, -3.0]])
+        >>> after = np.array([[-7.0, 1.0], [-8.0, -1.0], [-12.0, 1.0], [-13.0, -1.0]])
+        >>> correct, train = [True, True, False, False], [True] * 4
+        >>> al.pathways.question_dependence(before, after, correct, train)[0].tolist()
+        [0.0, 1.0]
     """
     require_same_order(correct=correct, train=train)
     fitted = as_booleans(train, "train")
     right = as_booleans(as_array(correct, "correct")[fitted], "correct")
-
-    def margin(logits: Float[np.ndarray, "example *layer"]) -> Float[np.ndarray, "example *layer"]:
-        return logits - (logits[fitted][right].mean(0) + logits[fitted][~right].mean(0)) / 2
-
-    had, has = margin(as_numbers(before, "before")), margin(as_numbers(after, "after"))
+    had = _evidence(as_numbers(before, "before"), fitted, right)
+    has = _evidence(as_numbers(after, "after"), fitted, right)
     kept = np.divide(has, had, out=np.ones_like(had), where=had != 0)
     return np.clip(1 - kept, 0, 1)
+
+
+def _evidence(
+    logits: Float[np.ndarray, "example *layer"],
+    fitted: Bool[np.ndarray, " example"],
+    right: Bool[np.ndarray, " fitted"],
+) -> Float[np.ndarray, "example *layer"]:
+    high, low = logits[fitted][right], logits[fitted][~right]
+    deviation = np.maximum(np.sqrt((high.var(0) + low.var(0)) / 2), SMALLEST_DEVIATION)
+    distance = (logits - (high.mean(0) + low.mean(0)) / 2) / deviation
+    # For normal classes whose means are d deviations apart, d times the distance is the log
+    # likelihood ratio. Past d = 1 the factor stays at 1: a row that keeps its own distance has lost
+    # nothing, even if other rows have.
+    separation = np.clip((high.mean(0) - low.mean(0)) / deviation, 0, 1)
+    return np.clip(separation * distance, -MOST_EVIDENCE, MOST_EVIDENCE)

@@ -1,5 +1,6 @@
 """Choosing the rows of a study that an experiment takes, and running it on them."""
 
+import numpy as np
 import pandas as pd
 
 from anchorlens import qa
@@ -9,18 +10,21 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.probing import Analysis
-from anchorlens.pathways.registry import EXPERIMENTS
+from anchorlens.pathways.registry import SAMPLED
 from anchorlens.pathways.split import hash_uniform
 from anchorlens.pathways.tables import Tables, merge_tables, skip, where
+from anchorlens.qa.annotation import to_rows
+from anchorlens.qa.responses import passage
 
 
 def select_rows(
     name: str, examples: pd.DataFrame, sample: int | None = None, seed: int = 0
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Choose the test rows that an experiment runs on.
+    """Choose the rows that an experiment runs on.
 
     Args:
-        name: One of `EXPERIMENTS`.
+        name: One of `EXPERIMENTS`, which take test rows. `controls` and `passage` fit probes of
+            their own, so they take train rows too.
         examples: One data set's rows that are not excluded.
         sample: The most rows to take; by default the experiment's own cap. A larger sample holds
             a smaller one.
@@ -38,15 +42,27 @@ def select_rows(
         >>> len(rows), set(skipped["reason"])
         (4, {'outside the sample'})
     """
-    experiment, test = _experiment(name), where(examples, split="test")
+    experiment = _experiment(name)
     if sample is not None and integer(sample, "sample") < 1:
         raise AnchorlensError(f"The sample for {name} must be at least 1 row, not {sample}.")
-    wrong = ~as_booleans(test["correct"], "correct") & experiment.right_only
-    rows = test[~wrong]
-    rank = hash_uniform(rows["id"], f"sample {seed}").argsort().argsort()
-    drawn = rank < (sample or experiment.sample or len(rows))
-    left = [skip(test[wrong], name, "wrong answer"), skip(rows[~drawn], name, "outside the sample")]
-    return rows[drawn], merge_tables(left)["skipped"]
+    rows = examples if experiment.own_probes else where(examples, split="test")
+    reasons = pd.Series(None, rows.index, object)
+    if experiment.right_only:
+        reasons[~as_booleans(rows["correct"], "correct")] = "wrong answer"
+    order = hash_uniform(rows["id"], f"sample {seed}")
+    if experiment.needs_passage:
+        passages = [passage(row) for row in to_rows(rows)]
+        if not any(passages):
+            return rows[:0], merge_tables([])["skipped"]
+        reasons[[text is None for text in passages]] = "no passage"
+        # Questions that share a passage are drawn together, so that it is run only once.
+        order = hash_uniform(map(str, passages), f"sample {seed}")
+    rank = np.where(reasons.isna(), order, np.inf).argsort(kind="stable").argsort()
+    outside = rank >= (sample or experiment.sample or len(rows))
+    reasons[reasons.isna() & outside] = "outside the sample"
+    left = rows.groupby(reasons.where(rows["split"] == "test"), sort=False)
+    skipped = merge_tables(skip(part, name, str(reason)) for reason, part in left)["skipped"]
+    return rows[reasons.isna()], skipped
 
 
 def run_experiment(
@@ -59,12 +75,13 @@ def run_experiment(
     analysis: Analysis,
     seed: int = 0,
 ) -> Tables:
-    """Run an experiment on rows of a study. The result does not depend on how they are divided.
+    """Run an experiment on rows of a study.
 
     Args:
-        name: One of `EXPERIMENTS`.
+        name: As for `select_rows`.
         model: The model.
-        rows: Some or all of the rows from `select_rows`.
+        rows: The rows from `select_rows`. One of `EXPERIMENTS` may take them a few at a time, and
+            gives the same result however they are divided.
         examples: The whole data set, from which donors come.
         prompt: How the model was asked.
         analysis: From `analyse`.
@@ -96,6 +113,6 @@ def run_experiment(
 
 
 def _experiment(name: str) -> Experiment:
-    if name not in EXPERIMENTS:
-        raise AnchorlensError(f"Unknown experiment {name!r}. Choose from {', '.join(EXPERIMENTS)}.")
-    return EXPERIMENTS[name]
+    if name not in SAMPLED:
+        raise AnchorlensError(f"Unknown experiment {name!r}. Choose from {', '.join(SAMPLED)}.")
+    return SAMPLED[name]

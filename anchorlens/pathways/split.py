@@ -110,7 +110,7 @@ def _keys(row: dict[str, Any]) -> list[LinkKey]:
     """What links a row to others, ranked by how well each names a group. Passages rank below 0."""
     passage = _plain(row.get("context"))
     digest = hashlib.blake2b(passage.encode(), digest_size=8).hexdigest()
-    subject = _plain(row.get("subject")) or _words(row, "subject_spans")
+    subject = _plain(row.get("subject")) or words_at(row, "subject_spans")
     named = [passage and f"passage {digest}", subject, _plain(row.get("subject_id"))]
     return [*((i, text) for i, text in enumerate(named, -1) if text), (2, _plain(row["question"]))]
 
@@ -126,15 +126,16 @@ def _groups(keys: list[list[LinkKey]]) -> list[str]:
 
 
 def _suitability(row: dict[str, Any], donor: dict[str, Any]) -> tuple[bool, bool, bool]:
-    relation = _words(donor, "relation_spans")
+    relation = words_at(donor, "relation_spans")
     return (
         donor["group"] != row["group"],
-        bool(_words(donor, "subject_spans")),
-        relation not in ("", _words(row, "relation_spans")),
+        bool(words_at(donor, "subject_spans")),
+        relation not in ("", words_at(row, "relation_spans")),
     )
 
 
-def _words(row: dict[str, Any], column: str) -> str:
+def words_at(row: dict[str, Any], column: str) -> str:
+    """The words of a row's question that a column of spans names, in lower case."""
     spans = row.get(column, ())
     if not np.iterable(spans):
         return ""

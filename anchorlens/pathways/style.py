@@ -8,8 +8,8 @@ from anchorlens.drawing.style import DASHES, DOTS, Stroke
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 
 #: The report's sections, in order.
-SECTIONS = MAIN, EXPERIMENTS, CHECKS, DEPENDENCE = (
-    "The two pathways", "Experiments", "Checks", "Dependence",
+SECTIONS = MAIN, EXPERIMENTS, CHECKS, DEPENDENCE, PASSAGES = (
+    "The two pathways", "Experiments", "Checks", "Dependence", "Passages",
 )  # fmt: skip
 
 DELTA_AXIS = Scale("ΔP (points)", guide=0)

@@ -6,14 +6,20 @@ import pandas as pd
 
 from anchorlens.arguments import instance, one_of
 from anchorlens.errors import AnchorlensError
-from anchorlens.pathways.bands import Band, LayerSummary
+from anchorlens.pathways.bands import LayerSummary
 from anchorlens.pathways.claims import Finding
 from anchorlens.pathways.held_out import Curve, HeldOutRows, held_out_rows
 from anchorlens.pathways.positions import DEFAULT_POSITION
 from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.pathways.tables import where
+from anchorlens.stats import Interval
 
-COLUMNS: list[str] = ["dataset", "position", "measure", "series", "layer", "x", *Band._fields]
+COLUMNS: list[str] = ["dataset", "position", "measure", "series", "layer", "x", *Interval._fields]
+#: The paper's claims, and then ours.
+CLAIMS = sorted(
+    (claim for experiment in DEFINITIONS.values() for claim in experiment.claims),
+    key=lambda claim: claim.source != "paper",
+)
 
 
 def summarize(tables: Mapping[str, pd.DataFrame], seed: int = 0) -> pd.DataFrame:
@@ -64,7 +70,8 @@ def findings(
     """Judge every claim at the layer that was chosen inside train.
 
     Args:
-        summary: One model's summary, such as `study.summary`.
+        summary: One model's whole summary, such as `study.summary`. The test of the probe is
+            stricter the more data sets it holds.
         dataset: The data set to judge; by default each in turn.
         position: The probe position.
 
@@ -79,16 +86,20 @@ def findings(
         >>> print(al.pathways.findings(study.summary)[0].sentence)
         At layer ... the probe tells right from wrong with AUROC ...
     """
+    summaries = chosen_layers(summary, position)
+    if dataset and summaries:
+        summaries = {dataset: summaries[one_of(dataset, "dataset", summaries)]}
+    return [claim.finding(name, at) for name, at in summaries.items() for claim in CLAIMS]
+
+
+def chosen_layers(summary: pd.DataFrame, position: str) -> dict[str, LayerSummary]:
+    """Each data set's summary at the layer that was chosen inside train."""
     lines = instance(summary, "summary", pd.DataFrame, "Pass study.summary.")
     if lines.empty:
-        return []
-    if dataset:
-        lines = where(lines, dataset=one_of(dataset, "dataset", lines["dataset"].unique()))
+        return {}
     lines = where(lines, position=one_of(position, "position", lines["position"].dropna().unique()))
-    claims = [claim for experiment in DEFINITIONS.values() for claim in experiment.claims]
-    claims.sort(key=lambda claim: claim.source != "paper")
-    found = []
-    for name, own in lines.groupby("dataset", sort=False):
+    datasets, summaries = lines.groupby("dataset", sort=False), {}
+    for name, own in datasets:
         if len(chosen := where(own, measure="chosen_layer")) != 1:
             raise AnchorlensError(
                 f"The summary has {len(chosen)} chosen layers for {name}. Pass the whole summary "
@@ -96,5 +107,6 @@ def findings(
             )
         layer = int(chosen["layer"].iloc[0])
         at = LayerSummary(where(own, layer=layer), layer)
-        found += [claim.finding(str(name), at) for claim in claims]
-    return found
+        claims = sum(claim.is_measured(at) for claim in CLAIMS)
+        summaries[str(name)] = LayerSummary(at.lines, layer, claims, len(datasets))
+    return summaries

@@ -20,13 +20,14 @@ _ROW = {"id": "str", "dataset": "str"}
 _CODED = {"id": "category", "dataset": "category"}
 _CHANGE = {"layer": "int64", "before": "float32", "after": "float32"}
 _VALUE = {"layer": "int64", "value": "float32"}
+_AUROCS = dict.fromkeys(["cv_auroc", "shuffled", "shuffled_low", "shuffled_high"], "float32")
 TABLES = {
     "effects": {**_ROW, "experiment": "str", **_CHANGE},
     "positions": {**_CODED, "position": "category", "experiment": "category", **_CHANGE},
     "sweeps": {**_ROW, "experiment": "str", "head": "float32", **_CHANGE},
     "checks": {**_CODED, "check": "category", **_VALUE},
     "saliency": {**_ROW, "target": "str", **_VALUE},
-    "layers": {"dataset": "str", "position": "str", "layer": "int64", "cv_auroc": "float32"},
+    "layers": {"dataset": "str", "position": "str", "layer": "int64", **_AUROCS},
     "skipped": {**_ROW, "experiment": "str", "reason": "str"},
 }
 

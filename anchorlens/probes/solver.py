@@ -36,7 +36,7 @@ PerProbe = Float[Tensor, "layer probe 1"]
 
 
 class LogisticSolver:
-    """Solves regressions that share centred features and labels, but not their rows or strength.
+    """Solves regressions that share centred features, but not their rows, labels or strength.
 
     `rank` is the number of principal components in the preconditioner. It changes the speed of
     convergence only, not the solution.
@@ -45,7 +45,7 @@ class LogisticSolver:
     def __init__(
         self,
         features: Float[Tensor, "layer row d"],
-        labels: Float[Tensor, "layer 1 row"],
+        labels: Float[Tensor, "layer #probe row"],
         rank: int,
     ) -> None:
         self.features, self.labels = features, labels

@@ -102,7 +102,7 @@ class ProbeTrainer:
         tolerance: float,
         cross_validate: bool,
     ) -> LayerFits:
-        features, mean, scale = _standardise(values, layers.start)
+        features, mean, scale = standardise(values, layers.start)
         labels, l2 = self.labels[layers, None].to(values), self.strengths[layers].to(values)
         all_rows = torch.ones_like(labels[0])
         if cross_validate:
@@ -145,7 +145,7 @@ def _cross_validate(
     return by_fold, l2, (solver.logits(*by_fold) * held_out).sum(-2)
 
 
-def _standardise(
+def standardise(
     values: Float[Tensor, "layer row d"], first_layer: int
 ) -> tuple[Float[Tensor, "layer row d"], Float[Tensor, "layer 1 d"], Float[Tensor, "layer 1 d"]]:
     """The values with mean 0 and variance 1 over rows, their mean, and their scale."""

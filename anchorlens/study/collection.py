@@ -10,6 +10,7 @@ import pandas as pd
 import anchorlens as al
 from anchorlens import detect, pathways, qa
 from anchorlens.files import digest
+from anchorlens.pathways.registry import SAMPLED
 from anchorlens.pathways.tables import usable
 from anchorlens.study.settings import Settings
 from anchorlens.study.storage.cache import Outputs, StageCache
@@ -65,8 +66,8 @@ def positions(settings: Settings) -> list[str]:
 
 
 def sample_sizes(settings: Settings) -> dict[str, int | None]:
-    """The experiments that run, each with the most test rows that it takes, or None for all."""
-    caps = {name: experiment.sample for name, experiment in pathways.EXPERIMENTS.items()}
+    """The experiments that run, each with the most rows that it takes, or None for all."""
+    caps = {name: experiment.sample for name, experiment in SAMPLED.items()}
     caps |= settings.model_dump()["sample"]
     return {name: caps.get(name) for name in settings.experiments}
 

@@ -18,6 +18,7 @@ from anchorlens.study.header import provenance_of
 from anchorlens.study.saved import SavedRun
 from anchorlens.study.stages import Stages
 from anchorlens.study.storage.folder import (
+    FORMAT,
     INFO,
     PUBLISHED,
     REPORT,
@@ -48,6 +49,7 @@ def publish(
     start = time.perf_counter()
     tables = _tables(datasets, header["model"])
     info: dict[str, Any] = header | _facts(datasets) | {"key": key, "complete": False}
+    info["format"] = FORMAT
     if not current:
         # Between here and the last line, the folder holds some old tables and some new.
         write_json(folder / INFO, info)

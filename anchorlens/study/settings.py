@@ -3,6 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Callable, Collection
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -20,7 +21,6 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from anchorlens import pathways
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import experiments
 
@@ -52,7 +52,7 @@ def _among(choices: Callable[[], Collection[str]]) -> AfterValidator:
 
 
 Skippable = Annotated[str, _among(lambda: EXPERIMENTS)]
-Sampled = Annotated[str, _among(lambda: pathways.EXPERIMENTS)]
+Sampled = Annotated[str, _among(lambda: import_module("anchorlens.pathways.registry").SAMPLED)]
 
 
 def _literal(value: Any) -> Any:
@@ -127,10 +127,12 @@ class Settings(ModelOptions):
     """Stop after the first shard if a smaller share of its answers is right."""
     seed: NonNegativeInt = 0
     """Seeds the sample, the split and the random controls."""
+    verdict: Literal["balanced", "calibrated"] = "balanced"
+    """Whether a probe takes right and wrong answers to be equally common, or as in train."""
     skip: Annotated[tuple[Skippable, ...], _one_or_many] = ()
     """Experiments to leave out."""
     sample: dict[Sampled, PositiveInt] = {}
-    """How many test rows of each data set an experiment takes, such as heads=64."""
+    """How many rows of each data set an experiment takes, such as heads=64."""
     judge: str | None = None
     """A language model behind an OpenAI-compatible endpoint, to find spans and grade."""
     judge_url: str | None = None

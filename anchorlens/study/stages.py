@@ -15,8 +15,9 @@ from anchorlens import detect, pathways, qa
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.errors import AnchorlensError
 from anchorlens.files import digest
+from anchorlens.pathways.analysis import CALIBRATED
 from anchorlens.pathways.definition import FollowUp
-from anchorlens.pathways.registry import FOLLOW_UPS
+from anchorlens.pathways.registry import FOLLOW_UPS, SAMPLED
 from anchorlens.pathways.tables import skip
 from anchorlens.study.collection import PromptedModel, answers_key, positions, sample_sizes
 from anchorlens.study.dataset import Dataset
@@ -27,7 +28,7 @@ _FOLLOW_UPS: dict[str, FollowUp] = {**FOLLOW_UPS, "p_true": qa.p_true}
 STAGES: tuple[str, ...] = (
     "probes",
     *_FOLLOW_UPS,
-    *pathways.EXPERIMENTS,
+    *SAMPLED,
     *("pathway_reweighting", "detectors", "summary"),
 )
 
@@ -70,7 +71,7 @@ class Stages:
         """The tasks of one of `STAGES`, or none if that stage is left out."""
         if stage in _FOLLOW_UPS:
             return self.follow_up(stage)
-        if stage in pathways.EXPERIMENTS:
+        if stage in SAMPLED:
             return self.experiment(stage)
         others = {
             "probes": self.probes,
@@ -91,12 +92,13 @@ class Stages:
                 yield Task(name, answers_key(rows), store, partial(self._ask_again, name, rows))
 
     def experiment(self, name: str) -> Iterator[Task]:
-        """One of `pathways.EXPERIMENTS`, in pieces no larger than a shard."""
+        """One of `SAMPLED`, in pieces no larger than a shard unless it fits probes of its own."""
         if self._runs(name):
             rows, size = self._selected[name][0], self.data.settings.shard_rows
+            size = max(len(rows), 1) if SAMPLED[name].own_probes else size
             for index, start in enumerate(range(0, len(rows), size)):
                 part = rows[start : start + size]
-                inputs = [positions(self.data.settings), part["id"].tolist()]
+                inputs = [*self._probe_settings, part["id"].tolist()]
                 yield self._task(name, partial(self._experiment, name, part), inputs, index)
 
     def reweighting(self) -> Iterator[Task]:
@@ -168,13 +170,21 @@ class Stages:
         return Task(stage, digest(self.data.key, inputs), store, compute)
 
     def _table_tasks(self) -> list[Task]:
-        return [self._probes, *(t for name in pathways.EXPERIMENTS for t in self.experiment(name))]
+        return [self._probes, *(t for name in SAMPLED for t in self.experiment(name))]
 
     @cached_property
     def _probes(self) -> Task:
+        checks = [name for name in pathways.CHECKS if name in self.data.settings.experiments]
+        return self._task("probes", partial(self._fit, checks), [*self._probe_settings, checks])
+
+    @property
+    def _probe_settings(self) -> list[object]:
+        """What the probes depend on. `calibrated` adds nothing, so format 1's keys stay valid."""
         settings = self.data.settings
-        checks = [name for name in pathways.CHECKS if name in settings.experiments]
-        return self._task("probes", partial(self._fit, checks), [positions(settings), checks])
+        return [
+            positions(settings),
+            *([] if settings.verdict == CALIBRATED else [settings.verdict]),
+        ]
 
     def _fit(self, checks: Sequence[str]) -> Outputs:
         data, settings = self.data, self.data.settings
@@ -185,6 +195,7 @@ class Stages:
                 positions=positions(settings),
                 checks=checks,
                 seed=settings.seed,
+                verdict=settings.verdict,
             )
         except AnchorlensError as error:
             return {"problem": pd.DataFrame({"message": [str(error)]})}
@@ -196,7 +207,7 @@ class Stages:
     def _selected(self) -> dict[str, tuple[pd.DataFrame, pd.DataFrame]]:
         """For each experiment that runs, the rows it takes and the `skipped` lines of the rest."""
         sizes, seed = sample_sizes(self.data.settings), self.data.settings.seed
-        names = filter(self._runs, pathways.EXPERIMENTS)
+        names = filter(self._runs, SAMPLED)
         return {n: pathways.select_rows(n, self.data.kept, sizes[n], seed) for n in names}
 
     def _ask_again(self, name: str, rows: pd.DataFrame) -> Outputs:

@@ -1,6 +1,7 @@
 """The summary that a study prints when it ends, which is also `str(study)`."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 
 from anchorlens import pathways
@@ -21,13 +22,15 @@ _BY_PATHWAY = {
     "idk": ("I don't know", ".0f", "%"),
     "verdict": ("judged correct", ".0f", "%"),
 }
+_WIDTH = 80
 _TABLE_LINE = "{:<19}{:>12}{:>12}"
 
 
 def describe_study(study: SavedRun) -> str:
-    """A few lines for each data set, and the report's path."""
+    """The conclusion, a few lines for each data set, and the report's path."""
     model, report = printable(study.info["model"]["name"]), printable(f"Report: {study.report}")
-    return "\n\n".join([model, *_datasets(study), report])
+    conclusion = textwrap.fill(printable(" ".join(pathways.conclusion(study.summary))), _WIDTH)
+    return "\n\n".join([f"{model}\n{conclusion}", *_datasets(study), report])
 
 
 def describe_failure(study: SavedRun) -> str:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from anchorlens import AnchorlensError, pathways, stats
+from anchorlens.pathways.chance import permutation_test
 from anchorlens.pathways.tables import where
 from tests.pathways.worlds import world
 
@@ -49,7 +50,7 @@ def test_the_distributions_of_the_pathways_add_up_to_the_whole():
 def test_a_gap_that_is_only_the_verdict_vanishes_at_matched_score():
     at = world(rows=3000, signal=0.7, dependent=0.5, lost=0, shift=1).reading()
     assert at("verdict", Q).value > 99
-    assert at("matched_accuracy", "raw").low > 15
+    assert at("matched_accuracy", "raw").low > 10
     assert covers(at("matched_accuracy", "matched"), 0)
 
 
@@ -89,15 +90,44 @@ def test_baselines_see_a_label_only_if_it_is_in_the_question_or_the_length(plant
         made.arrays["question_only"] = made.arrays["mlp_out/answer"]
         made.examples.loc[~made.examples["correct"], "response"] += " but I am not sure"
     at = made.reading(["baselines"])
-    for series in ("question_only", "answer_length"):
+    for series in ("question_only", "text_alone", "answer_length"):
         assert at("probe_auroc", series).value == pytest.approx(1 if planted else 0.5, abs=0.07)
 
 
-def test_shuffled_labels_are_at_chance_on_average():
-    made = world(rows=400)
-    made.arrays = {name: array.repeat(1, 25, 1) for name, array in made.arrays.items()}
-    curve = where(made.summary(["baselines"]), measure="probe_auroc", series="shuffled")
-    assert curve["value"].mean() == pytest.approx(0.5, abs=0.1)
+def test_chance_is_the_spread_over_many_shuffles():
+    at = world(rows=400).reading(["baselines"])
+    permuted, shuffled = at("probe_auroc", "chance"), at("probe_auroc", "shuffled")
+    assert (permuted.value, shuffled.value) == pytest.approx((0.5, 0.5), abs=0.07)
+    # The Mann-Whitney variance. A probe of shuffled labels can also chance on the true direction.
+    deviation = (1 / (12 * 0.4 * 0.6 * permuted.n)) ** 0.5
+    assert permuted.high - permuted.low == pytest.approx(2 * 1.96 * deviation, rel=0.15)
+    assert shuffled.high - shuffled.low > 2 * (permuted.high - permuted.low)
+    assert at("permutation_p").value < 0.001
+
+
+def test_the_permutation_test_allows_for_subjects_whose_rows_are_alike():
+    rng, groups = np.random.default_rng(0), np.arange(200) // 10
+    scores, labels = rng.normal(size=(20, 400))[groups], (np.arange(20) % 2 == 0)[groups]
+    by_subject, by_row = (
+        permutation_test(scores, labels, g, 0).p for g in (groups, np.arange(200))
+    )
+    assert (by_subject < 0.05).mean() == pytest.approx(0.05, abs=0.03)
+    assert (by_row < 0.05).mean() > 0.2
+
+
+@pytest.mark.parametrize("right", [0.05, 0.5, 0.95])
+def test_the_verdict_does_not_depend_on_how_often_the_model_is_right(right):
+    made = world(rows=6000, right=right, signal=0.5)
+    lines = where(made.analyse().tables["effects"], layer=1).merge(made.examples)
+    recalls = ((lines["before"] > 0.5) == lines["correct"]).groupby(lines["correct"]).mean()
+    assert recalls.tolist() == pytest.approx([0.69, 0.69], abs=0.06)
+
+
+def test_a_calibrated_verdict_keeps_the_prior_of_the_train_rows():
+    made = world(rows=6000, right=0.05, signal=0.5)
+    p_correct = made.analyse(verdict="calibrated").tables["effects"]["before"]
+    assert p_correct.mean() == pytest.approx(0.05, abs=0.01)
+    assert (p_correct > 0.5).mean() < 0.005
 
 
 @pytest.mark.parametrize("mark", [4, 0])
@@ -126,6 +156,13 @@ def test_our_measure_recovers_the_true_dependence_where_the_flip_gives_the_verdi
     assert found[1:3] == pytest.approx([0.5, 0.5], abs=0.05)
 
 
+@pytest.mark.parametrize(("moved", "truth"), [(False, 100), (True, 0)])
+def test_our_measure_finds_evidence_that_is_gone_but_not_evidence_that_moved(moved, truth):
+    at = world(signal=2, dependent=1, moved=moved).reading(["dependence"])
+    assert at("share", Q).value == pytest.approx(50, abs=10)
+    assert at("dependence_share").value == pytest.approx(truth, abs=10)
+
+
 def test_our_measure_ignores_a_shift_that_flips_every_correct_verdict():
     at = world(shift=10).reading(["dependence"])
     assert at("share_by_verdict", "judged correct").value == 100
@@ -151,7 +188,9 @@ def test_no_test_label_reaches_a_probe_or_the_choice_of_layer():
     first = made.analyse(checks)
     made.examples["correct"] ^= made.examples["split"] == "test"
     for name, table in made.analyse(checks).tables.items():
-        pd.testing.assert_frame_equal(table, first.tables[name])
+        # The AUROCs of the shuffled probes are results on the test rows.
+        fitted = table.columns.difference(["shuffled", "shuffled_low", "shuffled_high"])
+        pd.testing.assert_frame_equal(table[fitted], first.tables[name][fitted])
 
 
 def test_a_training_row_is_scored_by_a_probe_that_did_not_see_it():

@@ -18,8 +18,8 @@ class World:
     examples: pd.DataFrame
     arrays: dict
 
-    def analyse(self, checks=()):
-        return pathways.analyse(self.examples, self.arrays, positions=[], checks=checks)
+    def analyse(self, checks=(), **options):
+        return pathways.analyse(self.examples, self.arrays, positions=[], checks=checks, **options)
 
     def summary(self, checks=()):
         return pathways.summarize({"examples": self.examples, **self.analyse(checks).tables})
@@ -30,11 +30,20 @@ class World:
 
     def statuses(self, checks=()):
         found = pathways.findings(self.summary(checks))
-        return {(each.source, each.measure): each.status for each in found}
+        return {(each.source, each.figure): each.status for each in found if each.measured}
 
 
 def world(
-    *, rows=1200, signal=1.5, dependent=0.0, lost=1.0, shift=0.0, moved=False, mark=0.0, seed=0
+    *,
+    rows=1200,
+    right=0.4,
+    signal=1.5,
+    dependent=0.0,
+    lost=1.0,
+    shift=0.0,
+    moved=False,
+    mark=0.0,
+    seed=0,
 ):
     """One direction holds `signal` for a right answer and its negative for a wrong one.
 
@@ -44,7 +53,7 @@ def world(
     the untouched activations.
     """
     rng = np.random.default_rng(seed)
-    correct, depends = rng.random(rows) < 0.4, rng.random(rows) < dependent
+    correct, depends = rng.random(rows) < right, rng.random(rows) < dependent
     evidence = (signal * np.where(correct, 1, -1))[:, None, None]
     chosen = depends[:, None, None]
     noise = rng.normal(size=(3, rows, LAYERS, WIDTH))

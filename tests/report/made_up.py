@@ -14,7 +14,14 @@ MARKUP = '=🦊 Is </script><b>{x}</b> <img src=x onerror="alert(1)"> &amp; $5 %
 ODD_MODEL, ODD_DATASET = "<i>my</i> $model$", "<b>1984</b> & %{x}"
 POSITIONS = ("mlp_out/answer", "attn_out/final")
 METHODS = {"default": 1.8, "probe": 1.4, "plain_probe": 1.1, "probability_min": 0.7, "p_true": 0.1}
-CHECKS = ("refitted", "question_only", "answer_length", "shuffled", "self_awareness", "score_alone")
+CHECKS = (
+    "refitted",
+    "question_only",
+    "text_alone",
+    "answer_length",
+    "self_awareness",
+    "score_alone",
+)
 
 
 def made_up_study(
@@ -97,7 +104,10 @@ def _probed(test, layers, positions, rng):
         effects += [changed("random_knockout", order % 9 > 0, logits, 0.3)]
         cv_auroc = 1 - np.abs(depth - 0.7)[None]
         yield {"positions": pd.concat(effects).assign(position=position)}
-        yield {"layers": by_layer(test[:1], position=position, cv_auroc=cv_auroc)}
+        shuffled = {"shuffled": 0.5, "shuffled_low": 0.35, "shuffled_high": 0.65}
+        yield {
+            "layers": by_layer(test[:1], position=position, cv_auroc=cv_auroc).assign(**shuffled)
+        }
     effects += [changed("answer_only", order >= 0, logits, 1.5)]
     for part, strength in {"subject": 1, "relation": 0.5, "both": 1.4, "random": 0.2}.items():
         effects += [changed(f"patch_{part}", side[:, 0] > 0, logits, strength)]
@@ -109,8 +119,37 @@ def _probed(test, layers, positions, rng):
         yield {"checks": by_layer(test, check=name, value=logits + noise(1 + 2 * i))}
     for name in ("dependence", "same_pathway"):
         yield {"checks": by_layer(test, check=name, value=expit(noise(2)))}
+    yield from _controls(test[test["correct"]], depth, rng)
+    yield from _passages(test, logits, noise, depth)
     for target in ("answer", "later"):
         yield {"saliency": by_layer(test[:40], target=target, value=np.exp(common + noise(1))[:40])}
+
+
+def _controls(right, depth, rng):
+    def checks(name, rows, values):
+        noise = rng.normal(size=(len(rows), len(depth)))
+        return {"checks": by_layer(rows, check=name, value=values(noise))}
+
+    for name, kept in {"control_swapped": 0, "control_made_up": 1}.items():
+        for copy, side in {"right": 3, "wrong": -3}.items():
+            yield checks(f"{name}/{copy}/before", right, lambda e, s=side: expit(s + e))
+            yield checks(f"{name}/{copy}/after", right, lambda e, s=side * kept: expit(s + e))
+            yield checks(f"{name}/{copy}/refitted", right, lambda e, s=side * kept: s + e)
+            yield checks(f"{name}/{copy}/dependence", right, lambda e, k=kept: expit(2 - 4 * k + e))
+        yield checks(f"control_mixed/{name}", right[kept::2], lambda e, k=kept: expit(e - 2 * k))
+
+
+def _passages(test, logits, noise, depth):
+    yield {"checks": by_layer(test, check="passage/before", value=expit(logits))}
+    for run, lost in {"passage": 0.6, "question": 0.4, "both": 0.9, "other": 0.55}.items():
+        left = (1 - lost * depth) * logits + noise(1)
+        values = {
+            "after": expit(left - 1),
+            "refitted": left,
+            "log_prob": -8 * lost * depth + noise(1),
+        }
+        for key, value in {**values, "dependence": expit(6 * lost * depth - 2 + noise(2))}.items():
+            yield {"checks": by_layer(test, check=f"passage/{run}/{key}", value=value)}
 
 
 def _detected(tests, rng):

@@ -24,6 +24,8 @@ NAMES = (
     "self_awareness",
     "dependence",
     "stability",
+    "controls",
+    "passage",
 )
 #: These need only the two passes that define the pathways, so `--skip` would save nothing.
 ALWAYS_RUN = ("probe", "knockout", "accuracy", "popularity", "verdict", "matched")

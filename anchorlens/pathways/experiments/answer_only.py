@@ -47,7 +47,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.gaps("answer_only", effect.delta, effect)
 
 
-@claim("Dropping the question moves Q-Anchored rows more.", "answer_only")
+@claim("Dropping the question moves Q-Anchored rows more.", "answer_only", topic="the answer alone")
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("answer_only")
     sentence = (

@@ -1,27 +1,18 @@
 """The pathways by `question_dependence`, a measure that is not tied to the probe's verdict."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from numpy.typing import ArrayLike
 
 from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows, has_values
-from anchorlens.pathways.measures import question_dependence
+from anchorlens.pathways.measures import DEPENDENT_ABOVE
 from anchorlens.pathways.probing import ProbeData
-
-#: By this measure a row is Q-Anchored if it loses more than this share of its margin.
-DEPENDENT_ABOVE = 0.5
 
 
 def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
-    # The midpoints come from the folds' probes. Test rows are read with the mean of those, since
-    # the final probe is scaled differently and part of the common shift would remain.
-    probe = data.probe
-    mean = replace(probe.probes, weight=probe.fold_weight.mean(0), bias=probe.fold_bias.mean(0))
-    before, after = (replace(probe, probes=mean).logits(run).numpy() for run in data.runs)
-    yield "dependence", question_dependence(before, after, data.correct, data.train)
+    yield "dependence", data.dependence
 
 
 def curves(rows: HeldOutRows) -> Iterator[Curve]:
@@ -41,16 +32,16 @@ EXPERIMENT = Experiment(
         "dependence": style.lines(
             "dependence",
             "Dependence on the question",
-            "The share of the probe's margin that knockout takes away, once the shift that all "
-            "rows have in common is removed.",
-            style.percent_axis("Margin lost"),
+            "The share of the evidence for or against an answer that knockout takes away, and that "
+            "a probe fitted anew cannot find again.",
+            style.percent_axis("Evidence lost"),
             style.DEPENDENCE,
             style.BY_VERDICT,
         ),
         "dependence_share": style.lines(
             {
                 "share_by_verdict": "Verdict flips (the paper's)",
-                "dependence_share": "Half the margin lost",
+                "dependence_share": "Half the evidence lost",
             },
             "Who is Q-Anchored, by each measure",
             "A measure that is more than the verdict finds Q-Anchored rows on both sides of it.",
@@ -62,7 +53,7 @@ EXPERIMENT = Experiment(
             {"dependence_accuracy": "Right answers", "dependence_idk": "Abstentions"},
             "Accuracy and abstention, grouped by dependence",
             "The paper's two comparisons again. Here a row is Q-Anchored if it loses over half of "
-            "its margin.",
+            "its evidence.",
             style.percent_axis("Rows"),
             style.DEPENDENCE,
         ),

@@ -1,7 +1,6 @@
 """The knockout of the exact question tokens, which gives each row its pathway."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,10 @@ from anchorlens import Batch, Knockout, read
 from anchorlens.drawing.lines import Histogram, Scale
 from anchorlens.models import Model
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import LayerSummary, all_of
-from anchorlens.pathways.claims import Judgement, claim
+from anchorlens.pathways.bands import FAILED, LayerSummary, all_of
+from anchorlens.pathways.claims import Judgement, claim, explained_if
 from anchorlens.pathways.definition import Experiment
+from anchorlens.pathways.experiments.verdict import beyond_verdict
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 from anchorlens.pathways.positions import EXACT_QUESTION, POSITIONS, names, position
@@ -77,21 +77,26 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     in_bin = np.eye(len(DELTA_BINS), dtype=bool)[nearest_bin]
     yield from rows.densities("knockout_distribution", in_bin, DELTA_BINS)
     for name in (Q_ANCHORED, A_ANCHORED):
-        # A share is taken over all rows, but a reader who clicks on it wants the pathway's.
-        for share in rows.percents("share", pathways[name], {name: rows.everyone}):
-            yield replace(share, members=pathways[name])
+        yield from rows.percents("share", pathways[name], {name: rows.everyone})
 
 
-@claim("Knockout moves Q-Anchored rows far, and A-Anchored rows little.", "knockout")
+@claim(
+    "Knockout moves Q-Anchored rows far, and A-Anchored rows little.",
+    "knockout",
+    topic="the knockout",
+)
 def judge(at: LayerSummary) -> Judgement:
     (q, a), ungrouped = at.pair("knockout"), at("knockout")
     peaks = "two peaks" if at.has_two_peaks("knockout_distribution") else "no clear second peak"
+    only_verdict = beyond_verdict(at).status == FAILED
+    pattern = all_of(q.below(-FAR), a.above(-LITTLE), a.below(LITTLE))
     return Judgement(
         f"Knockout flips {at('share', Q_ANCHORED):.0f}% of verdicts. ΔP is {q:+.0f} points for "
         f"those Q-Anchored rows and {a:+.0f} for the A-Anchored rest.",
         "Groups defined by a flip must differ in ΔP. "
-        f"Ungrouped, ΔP is {ungrouped.full('+.0f')} and its distribution has {peaks}.",
-        all_of(q.below(-FAR), a.above(-LITTLE), a.below(LITTLE)),
+        f"Ungrouped, ΔP is {ungrouped.full('+.0f')} and its distribution has {peaks}."
+        + (" The flips mostly follow the probe's first verdict." if only_verdict else ""),
+        explained_if(only_verdict, pattern),
         [ungrouped],
     )
 

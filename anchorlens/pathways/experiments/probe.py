@@ -2,19 +2,29 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
 from anchorlens import Activations, Anchor, Batch, read, stats
-from anchorlens.drawing.style import Stroke
+from anchorlens.drawing.style import DOTS, GREY, Stroke
 from anchorlens.models import Model
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import LayerSummary
-from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim
+from anchorlens.pathways.bands import FAILED, LayerSummary
+from anchorlens.pathways.chance import permutation_test
+from anchorlens.pathways.claims import (
+    SMALLEST_AUROC,
+    Judgement,
+    claim,
+    explained_if,
+    probe_beats_chance,
+)
 from anchorlens.pathways.definition import Experiment
+from anchorlens.pathways.experiments.baselines import BASELINES
 from anchorlens.pathways.held_out import Curve, HeldOutRows
+from anchorlens.pathways.measures import ALL
 from anchorlens.pathways.positions import POSITIONS, names, position
 
 
@@ -47,21 +57,46 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     point = stats.Interval(layer, layer, layer, np.array([len(rows.examples)]))
     chosen = rows.curve("chosen_layer", "probe", lambda: point, rows.everyone)
     yield replace(chosen, layer=rows.layer)
-    yield from rows.aurocs("probe_auroc", "untouched", rows.knockout.before, rows.column("correct"))
+    scores, correct = rows.knockout.before, rows.column("correct")
+    yield from rows.aurocs("probe_auroc", "untouched", scores, correct)
+    test = cache(partial(permutation_test, scores, correct[:, 0] == 1, rows.subjects, rows.seed))
+
+    def p_value() -> stats.Interval:
+        no_band = np.full(rows.n_layers, np.nan)
+        return stats.Interval(test().p, no_band, no_band, test().chance.n)
+
+    yield rows.curve("probe_auroc", "chance", lambda: test().chance, rows.everyone)
+    yield rows.curve("permutation_p", ALL, p_value, rows.everyone)
 
 
-@claim("A linear probe tells right answers from wrong ones.", "probe_auroc")
+@claim(
+    "A linear probe tells right answers from wrong ones.",
+    "probe_auroc",
+    topic="the probe",
+    needs_probe=False,
+)
 def judge(at: LayerSummary) -> Judgement:
-    auroc = at("probe_auroc", "untouched")
-    question, length, shuffled = baselines = [
-        at("probe_auroc", name) for name in ("question_only", "answer_length", "shuffled")
-    ]
+    auroc, chance = at("probe_auroc", "untouched"), at("probe_auroc", "chance")
+    checks = []
+    if chance.is_known:
+        checks.append(
+            f"Permuted grades give {chance.low:.2f} to {chance.high:.2f} "
+            f"(p = {at('permutation_p'):.1g})."
+        )
+    measured = [name for name in BASELINES if at("probe_auroc", name).is_known]
+    if measured:
+        figures = (f"{BASELINES[name]} {at('probe_auroc', name):.2f}" for name in measured)
+        checks.append(f"Baselines: {', '.join(figures)}.")
+    leads = [at("contrast", f"probe_over_{name}") for name in measured]
+    matched = any(
+        lead.value <= 0 or lead.above(0, SMALLEST_AUROC).status == FAILED for lead in leads
+    )
+    if matched:
+        checks.append("A baseline does as well as the probe.")
     return Judgement(
         f"At layer {at.layer} the probe tells right from wrong with AUROC {auroc.full('.2f')}.",
-        f"The question alone gives {question:.2f}, the response's length {length:.2f} and "
-        f"shuffled labels {shuffled:.2f}.",
-        auroc.above(0.5, SMALLEST_AUROC),
-        baselines,
+        " ".join(checks),
+        explained_if(matched, probe_beats_chance(at)),
     )
 
 
@@ -73,10 +108,11 @@ EXPERIMENT = Experiment(
         "probe_auroc": style.lines(
             "probe_auroc",
             "Probe AUROC",
-            "How well a linear probe on each layer tells right answers from wrong. Chance is 0.5.",
+            "How well a linear probe on each layer tells right answers from wrong. The band of "
+            "chance holds 95% of the results with permuted grades.",
             style.AUROC_AXIS,
             style.MAIN,
-            {"untouched": Stroke("")},
+            {"untouched": Stroke("probe"), "chance": Stroke("chance", DOTS, "diamond", GREY)},
         )
     },
 )

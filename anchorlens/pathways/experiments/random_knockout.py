@@ -101,7 +101,11 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.means("contrast", excess, {"knockout_over_random": rows.everyone})
 
 
-@claim("The exact question tokens matter more than others.", "random_knockout")
+@claim(
+    "The exact question tokens matter more than others.",
+    "random_knockout",
+    topic="the random control",
+)
 def judge(at: LayerSummary) -> Judgement:
     excess = at("contrast", "knockout_over_random")
     return Judgement(

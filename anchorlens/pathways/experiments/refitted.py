@@ -14,13 +14,14 @@ from anchorlens.pathways.probing import ProbeData
 
 
 def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
-    yield "refitted", data.scores(data.runs[1], data.correct)
+    yield "refitted", data.refitted.logits(data.runs[1])
 
 
 def curves(rows: HeldOutRows) -> Iterator[Curve]:
     correct, refitted = rows.column("correct"), rows.check("refitted")
     _, untouched, frozen = rows.knockout
-    yield from rows.aurocs("probe_auroc", "refitted", refitted, correct)
+    shown = rows.probabilities("refitted", "P(correct) by the refitted probe")
+    yield from rows.aurocs("probe_auroc", "refitted", refitted, correct, effect=shown)
     yield from rows.aurocs("contrast", "probe_over_refitted", untouched, correct, refitted)
     yield from rows.aurocs("contrast", "refitted_over_frozen", refitted, correct, frozen)
 
@@ -30,6 +31,7 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     "probe_auroc",
     "refitted",
     source="ours",
+    series="refitted",
 )
 def judge(at: LayerSummary) -> Judgement:
     regained, lost = at("contrast", "refitted_over_frozen"), at("contrast", "probe_over_refitted")

@@ -17,7 +17,7 @@ from anchorlens.drawing.style import DOTS, Stroke
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import FAILED, HELD, INCONCLUSIVE, LayerSummary
+from anchorlens.pathways.bands import FAILED, HELD, INCONCLUSIVE, Decision, LayerSummary
 from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, HeldOutRows, has_values
@@ -102,15 +102,16 @@ def _smooth_bins(
     return mass / mass.sum(1, keepdims=True), bins
 
 
-@claim("Saliency falls into two groups.", "saliency_answer", "saliency")
+@claim("Saliency falls into two groups.", "saliency_answer", "saliency", topic="saliency")
 def judge(at: LayerSummary) -> Judgement:
     rows, two_peaks = at("saliency_answer").n, at.has_two_peaks("saliency_answer")
+    # Only a larger sample of this experiment would settle it, not a larger study.
     otherwise = FAILED if rows >= ROWS_TO_FAIL else INCONCLUSIVE
     return Judgement(
         f"Over {rows:.0f} rows, saliency from the exact question tokens to the exact answer has "
         f"{'two peaks' if two_peaks else 'no clear second peak'}.",
         "Saliency grows with the probe's error, so peaks may be rows judged well and badly.",
-        HELD if two_peaks else otherwise,
+        Decision(HELD if two_peaks else otherwise),
     )
 
 

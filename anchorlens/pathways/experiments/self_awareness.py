@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from anchorlens.drawing.style import DOTS, Stroke
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import FEWEST_ROWS, INCONCLUSIVE, LayerSummary
-from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim
+from anchorlens.pathways.bands import FEWEST_ROWS, LayerSummary
+from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, after_check, claim, too_few_rows
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
 from anchorlens.pathways.measures import flipped, verdict
@@ -28,20 +28,25 @@ def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
 
 def curves(rows: HeldOutRows) -> Iterator[Curve]:
     probe, score = rows.check("self_awareness"), rows.check("score_alone")
-    yield from rows.aurocs("self_awareness", "probe", probe, rows.q_anchored)
-    yield from rows.aurocs("self_awareness", "score_alone", score, rows.q_anchored)
+    second = rows.probabilities("self_awareness", "P(Q-Anchored) by the second probe")
+    alone = rows.probabilities("score_alone", "P(Q-Anchored) from the score alone")
+    yield from rows.aurocs("self_awareness", "probe", probe, rows.q_anchored, effect=second)
+    yield from rows.aurocs("self_awareness", "score_alone", score, rows.q_anchored, effect=alone)
     yield from rows.aurocs("contrast", "awareness_over_score", probe, rows.q_anchored, score)
 
 
-@claim("Activations show which pathway a row is on.", "self_awareness")
+@claim("Activations show which pathway a row is on.", "self_awareness", topic="self-awareness")
 def judge(at: LayerSummary) -> Judgement:
     probe, score = at("self_awareness", "probe"), at("self_awareness", "score_alone")
     gain = at("contrast", "awareness_over_score")
-    enough = min(band.n for band in at.pair("knockout")) >= FEWEST_ROWS
+    decision = after_check(
+        probe.above(0.5, SMALLEST_AUROC), probe.value - 0.5, gain, SMALLEST_AUROC
+    )
+    fewest = min(band.n for band in at.pair("knockout"))
     return Judgement(
         f"A second probe predicts the pathway with AUROC {probe.full('.2f')}.",
         f"The first probe's score alone gives {score:.2f}; the second adds {gain.full('+.2f')}.",
-        probe.above(0.5, SMALLEST_AUROC) if enough else INCONCLUSIVE,
+        decision if fewest >= FEWEST_ROWS else too_few_rows(fewest),
         [score, gain],
     )
 

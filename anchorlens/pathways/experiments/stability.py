@@ -28,7 +28,8 @@ def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
         train = hash_uniform(groups, f"split {seed}") >= (~data.train).mean()
         if can_fit(data.correct[train], groups[train]):
             probe = data.fit(data.runs[0], data.correct, rows=train, seed=seed, l2=data.probe.l2)
-            same.append(flipped(*map(probe.predict, data.runs)) == flipped(*data.p_correct))
+            runs = map(data.for_verdicts(probe).predict, data.runs)
+            same.append(flipped(*runs) == flipped(*data.p_correct))
     if same:
         yield "same_pathway", np.mean(same, 0)
 

@@ -102,7 +102,12 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.means("contrast", excess, {"patch_over_random": rows.everyone})
 
 
-@claim("Token patching flips more Q-Anchored verdicts.", "patch_both", "token_patching")
+@claim(
+    "Token patching flips more Q-Anchored verdicts.",
+    "patch_both",
+    "token_patching",
+    topic="token patching",
+)
 def judge(at: LayerSummary) -> Judgement:
     (q, a), control = at.pair("patch_both"), at("patch_random")
     sentence = (
@@ -111,7 +116,7 @@ def judge(at: LayerSummary) -> Judgement:
     )
     gap = judge_gap(at, "patch_both", sentence, larger=True)
     check = f"Random tokens flip {control:.0f}% of all verdicts. {gap.check}"
-    return Judgement(sentence, check, gap.status, [control, *gap.quoted])
+    return Judgement(sentence, check, gap.decision, [control, *gap.quoted])
 
 
 EXPERIMENT = Experiment(

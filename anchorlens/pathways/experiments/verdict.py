@@ -6,7 +6,7 @@ Q-Anchored would then only mean that the probe had judged the answer correct.
 from collections.abc import Iterator
 
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import Band, LayerSummary, all_of
+from anchorlens.pathways.bands import Decision, LayerSummary, all_of
 from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows
@@ -23,23 +23,32 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
     yield from rows.percents("share_by_verdict", rows.q_anchored, rows.verdicts())
 
 
+def beyond_verdict(at: LayerSummary) -> Decision:
+    """Whether knockout flips both verdicts, and at rates that are not far apart."""
+    right, wrong = (at("share_by_verdict", side) for side in style.BY_VERDICT)
+    judged = at("verdict", Q_ANCHORED)
+    gap = judged._replace(
+        value=right.value - wrong.value, low=right.low - wrong.high, high=right.high - wrong.low
+    )
+    return all_of(
+        judged.above(SMALLEST_MINORITY),
+        judged.below(100 - SMALLEST_MINORITY),
+        gap.above(-LARGEST_GAP),
+        gap.below(LARGEST_GAP),
+    )
+
+
 @claim("The pathway is more than the probe's own verdict.", "verdict", source="ours")
 def judge(at: LayerSummary) -> Judgement:
     right, wrong = (at("share_by_verdict", side) for side in style.BY_VERDICT)
     dependent = [at("dependence_share", side) for side in style.BY_VERDICT]
     judged = at("verdict", Q_ANCHORED)
-    gap = Band(right.value - wrong.value, right.low - wrong.high, right.high - wrong.low, judged.n)
     return Judgement(
         f"Knockout flips {right:.0f}% of the verdicts 'correct' and {wrong:.0f}% of the verdicts "
         f"'wrong'; {judged:.0f}% of Q-Anchored rows had been judged correct.",
         f"With the common shift removed, {dependent[0]:.0f}% and {dependent[1]:.0f}% of them lose "
-        "more than half of their margin.",
-        all_of(
-            judged.above(SMALLEST_MINORITY),
-            judged.below(100 - SMALLEST_MINORITY),
-            gap.above(-LARGEST_GAP),
-            gap.below(LARGEST_GAP),
-        ),
+        "more than half of their evidence.",
+        beyond_verdict(at),
         dependent,
     )
 

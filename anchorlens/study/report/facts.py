@@ -18,9 +18,8 @@ Record = dict[str, Any]
 def judged(study: SavedRun, position: str) -> Iterator[Record]:
     """The findings of each data set, without the claims that were not measured there."""
     if len(summary := study.summary):
-        for dataset, lines in where(summary, position=position).groupby("dataset", sort=False):
-            measured = set(lines["measure"].unique())
-            found = [f for f in findings(lines, position=position) if f.measure in measured]
+        for dataset in where(summary, position=position)["dataset"].unique():
+            found = [f for f in findings(summary, dataset, position) if f.measured]
             yield {"dataset": dataset, "position": position, "findings": found}
 
 

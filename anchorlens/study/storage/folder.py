@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from anchorlens.errors import AnchorlensError
 from anchorlens.files import folder_name, scratch_target, writing
 
-FORMAT = 1
+FORMAT = 2
 INFO = "study.json"
 REPORT = "report.html"
 DETECTORS = "detectors"
@@ -52,7 +52,17 @@ def read_info(folder: Path) -> dict[str, Any]:
     if newer:
         holds = f"a run of format {info['format']}, and this anchorlens reads format {FORMAT}"
         raise OtherRunError(folder, holds, "Upgrade anchorlens to use it")
-    return info
+    return _from_format_1(info) if info["format"] == 1 else info
+
+
+def _from_format_1(info: dict[str, Any]) -> dict[str, Any]:
+    """Such a run has calibrated probes, and no controls or passage experiment.
+
+    Its tables need no change. The number of its format stays until a study writes them again.
+    """
+    settings = info["settings"]
+    skip = dict.fromkeys([*settings.get("skip", ()), "controls", "passage"])
+    return info | {"settings": settings | {"verdict": "calibrated", "skip": list(skip)}}
 
 
 def existing_run_info(folder: Path) -> dict[str, Any] | None:

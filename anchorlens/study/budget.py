@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import pandas as pd
 import psutil
 import torch
 
+from anchorlens.detect.comparison import SEEDS
+from anchorlens.detect.reweighting import MAX_EPOCHS, MINIBATCH_ROWS, STEPS
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.checkpoints.files import Checkpoint
 from anchorlens.models.checkpoints.placement import Placement
@@ -18,7 +21,8 @@ from anchorlens.models.checkpoints.weights import choose_dtype, empty_module
 from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.study.collection import positions, sample_sizes
 from anchorlens.study.resume import RUNS, default_folder_prefix
-from anchorlens.study.settings import Settings, locate
+from anchorlens.study.settings import EXPERIMENTS, Settings, locate
+from anchorlens.study.stages import STAGES
 from anchorlens.study.storage.shards import SHARD_CHARACTERS, text_lengths
 from anchorlens.study.workers import worker_device
 
@@ -28,8 +32,16 @@ CHARACTERS_PER_TOKEN = 4
 TOKENS_AFTER_QUESTION = 12
 # Python, torch, the span finder and the probe solver's chunk.
 RUNTIME_BYTES = 1.5e9
-# Forward passes for each row: answering, the knockout, and the detectors' two that can be skipped.
-PASSES, DETECTOR_PASSES = 2, {"detectors": 0.5, "p_true": 1}
+#: The units of a stage's cost. One that runs the model costs tokens, and any other costs seconds.
+TOKENS, SECONDS = "tokens", "seconds"
+# Forward passes for each row of a shard: answering and the knockout, and the detectors' inputs.
+SHARD_PASSES, DETECTOR_PASSES = 2, 0.5
+# Each of Pathway Reweighting's seeds runs only the end of a row, from its exact answer on.
+REWEIGHTING_PASSES = len(SEEDS) / 4
+# The seconds of an analysis on two cores: a fixed part, and more for each million numbers in one
+# array of activations. Measured on GPT-2 and SmolLM2-135M. A study corrects them as it runs.
+ANALYSIS_SECONDS = 1.5
+SECONDS_PER_MILLION = {"probes": 0.5, "detectors": 1.2, "summary": 0.1, "report": 0.02}
 
 
 @dataclass(frozen=True)
@@ -86,6 +98,59 @@ class Budget:
             )
 
 
+@dataclass(frozen=True)
+class StageCosts:
+    """What each stage should cost for one data set, in the stage's `unit`."""
+
+    settings: Settings
+    rows: int
+    row_tokens: float
+    n_layers: int
+    n_heads: int
+    d_model: int
+
+    @property
+    def tokens(self) -> float:
+        """The tokens that go through the model in the whole study."""
+        return self.answering(self.rows) + sum(self.of(s) for s in STAGES if unit(s) == TOKENS)
+
+    def answering(self, rows: int) -> float:
+        """The tokens for answering some of the rows, and storing their activations."""
+        passes = SHARD_PASSES + DETECTOR_PASSES * ("detectors" in self.settings.experiments)
+        return passes * rows * self.row_tokens
+
+    def of(self, stage: str) -> float:
+        """The cost of one of `STAGES`, or of the `report`."""
+        return sum(self.parts(stage))
+
+    def parts(self, stage: str) -> list[float]:
+        """That cost, divided among the tasks that the stage should have: none if it is skipped."""
+        if stage in EXPERIMENTS and stage not in self.settings.experiments:
+            return []
+        if unit(stage) == SECONDS:
+            millions = self.rows * self.n_layers * self.d_model / 1e6
+            return [ANALYSIS_SECONDS + SECONDS_PER_MILLION.get(stage, 0) * millions]
+        if stage == "pathway_reweighting":
+            trained = min(STEPS * MINIBATCH_ROWS, MAX_EPOCHS * self.rows / 2)
+            return [REWEIGHTING_PASSES * (trained + self.rows) * self.row_tokens]
+        passes = 1 if stage == "p_true" else DEFINITIONS[stage].passes(self.n_layers, self.n_heads)
+        # Half of the rows are test rows.
+        rows = min(sample_sizes(self.settings).get(stage) or self.rows, self.rows / 2)
+        tasks = ceil(rows / self.settings.shard_rows)
+        return [passes * rows * self.row_tokens / tasks] * tasks
+
+
+def unit(stage: str) -> str:
+    """`TOKENS` for a stage that runs the model, and `SECONDS` for one that does not."""
+    runs_model = stage in DEFINITIONS or stage in ("p_true", "pathway_reweighting")
+    return TOKENS if runs_model else SECONDS
+
+
+def row_tokens(table: pd.DataFrame) -> float:
+    """The tokens in an average row, with its answer."""
+    return text_lengths(table).mean() / CHARACTERS_PER_TOKEN + TOKENS_AFTER_QUESTION
+
+
 def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget of a study of these rows. Only the model's config is read."""
     module = empty_module(Checkpoint.of(locate(settings.model), **settings.hub_options))
@@ -97,10 +162,11 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     )
     text = module.config.get_text_config()
     dtype = getattr(torch, settings.dtype) if settings.dtype else choose_dtype(module, placement)
-    lengths = pd.concat([text_lengths(table) for table in tables.values()])
-    tokens = lengths.sum() / CHARACTERS_PER_TOKEN + len(lengths) * TOKENS_AFTER_QUESTION
+    shape = text.num_hidden_layers, text.num_attention_heads, text.hidden_size
+    costs = [StageCosts(settings, len(t), row_tokens(t), *shape) for t in tables.values()]
+    rows, tokens = sum(c.rows for c in costs), sum(c.rows * c.row_tokens for c in costs)
     row_values = (2 * len(positions(settings)) + 2) * text.num_hidden_layers * text.hidden_size
-    shard_rows = min(settings.shard_rows, len(lengths))
+    shard_rows = min(settings.shard_rows, rows)
     shard_tokens = SHARD_CHARACTERS / CHARACTERS_PER_TOKEN + shard_rows * TOKENS_AFTER_QUESTION
     cache = min(tokens, shard_tokens) * _cached_values(text) * dtype.itemsize
     place, memory = _memory(placement)
@@ -109,15 +175,13 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
         parameters=count_parameters(module),
         dtype=str(dtype).removeprefix("torch."),
         place=place,
-        rows=len(lengths),
+        rows=rows,
         weights=weight_bytes(module, dtype),
         working_memory=RUNTIME_BYTES + cache + shard_rows * row_values * 4,
         memory_at_hand=memory,
-        disk=max(0, len(lengths) * row_values * dtype.itemsize - _stored(settings, tables)),
+        disk=max(0, rows * row_values * dtype.itemsize - _stored(settings, tables)),
         disk_at_hand=_free(settings.out or RUNS),
-        tokens=tokens
-        / len(lengths)
-        * sum(_passes(settings, len(t), text) for t in tables.values()),
+        tokens=sum(cost.tokens for cost in costs),
         quantised=bool(quantisation(module.config)),
     )
 
@@ -127,16 +191,6 @@ def _cached_values(text: Any) -> int:
     heads = text.num_attention_heads
     width = getattr(text, "head_dim", None) or text.hidden_size // heads
     return 2 * text.num_hidden_layers * getattr(text, "num_key_value_heads", heads) * width
-
-
-def _passes(settings: Settings, rows: int, text: Any) -> float:
-    """What one data set costs, in forward passes of one row. Half of its rows are test rows."""
-    total = rows * (PASSES + sum(DETECTOR_PASSES.get(name, 0) for name in settings.experiments))
-    for name, sample in sample_sizes(settings).items():
-        if name in DEFINITIONS:
-            each = DEFINITIONS[name].passes(text.num_hidden_layers, text.num_attention_heads)
-            total += each * min(sample or rows, rows / 2)
-    return total
 
 
 def _memory(placement: Placement) -> tuple[str, float]:

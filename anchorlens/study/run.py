@@ -12,39 +12,32 @@ Every step before the last is stored as it finishes and shared out among the pro
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 import anchorlens as al
 from anchorlens import qa
-from anchorlens.engine.cpu import release_memory
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import load_tokenizer, tokenizer_of
 from anchorlens.study.budget import Budget
-from anchorlens.study.collection import PromptedModel, collect, is_collected
-from anchorlens.study.dataset import stored_datasets
+from anchorlens.study.collection import PromptedModel
 from anchorlens.study.header import make_header
 from anchorlens.study.inputs import Inputs
-from anchorlens.study.publish import publish
+from anchorlens.study.progress import without_library_bars
 from anchorlens.study.readiness import check_span_model, checked_budget, checked_model
 from anchorlens.study.results import Study, load_study
 from anchorlens.study.resume import open_run_folder
-from anchorlens.study.sanity_checks import FEWEST_CHECKED_ROWS, check_accuracy, describe_inputs
+from anchorlens.study.runner import StudyRunner
+from anchorlens.study.sanity_checks import describe_inputs
 from anchorlens.study.settings import ANALYSES, Settings, locate, validated
-from anchorlens.study.stages import STAGES, Stages
 from anchorlens.study.storage.folder import check_same_run, existing_run_info, locked, read_info
-from anchorlens.study.storage.shards import Shard, read_plan
 from anchorlens.study.terminal import describe_failure
 from anchorlens.study.workers import Workers, join_workers
-
-T = TypeVar("T")
 
 
 def run_study(
@@ -61,7 +54,7 @@ def run_study(
         model: A model's name or folder, or a `HookedTransformer` or `TransformerBridge` you hold.
         data: Anything that `qa.load` takes, a list of such, or a dict of them by name.
         config: A TOML file of settings. Arguments take precedence.
-        progress: Whether to show progress bars.
+        progress: Whether to show the stages and the time left, on stderr.
         **settings: Any of `Settings`, such as `limit`, `out`, `columns`, `skip` and `seed`.
             `prompt` may also be a `qa.Prompt` or a `Template`.
 
@@ -79,25 +72,25 @@ def run_study(
         'runs/example/report.html'
     """
     inputs = Inputs.from_arguments(config, {"model": model, "data": data, **settings})
-    tables = _checked_tables(inputs)
-    if inputs.held_model is None:
-        checked_budget(inputs, tables)
-    prompted, workers = checked_model(inputs, inputs.model(), tables), join_workers()
-    if workers.is_main:
-        print(describe_inputs(inputs, tables, prompted), end="\n\n", file=sys.stderr)
-    header = make_header(inputs.settings, prompted)
     with ExitStack() as stack:
+        stack.enter_context(without_library_bars(keep_downloads=progress))
+        tables = _checked_tables(inputs)
+        if inputs.held_model is None:
+            checked_budget(inputs, tables)
+        workers = join_workers()
+        if progress and workers.is_main and inputs.held_model is None:
+            print("Loading the model", file=sys.stderr)
+        prompted = checked_model(inputs, inputs.model(), tables)
+        if workers.is_main:
+            print(describe_inputs(inputs, tables, prompted), end="\n\n", file=sys.stderr)
+        header = make_header(inputs.settings, prompted)
         stack.enter_context(al.options(**inputs.settings.engine_options))
         hold = partial(stack.enter_context, open_run_folder(inputs.settings, header, tables))
         folder = Path(workers.broadcast_path(lambda: str(hold())))
         # Each process has loaded a model of its own, perhaps on another kind of device.
         check_same_run(folder, header)
-        run = _StudyRunner(folder, inputs.settings, workers, progress)
-        run.collect(prompted, tables)
-        stages = run.analyse(lambda: prompted)
-        if workers.is_main:
-            publish(folder, header, stages)
-        workers.barrier()
+        runner = StudyRunner(folder, header, inputs.settings, lambda: prompted, tables, workers)
+        runner.run(progress)
     return _require_probes(load_study(folder))
 
 
@@ -109,7 +102,7 @@ def analyse_study(
     Args:
         folder: The run folder.
         redo: Which of `probes`, `detectors` and `summary` to compute again.
-        progress: Whether to show progress bars.
+        progress: Whether to show the stages and the time left, on stderr.
 
     Returns:
         The study, read anew.
@@ -128,11 +121,10 @@ def analyse_study(
         raise AnchorlensError(f"Cannot redo {unknown[0]!r}. Choose from {', '.join(ANALYSES)}.")
     settings, no_model = validated(Settings, info["settings"]), partial(_needs_model, folder)
     with locked(folder):
-        plan = read_plan(folder)
-        if not plan or not all(is_collected(shard.stage_cache(folder), settings) for shard in plan):
+        runner = StudyRunner(folder, info, settings, no_model, {}, Workers(), redo)
+        if runner.missing or not runner.plan:
             no_model()
-        stages = _StudyRunner(folder, settings, Workers(), progress).analyse(no_model, redo)
-        publish(folder, info, stages, again=True)
+        runner.run(progress, publish_again=True)
     return _require_probes(load_study(folder))
 
 
@@ -208,78 +200,6 @@ def preview_study(
     prompted = inputs.with_prompt(reader)
     show = partial(qa.preview, reader, prompt=prompted.prompt, judge=prompted.judge, limit=rows)
     return {name: show(table.reset_index(drop=True)) for name, table in tables.items()}
-
-
-class _StudyRunner:
-    """The stored steps of a study, as one of its workers goes through them."""
-
-    def __init__(self, folder: Path, settings: Settings, workers: Workers, progress: bool) -> None:
-        self.folder, self.settings, self.workers, self.progress = (
-            folder,
-            settings,
-            workers,
-            progress,
-        )
-        self.plan = read_plan(folder)
-
-    def collect(self, prompted: PromptedModel, tables: Mapping[str, pd.DataFrame]) -> None:
-        todo = [s for s in self.plan if not is_collected(s.stage_cache(self.folder), self.settings)]
-        leading = {name: self._leading(name) for name in tables}
-        first = [shard for shard in todo if shard in leading[shard.dataset]]
-        self._collect("first answers", first, prompted, tables)
-        rest = [shard for shard in todo if shard not in first]
-        # With only a few rows left, stopping would save nothing.
-        if sum(len(shard.rows) for shard in rest) >= FEWEST_CHECKED_ROWS:
-            answers = {
-                name: pd.concat(
-                    s.stage_cache(self.folder).tables("answer")["answers"] for s in shards
-                )
-                for name, shards in leading.items()
-            }
-            check_accuracy(answers, self.settings.min_accuracy)
-        self._collect("answers", rest, prompted, tables)
-
-    def _leading(self, dataset: str) -> list[Shard]:
-        """A data set's first shard, and the next ones while there are too few rows to judge by."""
-        shards = [shard for shard in self.plan if shard.dataset == dataset]
-        earlier = accumulate((len(shard.rows) for shard in shards), initial=0)
-        return [
-            shard
-            for shard, rows in zip(shards, earlier, strict=False)
-            if rows < FEWEST_CHECKED_ROWS
-        ]
-
-    def _collect(
-        self,
-        title: str,
-        shards: Sequence[Shard],
-        prompted: PromptedModel,
-        tables: Mapping[str, pd.DataFrame],
-    ) -> None:
-        for shard in self._share(title, shards):
-            rows = tables[shard.dataset].loc[list(shard.rows)]
-            collect(prompted, shard.stage_cache(self.folder), rows, self.settings)
-
-    def analyse(
-        self, prompted: Callable[[], PromptedModel], redo: Sequence[str] = ()
-    ) -> list[Stages]:
-        datasets = [
-            Stages(c, prompted) for c in stored_datasets(self.folder, self.plan, self.settings)
-        ]
-        for stage in STAGES:
-            tasks = [task for stages in datasets for task in stages.tasks(stage)]
-            for task in self._share(stage, [t for t in tasks if stage in redo or not t.done]):
-                task.run(again=stage in redo)
-        return datasets
-
-    def _share(self, title: str, todo: Sequence[T]) -> Iterator[T]:
-        # Nobody starts until all have listed what is left, so that all share out the same list.
-        self.workers.barrier()
-        shown = self.progress and self.workers.is_main and len(todo) > 0
-        for part in tqdm(self.workers.split(todo), f"{title:<19}", unit="part", disable=not shown):
-            yield part
-            release_memory()
-        self.workers.barrier()
 
 
 def _checked_tables(inputs: Inputs) -> dict[str, pd.DataFrame]:

@@ -44,6 +44,10 @@ class Workers:
         """This process's part of the work."""
         return work[self.rank :: self.world_size]
 
+    def largest_share(self, costs: Sequence[float]) -> float:
+        """What the busiest worker has to do, when parts of these costs are split."""
+        return max(sum(costs[rank :: self.world_size]) for rank in range(self.world_size))
+
     def barrier(self) -> None:
         """Block until every worker has reached this call."""
         if self.world_size > 1:

@@ -1,6 +1,6 @@
 """The time that a study has left, from what its stages should cost and its pace so far."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -26,8 +26,8 @@ class TimeLeft:
     def __init__(self, paces: Mapping[str, float]) -> None:
         self._guessed = paces
         self._waiting: dict[str, Work] = {}
-        self._seconds: dict[str, float] = Counter()
-        self._costs: dict[str, float] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._costs: dict[str, float] = defaultdict(float)
         self._work, self._parts_done = Work("", []), 0
         self._stage_began = self._part_began = 0.0
 

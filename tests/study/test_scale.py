@@ -57,7 +57,7 @@ def test_twenty_kills_change_no_table(flags, tmp_path):
     while kills < 20:
         out = tmp_path / f"killed-{finished}"
         process = start(flags, out)
-        process.join(moments.uniform(0, 0.6 * duration))
+        process.join(moments.uniform(0, 0.4 * duration))
         if process.is_alive():
             process.kill()
             process.join()
@@ -75,9 +75,11 @@ def test_two_processes_give_the_tables_of_one(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [*torchrun, "-m", "anchorlens", "study", *flags, "--out", tmp_path / "two"]
+    aloud = [flag for flag in flags if flag != "--quiet"]
+    command = [*torchrun, "-m", "anchorlens", "study", *aloud, "--out", tmp_path / "two"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
     assert (done.returncode, done.stdout.count("Report:")) == (0, 1), done.stderr
+    assert (done.stderr.count("] Fitting the probes"), done.stderr.count("%|")) == (1, 0)
     toy.assert_same_tables(al.load_study(tmp_path / "two"), finish(flags, tmp_path / "one"))
 
 

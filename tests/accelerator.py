@@ -12,7 +12,6 @@ import functools
 
 import torch
 from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("simulated")
@@ -61,15 +60,31 @@ class OnAccelerator(torch.Tensor):
         stays = isinstance(args[0], cls) if func is aten.copy_.default else True
         if kwargs.get("device") is not None:
             stays, kwargs["device"] = torch.device(kwargs["device"]).type == DEVICE.type, "cpu"
-        given = {id(x.host): x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
-        args, kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
-        result = func(*args, **kwargs)
+        given = {id(x.host): x for x in _tensors(args, kwargs) if isinstance(x, cls)}
+        result = func(*_map(_host, args), **{name: _map(_host, x) for name, x in kwargs.items()})
         if not stays:
             return result
         in_place = given if func._schema.is_mutable else {}
-        return tree_map_only(
-            torch.Tensor, lambda x: in_place[id(x)] if id(x) in in_place else cls(x), result
-        )
+        return _map(lambda x: in_place[id(x)] if id(x) in in_place else cls(x), result)
+
+
+# An operation takes tensors and flat lists of them. Walking those with torch's general `pytree`
+# would take longer than the operation itself.
+def _tensors(args, kwargs):
+    for value in (*args, *kwargs.values()):
+        for x in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(x, torch.Tensor):
+                yield x
+
+
+def _map(change, value):
+    if isinstance(value, (list, tuple)):
+        return type(value)([_map(change, x) for x in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _host(tensor):
+    return getattr(tensor, "host", tensor)
 
 
 def _check_devices(func, args, kwargs):
@@ -81,8 +96,8 @@ def _check_devices(func, args, kwargs):
                 "indices should be either on cpu or on the same device as the tensor"
             )
         args = args[2:]
-    for x in tree_leaves((args, kwargs)):
-        if isinstance(x, torch.Tensor) and not isinstance(x, OnAccelerator) and x.ndim:
+    for x in _tensors(args, kwargs):
+        if not isinstance(x, OnAccelerator) and x.ndim:
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
 
 
@@ -92,7 +107,7 @@ def _make(operation, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
-    getattr(target, "host", target).copy_(getattr(source, "host", source))
+    _host(target).copy_(_host(source))
     return target
 
 

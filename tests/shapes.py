@@ -1,11 +1,13 @@
 """Checks jaxtyping's shapes in every function of the package that declares any.
 
 A call is checked after it returns. Bad input therefore still meets the package's own error, and
-what is tested is that every call which succeeds has the shapes that it declares.
+what is tested is that every call which succeeds has the shapes that it declares. A call like one
+that has passed is not checked again, since on a tiny model a check costs more than the call.
 """
 
 import inspect
 import sys
+from collections.abc import Iterable
 from functools import cached_property, wraps
 from importlib.machinery import PathFinder
 from typing import get_args
@@ -27,23 +29,40 @@ def each(value, parameter):
     return value if kind == inspect.Parameter.VAR_POSITIONAL else [value]
 
 
+def outline(value):
+    """All that a check can see of a value. It is None for a container, which is always checked."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return type(value), value.shape, value.dtype
+    return None if isinstance(value, Iterable) else type(value)
+
+
 def checked(function):
     hints = {name: hint for name, hint in function.__annotations__.items() if has_shape(hint)}
     if not hints:
         return function
-    signature = inspect.signature(function)
+    signature, passed = inspect.signature(function), set()
 
     @wraps(function)
     def wrapper(*arguments, **options):
         result = function(*arguments, **options)
         values = signature.bind(*arguments, **options).arguments | {"return": result}
+        named = [
+            (name, value)
+            for name in hints
+            if name in values
+            for value in each(values[name], signature.parameters.get(name))
+        ]
+        call = tuple((name, outline(value)) for name, value in named)
+        if call in passed:
+            return result
         with jaxtyped("context"):
-            for name in (name for name in hints if name in values):
-                for value in each(values[name], signature.parameters.get(name)):
-                    if not is_bearable(value, hints[name]):
-                        found = getattr(value, "shape", type(value)), getattr(value, "dtype", "")
-                        where = f"{function.__module__}.{function.__qualname__}"
-                        raise AssertionError(f"{where}: {name} is {found}, not {hints[name]}.")
+            for name, value in named:
+                if not is_bearable(value, hints[name]):
+                    found = getattr(value, "shape", type(value)), getattr(value, "dtype", "")
+                    where = f"{function.__module__}.{function.__qualname__}"
+                    raise AssertionError(f"{where}: {name} is {found}, not {hints[name]}.")
+        if all(seen for _, seen in call):
+            passed.add(call)
         return result
 
     return wrapper

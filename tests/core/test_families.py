@@ -5,7 +5,6 @@
 
 import re
 from collections import defaultdict
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -77,7 +76,6 @@ def check_generation(model):
         oracle.close(logits, whole[0, tokens.shape[1] - 1 : -1].amax(-1), 2e-4)
 
 
-@cache
 def outcome(name):
     """The family's line of the table, after checking every claim in it."""
     try:
@@ -111,11 +109,26 @@ def outcome(name):
     )
 
 
+def short_name(name):
+    return re.sub(r"For[A-Z]\w+|LMHeadModel", "", name)
+
+
+def listed():
+    """The lines that the docs' table has for each family."""
+    text = re.search(r"\| Families \|.*?\n\n", PAGE.read_text("utf-8"), re.DOTALL)[0]
+    lines = defaultdict(list)
+    for line in text.strip().split("\n")[2:]:
+        names, *cells = (cell.strip() for cell in line.split("|")[1:-1])
+        for name in names.split(", "):
+            lines[name].append(tuple(cells))
+    return dict(lines)
+
+
 def table():
     groups = defaultdict(list)
     for name in decoder_classes():
         if line := outcome(name):
-            groups[line].append(re.sub(r"For[A-Z]\w+|LMHeadModel", "", name))
+            groups[line].append(short_name(name))
     order = sorted(groups, key=lambda line: (line[1] != "Yes", line[1] == "", line))
     lines = [f"| {', '.join(dict.fromkeys(groups[line]))} | {' | '.join(line)} |" for line in order]
     header = "| Families | Route | Attention edges, and the study | Sites refused at some layers |"
@@ -123,22 +136,19 @@ def table():
 
 
 @pytest.mark.parametrize("name", [] if HOOKED else decoder_classes())
-def test_a_family_is_right_or_refused(name):
+def test_a_family_is_right_or_refused_as_the_docs_say(name):
+    """A later TransformerLens may add families. Those that the docs list must not have changed."""
     if (line := outcome(name)) is None:
+        # The docs may list such a class's family for the sake of its text-only class.
+        assert name.endswith("ForConditionalGeneration") or short_name(name) not in listed()
         pytest.skip("It loads only with torchvision or timm.")
+    assert line in listed().get(short_name(name), [line])
     assert line[0] in ("engine", "plain") or line[0].startswith("Refused: ")
 
 
-def test_the_docs_have_this_table():
-    """A later TransformerLens may add families. Those that the docs list must not have changed."""
-    listed = re.search(r"\| Families \|.*?\n\n", PAGE.read_text("utf-8"), re.DOTALL)[0]
-
-    def lines(text):
-        cells = [line.split("|")[1:-1] for line in text.strip().split("\n")[2:]]
-        return {name.strip(): rest for names, *rest in cells for name in names.split(",")}
-
-    assert len(lines(listed)) > 50
-    assert lines(listed).items() <= lines(table()).items()
+def test_every_family_in_the_docs_is_tested():
+    assert len(listed()) > 50
+    assert listed().keys() <= set(map(short_name, decoder_classes()))
 
 
 if __name__ == "__main__":

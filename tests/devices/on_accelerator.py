@@ -1,19 +1,22 @@
 """Tests that `test_accelerator.py` runs in a process of their own, on the simulated accelerator."""
 
-import runpy
+import shutil
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import anchorlens as al
+from anchorlens import qa
 from anchorlens.models import adapt
+from anchorlens.study.settings import Settings
 from tests import accelerator
 from tests.accelerator import DEVICE
 from tests.core.oracle import close, ragged_batch, random_probes
 from tests.docs.test_pages import PROGRAMS
 from tests.study import toy
-from tests.tiny import save_tiny
+from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
 
 ANSWER, DONOR = al.LogProb("answer"), ragged_batch(seed=1)
 EDITS = [
@@ -157,11 +160,41 @@ def test_a_whole_study_gives_the_cpus_tables(on_cpu, speaker_folder, tmp_path):
     np.testing.assert_allclose(*scores, atol=1e-3)
 
 
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """Narrow random models in folders that have the names of the docs' models.
+
+    A name is looked up as a folder first, so a page that runs beside these loads them.
+    """
+    folder = tmp_path_factory.mktemp("stand-ins")
+    # The pages name GPT-2's layers, heads, neurons and tokens.
+    shape = {"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_size": 48}
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_token_id)
+    tiny_module("gpt2", vocab_size=len(tokenizer), **shape, **ends).save_pretrained(folder / "gpt2")
+    tokenizer.save_pretrained(folder / "gpt2")
+    smol = toy.save_speaker(folder / Settings().model, max_position_embeddings=2048)
+    tiny_tokenizer(chat=True).save_pretrained(smol)
+    return folder
+
+
+def half_right(source, load=qa.load, **options):
+    """`qa.load`, but atlas brings its own responses, since a random model gets nothing right."""
+    rows = load(source, **options)
+    if not isinstance(source, str) or source != "atlas":
+        return rows
+    table = rows.to_pandas().drop(columns="excluded")
+    responses = [names[0] if n % 2 else "Atlantis" for n, names in enumerate(table["aliases"])]
+    return load(table.assign(response=responses))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, code in PROGRAMS.items() if "load_model" in code])
-def test_the_code_of_a_page_runs(on_cpu, page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_code_of_a_page_runs(on_cpu, stand_ins, page, tmp_path, monkeypatch):
+    """The rules about devices hold for any weights. `tests/docs` runs the pages on real ones."""
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "page"))
     monkeypatch.setattr("plotly.io.show", lambda *_, **__: None)
-    (script := tmp_path / f"{page}.py").write_text(PROGRAMS[page], "utf-8")
-    names = runpy.run_path(str(script), run_name="__main__")
+    monkeypatch.setattr(qa, "load", half_right)
+    # A page's assertions are about the real models, and `optimize` leaves them out.
+    exec(compile(PROGRAMS[page], page, "exec", optimize=1), names := {"__name__": "__main__"})
     assert adapt(names["model"]).device == DEVICE

@@ -8,6 +8,16 @@ import pytest
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
+# Run before a tutorial. Its code does the same on a sample of its rows, in a fraction of the time.
+FEWER_ROWS = """
+import anchorlens.qa
+
+def load_fewer(*source, load=anchorlens.qa.load, limit=None, **options):
+    return load(*source, limit=min(limit or 96, 96), **options)
+
+anchorlens.qa.load = load_fewer
+"""
+
 
 def shown(notebook):
     """The MIME types of a notebook's outputs, and the names of its streams."""
@@ -31,5 +41,7 @@ def test_a_tutorial_runs_and_draws(path, tmp_path, monkeypatch):
 
     monkeypatch.setenv("PLOTLY_RENDERER", "plotly_mimetype")
     notebook = nbformat.read(path, as_version=4)
+    if any("run_study(" in cell.source for cell in notebook.cells):
+        notebook.cells.insert(0, nbformat.v4.new_code_cell(FEWER_ROWS))
     NotebookClient(notebook, timeout=1800).execute(cwd=tmp_path)
     assert "application/vnd.plotly.v1+json" in shown(notebook)

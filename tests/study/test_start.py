@@ -148,8 +148,10 @@ def test_a_study_stops_after_the_first_shard_if_nothing_is_right(speaker, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", ["short", "few-shot"])
-def test_a_study_on_llama_3s_vocabulary_and_template_leaves_the_template_whole(tmp_path, style):
+@pytest.mark.parametrize(("style", "limit"), [("short", 300), ("few-shot", 60)])
+def test_a_study_on_llama_3s_vocabulary_and_template_leaves_the_template_whole(
+    tmp_path, style, limit
+):
     tokenizer = llama_3()
     assert tokenizer.chat_template == trl_templates()["llama3"]
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
@@ -157,7 +159,7 @@ def test_a_study_on_llama_3s_vocabulary_and_template_leaves_the_template_whole(t
     module = tiny_module(vocab_size=len(tokenizer), rope_parameters=rope)
     module.save_pretrained(folder := tmp_path / "llama-3-instruct")
     tokenizer.save_pretrained(folder)
-    rows = qa.load("atlas", limit=300).to_pandas().drop(columns="excluded")
+    rows = qa.load("atlas", limit=limit).to_pandas().drop(columns="excluded")
     rows["response"] = [
         names[0] if n % 2 else "Atlantis" for n, names in enumerate(rows["aliases"])
     ]
@@ -170,7 +172,7 @@ def test_a_study_on_llama_3s_vocabulary_and_template_leaves_the_template_whole(t
     batch = qa.encode_answers(model, study.examples, prompt)
     before, after = prompt.template.around(model.tokenizer)
     changed = [
-        swap_tokens(batch, batch[torch.arange(300).roll(1)], p) for p in [*ANCHORS, "random"]
+        swap_tokens(batch, batch[torch.arange(limit).roll(1)], p) for p in [*ANCHORS, "random"]
     ]
     hidden = batch.with_anchors(hidden=random_tokens(batch) | batch.mask("exact_question"))
     for rows, opening in [

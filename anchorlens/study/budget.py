@@ -18,6 +18,7 @@ from anchorlens.models.checkpoints.files import Checkpoint
 from anchorlens.models.checkpoints.placement import Placement
 from anchorlens.models.checkpoints.sizes import count_parameters, quantisation, weight_bytes
 from anchorlens.models.checkpoints.weights import choose_dtype, empty_module
+from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.registry import DEFINITIONS
 from anchorlens.study.collection import positions, sample_sizes
 from anchorlens.study.resume import RUNS, default_folder_prefix
@@ -36,6 +37,7 @@ RUNTIME_BYTES = 1.5e9
 TOKENS, SECONDS = "tokens", "seconds"
 # Forward passes for each row of a shard: answering and the knockout, and the detectors' inputs.
 SHARD_PASSES, DETECTOR_PASSES = 2, 0.5
+_P_TRUE = Experiment(passes=lambda n_layers, n_heads: 1)
 # Each of Pathway Reweighting's seeds runs only the end of a row, from its exact answer on.
 REWEIGHTING_PASSES = len(SEEDS) / 4
 # The seconds of an analysis on two cores: a fixed part, and more for each million numbers in one
@@ -108,6 +110,7 @@ class StageCosts:
     n_layers: int
     n_heads: int
     d_model: int
+    has_passages: bool
 
     @property
     def tokens(self) -> float:
@@ -133,10 +136,14 @@ class StageCosts:
         if stage == "pathway_reweighting":
             trained = min(STEPS * MINIBATCH_ROWS, MAX_EPOCHS * self.rows / 2)
             return [REWEIGHTING_PASSES * (trained + self.rows) * self.row_tokens]
-        passes = 1 if stage == "p_true" else DEFINITIONS[stage].passes(self.n_layers, self.n_heads)
+        experiment = _P_TRUE if stage == "p_true" else DEFINITIONS[stage]
+        if experiment.needs_passage and not self.has_passages:
+            return []
         # Half of the rows are test rows.
-        rows = min(sample_sizes(self.settings).get(stage) or self.rows, self.rows / 2)
-        tasks = ceil(rows / self.settings.shard_rows)
+        rows = self.rows if experiment.own_probes else self.rows / 2
+        rows = min(sample_sizes(self.settings).get(stage) or rows, rows)
+        tasks = 1 if experiment.own_probes else ceil(rows / self.settings.shard_rows)
+        passes = experiment.passes(self.n_layers, self.n_heads)
         return [passes * rows * self.row_tokens / tasks] * tasks
 
 
@@ -151,6 +158,11 @@ def row_tokens(table: pd.DataFrame) -> float:
     return text_lengths(table).mean() / CHARACTERS_PER_TOKEN + TOKENS_AFTER_QUESTION
 
 
+def has_passages(table: pd.DataFrame) -> bool:
+    """Whether any row has a passage."""
+    return bool(table.filter(["context"]).notna().any(axis=None))
+
+
 def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     """The budget of a study of these rows. Only the model's config is read."""
     module = empty_module(Checkpoint.of(locate(settings.model), **settings.hub_options))
@@ -163,7 +175,10 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     text = module.config.get_text_config()
     dtype = getattr(torch, settings.dtype) if settings.dtype else choose_dtype(module, placement)
     shape = text.num_hidden_layers, text.num_attention_heads, text.hidden_size
-    costs = [StageCosts(settings, len(t), row_tokens(t), *shape) for t in tables.values()]
+    costs = [
+        StageCosts(settings, len(t), row_tokens(t), *shape, has_passages(t))
+        for t in tables.values()
+    ]
     rows, tokens = sum(c.rows for c in costs), sum(c.rows * c.row_tokens for c in costs)
     row_values = (2 * len(positions(settings)) + 2) * text.num_hidden_layers * text.hidden_size
     shard_rows = min(settings.shard_rows, rows)

@@ -27,6 +27,8 @@ _TITLES = {
     "saliency": "Measuring attention saliency",
     "window": "Knocking out windows of layers",
     "heads": "Knocking out each head",
+    "controls": "Running the controls",
+    "passage": "Knocking out the passages",
     "pathway_reweighting": "Training Pathway Reweighting",
     "detectors": "Comparing the detectors",
     "summary": "Summarising the results",

@@ -59,6 +59,7 @@ class StudyRunner:
                 sum(len(shard.rows) for shard in stages.data.shards),
                 budget.row_tokens(tables[stages.data.name]) if tables else 1,
                 *(header["model"][size] for size in ("n_layers", "n_heads", "d_model")),
+                has_passages=bool(tables) and budget.has_passages(tables[stages.data.name]),
             )
             for stages in self.datasets
         }

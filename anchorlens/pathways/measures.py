@@ -14,11 +14,13 @@ from anchorlens.arrays import (
 from anchorlens.errors import AnchorlensError
 
 Q_ANCHORED, A_ANCHORED, ALL = "Q-Anchored", "A-Anchored", "all"
-#: By `question_dependence`, a row is Q-Anchored if it loses more than this share of its evidence.
+#: By `question_dependence`, a row is Q-Anchored if more than this share of its evidence changes.
 DEPENDENT_ABOVE = 0.5
 # In standard deviations. A row this far from the midpoint is as good as certain, so it loses
 # nothing by coming back to this distance from a greater one.
 MOST_EVIDENCE = 3
+# Changes are measured against at least this much, so that a row with no evidence has none to lose.
+LEAST_EVIDENCE = 0.1
 # Keeps the division finite if all the logits of each class are equal.
 SMALLEST_DEVIATION = 1e-9
 
@@ -96,12 +98,13 @@ def question_dependence(
     correct: ArrayLike,
     train: ArrayLike,
 ) -> Float[np.ndarray, "example *layer"]:
-    """The share of the evidence for or against an answer that knockout takes away.
+    """The share of the evidence for or against an answer that changes under knockout.
 
     A row's evidence is the distance of its logit from the midpoint between right and wrong
     answers, in standard deviations. Each run has its own midpoint, so what knockout does to all
     rows alike cancels. If a run's logits hardly tell right from wrong, that distance is noise, and
-    is discounted. A row that loses more than half of its evidence counts as Q-Anchored.
+    is discounted. The change is divided by the larger of the two runs' evidence, so it also
+    counts when the question had cast doubt on an answer. Above one half is Q-Anchored.
 
     Args:
         before: A probe's logits `[example, layer]` on the untouched model. Those of `train` rows
@@ -112,7 +115,7 @@ def question_dependence(
         train: The rows that fix the midpoints and the scales.
 
     Returns:
-        From 0 (all the evidence is kept, or there was none) to 1 (it is gone or reversed).
+        From 0 (the evidence is the same, or there is none) to 1 (it is gone or reversed).
 
     Example:
         The first layer's logits are only shifted. The second's no longer tell right from wrong.
@@ -128,8 +131,8 @@ def question_dependence(
     right = as_booleans(as_array(correct, "correct")[fitted], "correct")
     had = _evidence(as_numbers(before, "before"), fitted, right)
     has = _evidence(as_numbers(after, "after"), fitted, right)
-    kept = np.divide(has, had, out=np.ones_like(had), where=had != 0)
-    return np.clip(1 - kept, 0, 1)
+    larger = np.maximum(np.abs(had), np.abs(has)).clip(min=LEAST_EVIDENCE)
+    return np.minimum(np.abs(had - has) / larger, 1)
 
 
 def _evidence(

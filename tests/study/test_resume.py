@@ -84,12 +84,12 @@ def test_without_out_each_study_finds_a_folder_of_its_own(model, tmp_path, monke
 
 
 def test_a_newer_format_is_refused_by_name_and_left_untouched(rerun, copied):
-    (copied / "study.json").write_text(json.dumps({"format": 2, "all": "new"}))
+    (copied / "study.json").write_text(json.dumps({"format": 3, "all": "new"}))
     (copied / ".lock").unlink(missing_ok=True)
     before = toy.snapshot(copied)
     readers = [al.load_study, al.analyse_study, lambda folder: al.report_studies([folder])]
     for use in [*readers, lambda _: rerun()]:
-        with pytest.raises(AnchorlensError, match="format 2, and this anchorlens reads format 1"):
+        with pytest.raises(AnchorlensError, match="format 3, and this anchorlens reads format 2"):
             use(copied)
     assert toy.snapshot(copied) == before
     assert not (copied / ".lock").exists()
@@ -244,3 +244,16 @@ def test_analysis_is_redone_without_the_model(copied, study, monkeypatch):
     shutil.rmtree(copied / "analysis" / "toy" / "heads")
     with pytest.raises(AnchorlensError, match="only the model can give"):
         al.analyse_study(copied, [], progress=False)
+
+
+def test_the_stored_work_of_format_1_is_analysed_without_a_model_and_then_extended(rerun, tmp_path):
+    old = {"verdict": "calibrated", "skip": ["controls", "passage"], "out": tmp_path / "old"}
+    then = rerun(**old)
+    effects, info = then.effects, json.loads((then.folder / "study.json").read_text())
+    del info["settings"]["verdict"]
+    info["settings"]["skip"], info["format"] = [], 1
+    (then.folder / "study.json").write_text(json.dumps(info))
+    analysed = al.analyse_study(then.folder, progress=False)
+    pd.testing.assert_frame_equal(analysed.effects, effects)
+    assert analysed.info["format"] == 2
+    toy.assert_same_tables(rerun(out=then.folder), rerun(), atol=1e-4)

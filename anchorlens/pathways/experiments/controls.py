@@ -206,7 +206,7 @@ EXPERIMENT = Experiment(
             style.percent_axis("Q-Anchored"),
             style.DEPENDENCE,
             {
-                DEPENDENCE: Stroke("half the evidence lost"),
+                DEPENDENCE: Stroke("half the evidence changes"),
                 FLIP: Stroke("verdict flips (the paper's)", DOTS, "diamond-open"),
             },
         ),

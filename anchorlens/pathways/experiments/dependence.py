@@ -32,16 +32,16 @@ EXPERIMENT = Experiment(
         "dependence": style.lines(
             "dependence",
             "Dependence on the question",
-            "The share of the evidence for or against an answer that knockout takes away, and that "
-            "a probe fitted anew cannot find again.",
-            style.percent_axis("Evidence lost"),
+            "The share of the evidence for or against an answer that changes when the question's "
+            "key words are knocked out, even for a probe that is fitted anew.",
+            style.percent_axis("Evidence changed"),
             style.DEPENDENCE,
             style.BY_VERDICT,
         ),
         "dependence_share": style.lines(
             {
                 "share_by_verdict": "Verdict flips (the paper's)",
-                "dependence_share": "Half the evidence lost",
+                "dependence_share": "Half the evidence changes",
             },
             "Who is Q-Anchored, by each measure",
             "A measure that is more than the verdict finds Q-Anchored rows on both sides of it.",
@@ -52,8 +52,8 @@ EXPERIMENT = Experiment(
         "dependence_groups": style.lines(
             {"dependence_accuracy": "Right answers", "dependence_idk": "Abstentions"},
             "Accuracy and abstention, grouped by dependence",
-            "The paper's two comparisons again. Here a row is Q-Anchored if it loses over half of "
-            "its evidence.",
+            "The paper's two comparisons again. Here a row is Q-Anchored if over half of its "
+            "evidence changes.",
             style.percent_axis("Rows"),
             style.DEPENDENCE,
         ),

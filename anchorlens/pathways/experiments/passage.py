@@ -187,7 +187,7 @@ EXPERIMENT = Experiment(
         "passage_source": style.lines(
             SOURCE,
             "What the probe's evidence rests on",
-            "A row rests on whatever takes over half of its evidence away when it is knocked out. "
+            "A row rests on whatever changes over half of its evidence when it is knocked out. "
             "It rests on the answer alone if knocking out both passage and question does not.",
             style.percent_axis("Test rows"),
             style.PASSAGES,
@@ -210,7 +210,7 @@ EXPERIMENT = Experiment(
         "passage_log_prob": style.lines(
             LENS,
             "The answer's log-probability without the passage or the question",
-            "Each layer is read through the logit lens. The last one is the model's own prediction.",
+            "Each layer is read through the logit lens. The last is the model's own prediction.",
             Scale("Change in log-probability (nats)", guide=0),
             style.PASSAGES,
             BY_RUN,

@@ -46,8 +46,8 @@ def judge(at: LayerSummary) -> Judgement:
     return Judgement(
         f"Knockout flips {right:.0f}% of the verdicts 'correct' and {wrong:.0f}% of the verdicts "
         f"'wrong'; {judged:.0f}% of Q-Anchored rows had been judged correct.",
-        f"With the common shift removed, {dependent[0]:.0f}% and {dependent[1]:.0f}% of them lose "
-        "more than half of their evidence.",
+        f"By our measure, {dependent[0]:.0f}% of the first and {dependent[1]:.0f}% of the second "
+        "depend on the question.",
         beyond_verdict(at),
         dependent,
     )

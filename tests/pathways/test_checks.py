@@ -158,7 +158,7 @@ def test_our_measure_recovers_the_true_dependence_where_the_flip_gives_the_verdi
 
 @pytest.mark.parametrize(("moved", "truth"), [(False, 100), (True, 0)])
 def test_our_measure_finds_evidence_that_is_gone_but_not_evidence_that_moved(moved, truth):
-    at = world(signal=2, dependent=1, moved=moved).reading(["dependence"])
+    at = world(signal=4, dependent=1, moved=moved).reading(["dependence"])
     assert at("share", Q).value == pytest.approx(50, abs=10)
     assert at("dependence_share").value == pytest.approx(truth, abs=10)
 

@@ -44,7 +44,7 @@ def assert_no_test_row_vanishes(tables, examples):
 
 
 def test_a_swapped_answer_is_wrong_of_the_same_kind_and_as_common_as_a_right_one():
-    rows = qa.load("atlas", limit=300).assign(response=lambda t: t["aliases"].str[0])
+    rows = qa.load("atlas", limit=300).to_pandas().assign(response=lambda t: t["aliases"].str[0])
     rows = rows.assign(answer_span=[[0, len(text)] for text in rows["response"]])
     rows["relation_spans"] = [
         [[max(q.find(r), 0), q.find(r) + len(r)]]
@@ -165,7 +165,7 @@ def test_a_row_rests_on_what_takes_its_evidence_away(with_passages, lost, source
 def test_our_measure_passes_the_controls_on_real_activations():
     """The rows are SmolLM2-135M's right answers about the most populous places of the atlas."""
     model = al.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    examples, prompt = answered(model, qa.load("atlas").nlargest(260, "popularity"))
+    examples, prompt = answered(model, qa.load("atlas").to_pandas().nlargest(260, "popularity"))
     at = at_layer(controls, examples, run("controls", model, examples, prompt), layer=17)
     print(
         {

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from anchorlens import AnchorlensError, pathways, qa
-from anchorlens.pathways.registry import FOLLOW_UPS
+from anchorlens.pathways.registry import FOLLOW_UPS, SAMPLED
 from anchorlens.study import settings
 from anchorlens.study.settings import Settings, make_settings
 from anchorlens.study.storage.folder import TABLES
@@ -46,7 +46,7 @@ def test_the_papers_four_models_have_a_file_with_its_four_data_sets():
 
 
 def test_the_names_kept_free_of_torch_match_those_of_the_experiments():
-    costly = {*pathways.EXPERIMENTS, *pathways.CHECKS, *FOLLOW_UPS}
+    costly = {*SAMPLED, *pathways.CHECKS, *FOLLOW_UPS}
     others = {"positions", "detectors", "p_true", "pathway_reweighting"}
     assert set(settings.EXPERIMENTS) == costly | others
     assert set(pathways.TABLES) <= set(TABLES)

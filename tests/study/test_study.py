@@ -1,8 +1,10 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logit
 
 import anchorlens as al
 from anchorlens import AnchorlensError, pathways, qa
@@ -41,6 +43,7 @@ def test_shards_give_what_the_primitives_give_on_all_rows_at_once(study, speaker
     activations = al.read(speaker, batch, pathways.POSITIONS[pathways.DEFAULT_POSITION])
     labels = kept["correct"].to_numpy(bool)
     probes = al.fit_probes(activations, labels, rows=train, groups=kept["group"])
+    probes = replace(probes, bias=probes.bias - logit(labels[train].mean()))  # Equal priors.
     curve = al.sweep(speaker, batch, al.Knockout("exact_question"), probes, al.cumulative())
     lines = study.effects[study.effects["experiment"] == "knockout"]
     for column, expected in {"before": curve.baseline, "after": curve.intervened}.items():

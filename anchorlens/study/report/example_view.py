@@ -56,7 +56,8 @@ class ExampleView:
         """`Q-Anchored` or `A-Anchored` at the chosen layer, or None if no probe read it."""
         if self.layer is None:
             return None
-        return Q_ANCHORED if flipped(*self.probabilities.iloc[self.layer, :2]) else A_ANCHORED
+        untouched, knocked_out = self.probabilities.to_numpy().T[:2]
+        return Q_ANCHORED if flipped(untouched, knocked_out)[self.layer] else A_ANCHORED
 
     def __repr__(self) -> str:
         named = self.row.reindex(["id", "question", "response", "correct", "excluded"]).dropna()

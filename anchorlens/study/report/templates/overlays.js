@@ -81,9 +81,10 @@ class Dock {
 
 /** Returns the function that opens a row in the dialog. */
 function exampleOpener(dialog, overlays) {
-  const close = (event) => (event.preventDefault(), overlays.close());
-  dialog.oncancel = dialog.querySelector(".close").onclick = close;
-  dialog.onclick = (event) => event.target === dialog && close(event);
+  dialog.oncancel = dialog.querySelector(".close").onclick = () => overlays.close();
+  dialog.onclick = (event) => {
+    if (event.target === dialog) overlays.close(); // on the backdrop
+  };
   return (row, position) => {
     const positionLabel = [...document.getElementById("position").options].find((option) => option.value === position).text;
     dialog.querySelector(".body").replaceChildren(exampleView(row, { position, positionLabel }));

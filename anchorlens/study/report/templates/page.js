@@ -40,7 +40,11 @@ async function startExamples() {
     table.form.words.value = search.value;
     dock.show(null, { y: search.getBoundingClientRect().bottom });
   };
-  search.onkeydown = (event) => event.key === "Enter" && (search.oninput(), table.root.focus({ preventScroll: true }));
+  search.onkeydown = (event) => {
+    if (event.key !== "Enter") return;
+    search.oninput();
+    table.root.focus({ preventScroll: true });
+  };
   table.form.addEventListener("input", () => (search.value = table.form.words.value));
   addEventListener("keydown", (event) => {
     if (event.key !== "Escape" || !overlays.closers.length) return;

@@ -56,8 +56,11 @@ class Pointer {
     this.plot.after(...Object.values(this.rings));
     this.spots = { cursor: null, picked: null };
     this.plot.onkeydown = (event) => this.press(event);
-    this.plot.onfocus = () => this.plot.matches(":focus-visible") && this.say(document.getElementById("keys").textContent);
-    this.plot.onblur = () => (this.say(""), (this.rings.cursor.hidden = true));
+    this.plot.onfocus = () => this.say(this.plot.matches(":focus-visible") ? document.getElementById("keys").textContent : "");
+    this.plot.onblur = () => {
+      this.say("");
+      this.rings.cursor.hidden = true;
+    };
   }
 
   /** Listen to a figure that has just been drawn. */

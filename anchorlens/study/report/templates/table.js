@@ -1,7 +1,7 @@
 // The table of all examples: search, filters, sorting and export.
 
-const FIRST_ROWS = 10;
-const MORE_ROWS = 40;
+const FIRST_ROWS = 12;
+const MORE_ROWS = 50;
 const MOST_ALIASES = 3;
 // Letters and marks that Unicode does not split into a plain one and an accent.
 const PLAIN = { ı: "i", ł: "l", ø: "o", đ: "d", ð: "d", ħ: "h", þ: "th", ß: "ss", æ: "ae", œ: "oe", ς: "σ", "’": "'", "‘": "'", "“": '"', "”": '"', "–": "-", "—": "-" };
@@ -111,7 +111,7 @@ class ExampleTable {
     this.describe(lines);
     this.find("tbody").replaceChildren();
     this.find(".list").scrollTop = 0;
-    this.extend(this.root.classList.contains("docked") ? MORE_ROWS : FIRST_ROWS);
+    this.extend(FIRST_ROWS);
   }
 
   /** Write the status line, and say under the headings what their columns hold. */
@@ -160,8 +160,10 @@ class ExampleTable {
       labelled("score", "Detector", scoreText(row.score)),
       cell("split", row.split, small(...origin)),
     );
-    made.onclick = () => getSelection().isCollapsed && this.onOpen(row, this.shown.position);
-    made.querySelector("button").onclick = (event) => (event.stopPropagation(), this.onOpen(row, this.shown.position));
+    made.onclick = ({ target }) => {
+      const selecting = !getSelection().isCollapsed && made.contains(getSelection().anchorNode);
+      if (target.closest("button") || !selecting) this.onOpen(row, this.shown.position);
+    };
     return made;
   }
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anchorlens.drawing.lines import LineChart, Scale
-from anchorlens.drawing.style import DASHES, DOTS, Stroke
+from anchorlens.drawing.style import COOL, DASHES, DOTS, WARM, Stroke
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 
 #: The report's sections, in order.
@@ -13,15 +13,17 @@ SECTIONS = MAIN, EXPERIMENTS, CHECKS, DEPENDENCE, PASSAGES = (
 )  # fmt: skip
 
 DELTA_AXIS = Scale("ΔP (points)", guide=0)
+#: The knockout and its control are drawn on one scale.
+KNOCKOUTS = ("knockout", "random_knockout")
 AUROC_AXIS = Scale("AUROC on test", ".3f", guide=0.5)
 
 BY_PATHWAY = {
-    Q_ANCHORED: Stroke(Q_ANCHORED),
-    A_ANCHORED: Stroke(A_ANCHORED, DASHES, "circle-open"),
+    Q_ANCHORED: Stroke(Q_ANCHORED, shades=WARM),
+    A_ANCHORED: Stroke(A_ANCHORED, DASHES, "circle-open", shades=COOL),
 }
 BY_VERDICT = {
-    "judged correct": Stroke("judged correct", symbol="triangle-up"),
-    "judged wrong": Stroke("judged wrong", DOTS, "triangle-down-open"),
+    "judged correct": Stroke("trusted by the probe", symbol="triangle-up"),
+    "judged wrong": Stroke("doubted by the probe", DOTS, "triangle-down-open"),
 }
 
 

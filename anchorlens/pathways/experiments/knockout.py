@@ -117,10 +117,11 @@ EXPERIMENT = Experiment(
         "knockout": style.lines(
             "knockout",
             "ΔP under knockout",
-            "The change in the probability of the probe's first verdict. The groups are defined by "
-            "a flip, so part of their gap is built in: see the ungrouped distribution.",
+            "How far hiding the question's key words weakens the probe's verdict, layer by layer. "
+            "The pathways are defined by a flip, so part of their gap is built in.",
             style.DELTA_AXIS,
             style.MAIN,
+            same_scale=style.KNOCKOUTS,
         ),
         "knockout_distribution": Histogram(
             "ΔP before grouping",

@@ -128,10 +128,11 @@ EXPERIMENT = Experiment(
         "random_knockout": style.lines(
             "random_knockout",
             "ΔP under the random control",
-            "The same groups, with other tokens of the question knocked out instead. The vertical "
-            "scale is its own: compare the numbers, not the slopes.",
+            "The same groups, with other tokens of the question knocked out instead. The scale is "
+            "that of the knockout.",
             style.DELTA_AXIS,
             style.MAIN,
+            same_scale=style.KNOCKOUTS,
         ),
         "ungrouped": style.lines(
             {"knockout": "Exact question tokens", "random_knockout": "Random tokens"},

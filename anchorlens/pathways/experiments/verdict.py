@@ -44,8 +44,8 @@ def judge(at: LayerSummary) -> Judgement:
     dependent = [at("dependence_share", side) for side in style.BY_VERDICT]
     judged = at("verdict", Q_ANCHORED)
     return Judgement(
-        f"Knockout flips {right:.0f}% of the verdicts 'correct' and {wrong:.0f}% of the verdicts "
-        f"'wrong'; {judged:.0f}% of Q-Anchored rows had been judged correct.",
+        f"Knockout flips the verdict on {right:.0f}% of trusted answers and {wrong:.0f}% of doubted "
+        f"ones; the probe had trusted {judged:.0f}% of Q-Anchored rows.",
         f"By our measure, {dependent[0]:.0f}% of the first and {dependent[1]:.0f}% of the second "
         "depend on the question.",
         beyond_verdict(at),
@@ -61,9 +61,9 @@ EXPERIMENT = Experiment(
         "verdict": style.lines(
             "verdict",
             "Pathway against verdict",
-            "The share of each pathway that the untouched probe had judged correct. Near 100 and "
+            "The share of each pathway that the untouched probe had trusted. Near 100 and "
             "0, the pathway is the probe's verdict under another name.",
-            style.percent_axis("Judged correct"),
+            style.percent_axis("Trusted by the probe"),
             style.CHECKS,
         )
     },

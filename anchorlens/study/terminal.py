@@ -20,7 +20,7 @@ _BY_PATHWAY = {
     "random_knockout": ("ΔP, random control", "+.0f", ""),
     "accuracy": ("answers right", ".0f", "%"),
     "idk": ("I don't know", ".0f", "%"),
-    "verdict": ("judged correct", ".0f", "%"),
+    "verdict": ("trusted by probe", ".0f", "%"),
 }
 _WIDTH = 80
 _TABLE_LINE = "{:<19}{:>12}{:>12}"

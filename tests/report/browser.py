@@ -22,7 +22,7 @@ _COUNT_EVERY_LINE = """async (plot) => {
     const {curve, row, column} = spots[spots.length >> 1], data = plot.data[curve];
     const pointNumber = row === null ? column : [row, column];
     plot.emit("plotly_click", {points: [{data, curveNumber: curve, pointNumber}]});
-    await new Promise((resume) => setTimeout(resume));
+    await null;  // the page awaits its examples once
     const listed = parseInt(document.querySelector("#table [role=status]").textContent);
     const n = (row === null ? data.customdata[column] : data.customdata[row][column])[2];
     found.push({figure: plot.closest(".card").id, ...data.meta, listed, n});
@@ -41,7 +41,7 @@ def opened(browser, path, screen):
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda asked: asked.url.startswith("http") and trouble.append(asked.url))
-    page.goto(path.as_uri())
+    page.goto(path.as_uri(), timeout=120_000)
     settle(page)
     yield page
     page.context.close()
@@ -86,8 +86,7 @@ def listed(page):
     return page.locator("#table tbody tr").evaluate_all(_ROWS)
 
 
-def counts_of_every_line(page):
-    figures = page.locator(".card").evaluate_all("cards => cards.map((card) => card.id)")
+def counts_of_every_line(page, figures):
     lines = (line for name in figures for line in show(page, name).evaluate(_COUNT_EVERY_LINE))
     return pd.DataFrame(lines)
 

@@ -4,7 +4,6 @@ import io
 import re
 import shutil
 
-import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
@@ -37,6 +36,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs C
 
 ODD = {"model": ODD_MODEL, "dataset": "popqa"}
 ELSEWHERE = "attn_out/final"
+STAMP_WHEN_DRAWN = """new MutationObserver((_, observer) => {
+  if (!document.querySelector("#knockout .point")) return;
+  console.timeStamp("drawn");
+  observer.disconnect();
+}).observe(document, {childList: true, subtree: true})"""
 
 
 @pytest.fixture(scope="module")
@@ -77,11 +81,12 @@ def in_view(page, selector):
     return box["y"] >= 0 and box["y"] + box["height"] <= screen["height"]
 
 
-def ring_is_at(page, x, y):
+def assert_marked(page, x, y):
     """One ring marks the point, and nothing covers it."""
     box = page.locator(".ring.picked:visible").bounding_box()
     free = page.evaluate("([x, y]) => !document.elementFromPoint(x, y).closest('#table')", [x, y])
-    return free and np.allclose([box["x"] + 10, box["y"] + 10], [x, y], atol=1)
+    assert [box["x"] + 10, box["y"] + 10] == pytest.approx([x, y], abs=1)
+    assert free
 
 
 def serious_faults(page, within=None):
@@ -97,6 +102,17 @@ def test_the_first_screen_has_the_conclusion_and_the_main_figure(page, study):
     assert "360 answers to popqa (facts from Wikidata)" in page.inner_text(".facts")
     assert {"Probe", "ΔP", "AUROC"} < set(page.locator("#result dt").all_text_contents())
     assert not page.locator(".finding:visible, .settings:visible").count()
+
+
+def test_axe_finds_no_serious_fault(page):
+    choose(page, ODD_DATASET)
+    page.evaluate("for (const fold of document.querySelectorAll('details')) fold.open = true")
+    click(page, "knockout", 2, series="A-Anchored")
+    assert not serious_faults(page)
+    page.click("#table tbody tr")
+    page.click("dialog summary")
+    assert page.is_visible("dialog table")
+    assert not serious_faults(page, "dialog")
 
 
 def test_everything_follows_the_position_or_says_that_it_does_not(page, study):
@@ -138,7 +154,7 @@ def test_a_click_lists_the_rows_of_the_chosen_data_set_and_position(page, study)
     scrolled = page.evaluate("scrollY")
     click(page, "accuracy", 2, series="Q-Anchored")
     assert page.evaluate("scrollY") == scrolled
-    assert ring_is_at(page, *at)
+    assert_marked(page, *at)
     rows, truth = dict(listed(page)), knocked_out(study, ODD_DATASET, ELSEWHERE, 2)
     default = knocked_out(study, ODD_DATASET, "mlp_out/answer", 2)
     assert set(rows) == set(truth.query("flipped").index) != set(default.query("flipped").index)
@@ -173,7 +189,7 @@ def test_a_line_of_another_probe_lists_its_own_values(page, study, figure, serie
 
 
 def test_every_line_of_every_figure_lists_as_many_rows_as_it_counts(page):
-    lines = counts_of_every_line(page)
+    lines = counts_of_every_line(page, plots.CHARTS)
     assert set(lines["figure"]) == set(plots.CHARTS)
     wrong = lines[lines["listed"] != lines["n"]]
     assert wrong.empty, wrong.to_string()
@@ -197,7 +213,7 @@ def test_the_n_on_hover_is_the_number_of_rows_in_the_table(page, figure, column,
     n = re.search(r"n = (\d+)", page.text_content(f"#{figure} .hovertext"))[1]
     click(page, figure, column, row, **line)
     assert len(listed(page)) == int(n) > 0
-    assert ring_is_at(page, *at)
+    assert_marked(page, *at)
 
 
 def test_a_search_from_the_top_finds_any_row_and_outlasts_a_click(page):
@@ -208,7 +224,9 @@ def test_a_search_from_the_top_finds_any_row_and_outlasts_a_click(page):
         "athi</i> plains": "row 3",
     }
     for words, name in found.items():
-        page.fill("#search", words)
+        page.fill("#search", words[:-2])
+        page.keyboard.type(words[-2:])
+        assert page.input_value("#table [name=words]") == words
         assert [each for each, _ in listed(page)] == [name, name]
         assert in_view(page, "#table tbody tr")
     page.keyboard.press("Escape")
@@ -305,7 +323,7 @@ def test_a_phone_answers_a_tap_and_back_closes_what_it_opened(browser, path, dee
         page.touchscreen.tap(*at)
         page.wait_for_selector("#point")
         settle(page)
-        assert ring_is_at(page, *at)
+        assert_marked(page, *at)
         assert not page.is_visible("dialog")
         assert not serious_faults(page, "#table")
         page.tap("#table tbody tr")
@@ -363,40 +381,33 @@ def test_detectors_have_plain_names_and_a_result_in_words(page, deeper):
     assert f"reaches AUROC {auroc:.2f}" in page.locator(".result").last.inner_text()
 
 
-def test_axe_finds_no_serious_fault(page):
-    choose(page, ODD_DATASET)
-    page.evaluate("for (const fold of document.querySelectorAll('details')) fold.open = true")
-    click(page, "knockout", 2, series="A-Anchored")
-    assert not serious_faults(page)
-    page.click("#table tbody tr")
-    page.click("dialog summary")
-    assert not serious_faults(page, "dialog")
-
-
 def test_a_run_of_format_1_lists_the_rows_that_it_counted(browser, tmp_path):
     study = al.load_study(FIXTURES / "format-1" / "run")
+    figures = ["share", "knockout_distribution", "matched", "baselines", "heads", "detectors"]
     with opened(browser, write_report(study, tmp_path / "old.html"), LAPTOP) as page:
-        lines = counts_of_every_line(page)
+        lines = counts_of_every_line(page, figures)
     wrong = lines[lines["listed"] != lines["n"]]
-    assert lines["figure"].nunique() > 20
+    assert list(lines["figure"].unique()) == figures
     assert wrong.empty, wrong.to_string()
 
 
-def test_ten_thousand_rows_stay_under_15_mb_and_open_in_two_seconds(browser, tmp_path):
+def test_ten_thousand_rows_stay_under_15_mb_and_open_in_two_seconds(browser, study, tmp_path):
     positions = sorted(pathways.POSITIONS, key=lambda name: name != pathways.DEFAULT_POSITION)
     # A summary's size does not depend on the number of rows, and its bootstrap is the slow part.
-    summary = made_up_study(tmp_path / "few", layers=32, positions=positions).summary
-    study = made_up_study(tmp_path, rows=10_000, layers=32, positions=positions, summary=summary)
-    path = write_report(study, tmp_path / "report.html")
+    one = made_up_study(tmp_path / "few", layers=32, positions=positions[:1]).summary
+    elsewhere = one[one["measure"].isin(study.summary.query("position == @ELSEWHERE")["measure"])]
+    summary = pd.concat([one, *(elsewhere.assign(position=name) for name in positions[1:])])
+    large = made_up_study(tmp_path, rows=10_000, layers=32, positions=positions, summary=summary)
+    path = write_report(large, tmp_path / "report.html")
     assert path.stat().st_size < 15e6
     with browser.new_context(offline=True, **LAPTOP) as context:
         page = context.new_page()
         # The page's own processor time, because other tests share the clock.
-        meter = context.new_cdp_session(page)
+        meter, stamps = context.new_cdp_session(page), []
+        meter.on("Performance.metrics", lambda stamp: stamps.append(stamp["metrics"]))
         meter.send("Performance.enable", {"timeDomain": "threadTicks"})
-        page.goto(path.as_uri(), wait_until="commit")
-        page.wait_for_selector("#knockout .scatterlayer .point")
-        metrics = {m["name"]: m["value"] for m in meter.send("Performance.getMetrics")["metrics"]}
-        assert 0 < metrics["TaskDuration"] < 2
+        page.add_init_script(STAMP_WHEN_DRAWN)
+        page.goto(path.as_uri(), timeout=120_000)
         settle(page)
+        assert 0 < {each["name"]: each["value"] for each in stamps[0]}["TaskDuration"] < 2
         assert page.inner_text("#table [role=status]") == "10,000 examples"

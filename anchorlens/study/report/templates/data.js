@@ -12,12 +12,18 @@ function arrival(name) {
   return arrivals.get(name);
 }
 
-async function unpack(name) {
-  await arrival(name);
-  const text = atob(document.getElementById(`data-${name}`).textContent);
+function fromBase64(encoded) {
+  if (Uint8Array.fromBase64) return Uint8Array.fromBase64(encoded); // several times as fast
+  const text = atob(encoded);
   const bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
+  return bytes;
+}
+
+async function unpack(name) {
+  await arrival(name);
+  const bytes = fromBase64(document.getElementById(`data-${name}`).textContent);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip")));
 }
 
 function element(tag, attributes, ...children) {

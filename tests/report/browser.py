@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pandas as pd
 
+PATIENCE = 120_000  # milliseconds, for a machine that runs many tests at once
 LAPTOP = {"viewport": {"width": 1366, "height": 768}}
 PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
 
@@ -41,7 +42,8 @@ def opened(browser, path, screen):
     page.on("pageerror", lambda error: trouble.append(error))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda asked: asked.url.startswith("http") and trouble.append(asked.url))
-    page.goto(path.as_uri(), timeout=120_000)
+    page.set_default_timeout(PATIENCE)
+    page.goto(path.as_uri())
     settle(page)
     yield page
     page.context.close()
@@ -51,7 +53,7 @@ def opened(browser, path, screen):
 def settle(page):
     """Wait until the figures in view are drawn, and nothing moves."""
     page.evaluate("new Promise((go) => requestAnimationFrame(() => requestAnimationFrame(go)))")
-    page.wait_for_selector("body[aria-busy=false]", timeout=120_000)
+    page.wait_for_selector("body[aria-busy=false]", timeout=PATIENCE)
     page.evaluate("Promise.allSettled(document.getAnimations().map((each) => each.finished))")
 
 

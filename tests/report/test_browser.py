@@ -13,6 +13,7 @@ from anchorlens import pathways, plots
 from anchorlens.study.report import write_report
 from tests.report.browser import (
     LAPTOP,
+    PATIENCE,
     PHONE,
     choose,
     click,
@@ -407,7 +408,7 @@ def test_ten_thousand_rows_stay_under_15_mb_and_open_in_two_seconds(browser, stu
         meter.on("Performance.metrics", lambda stamp: stamps.append(stamp["metrics"]))
         meter.send("Performance.enable", {"timeDomain": "threadTicks"})
         page.add_init_script(STAMP_WHEN_DRAWN)
-        page.goto(path.as_uri(), timeout=120_000)
+        page.goto(path.as_uri(), timeout=PATIENCE)
         settle(page)
         assert 0 < {each["name"]: each["value"] for each in stamps[0]}["TaskDuration"] < 2
         assert page.inner_text("#table [role=status]") == "10,000 examples"

@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from anchorlens.drawing import marks
-from anchorlens.drawing.canvas import CELLS, Panel, Spec, axis, compose, whole_ticks
+from anchorlens.drawing.canvas import CELLS, Panel, Spec, axis, compose, values, whole_ticks
 from anchorlens.drawing.chart import Chart, ChartOptions, facet
-from anchorlens.drawing.style import RULE, Stroke, plain
+from anchorlens.drawing.style import GREY, INK, RULE, Stroke, plain, translucent
 
 MARKED_SIZE = 9  # pixels
 _RANGE_ROOM = 0.04  # beyond the outermost band, as a share of the range
+_FAINT = 0.3  # opacity
 _NAMES = ("model", "dataset", "position", "measure", "series")
 
 
@@ -51,6 +52,8 @@ class LineChart(Chart):
         marker: The size of the points, or 0 for a curve so dense that it needs none.
         same_scale: Measures that the vertical axis makes room for, so that the figures of all of
             them have one scale.
+        fewest_rows: A point with fewer rows is drawn faintly and without its band, so that the
+            swings of a tiny group do not catch the eye.
     """
 
     measures: Mapping[str, str]
@@ -60,6 +63,7 @@ class LineChart(Chart):
     diagonal: bool = False
     marker: float = 4
     same_scale: tuple[str, ...] = ()
+    fewest_rows: int = 0
 
     def _select(self, table: pd.DataFrame) -> pd.DataFrame:
         rows = table[table["measure"].isin(list(self.measures))]
@@ -106,8 +110,11 @@ class LineChart(Chart):
             group = {"legendgroup": plain(dataset) if columns and not stroke.ink else name}
             place = len(options.colours) if stroke.ink else list(options.colours).index(dataset)
             rank = place * len(self.series) + list(self.series).index(series)
-            *bands, main = self._marks(rows, *options.look(dataset, stroke), options)
-            yield from (band | group | {"legendrank": rank} for band in bands)
+            *others, main = self._marks(rows, *options.look(dataset, stroke), options)
+            for mark in others:
+                yield (
+                    mark | group | {"legendrank": rank} | ({} if "fill" in mark else {"name": name})
+                )
             labels = {"name": name, "legendrank": rank} | self._hover(rows, full)
             title = self.measures[rows["measure"].iat[0]]
             label = " · ".join(filter(None, (title, stroke.label)))
@@ -121,8 +128,16 @@ class LineChart(Chart):
         if self.x is None:
             marked = rows["layer"].to_numpy() == options.marked_layer(rows)
             line["marker"]["size"] = np.where(marked, MARKED_SIZE, self.marker).tolist()
-        band = marks.band(x, rows, RULE if stroke.ink else colour)
-        return [band, line] if band["x"] else [line]
+        few = (rows["n"] < self.fewest_rows) & rows["value"].notna()
+        shade = RULE if colour in (INK, GREY) else colour
+        band = marks.band(x, rows.assign(low=rows["low"].mask(few)), shade)
+        drawn = [band, line] if band["x"] else [line]
+        if few.any():
+            # The faint line has every point, and answers the pointer. The full one is in the legend.
+            faint = {"line": line["line"] | {"color": translucent(colour, _FAINT), "width": 1}}
+            drawn.append(line | faint)
+            line |= {"y": values(rows["value"].mask(few)), "hoverinfo": "skip"}
+        return drawn
 
     def _hover(self, rows: pd.DataFrame, name: str) -> Spec:
         place = ["layer %{customdata[3]}"] if rows["layer"].notna().any() else []

@@ -12,7 +12,7 @@ from anchorlens.arguments import flag, instance
 from anchorlens.detect import figures as detector_figures
 from anchorlens.drawing.canvas import Spec, add_subtitle, to_figure
 from anchorlens.drawing.chart import PROBE_COLUMNS, Chart, ChartOptions
-from anchorlens.drawing.style import PALETTE
+from anchorlens.drawing.style import PALETTE, plain
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION
 from anchorlens.pathways.registry import DEFINITIONS
@@ -101,10 +101,15 @@ def select(
 
 
 def draw(chart: Chart, rows: pd.DataFrame, options: ChartOptions) -> Spec:
-    """A figure that says where its probes read, so that a saved picture says it too."""
+    """A figure that names its model and where its probes read, as a saved picture must."""
     spec = chart.draw(rows, options)
+    headings = " ".join(note["text"] for note in spec["layout"]["annotations"])
+    models = rows["model"].unique() if "model" in rows else []
+    unsaid = [str(model) for model in models if plain(model) not in headings]
     if by_position(rows):
-        add_subtitle(spec, f"Probes on the {position_name(rows['position'].iat[0])}")
+        unsaid.append(f"Probes on the {position_name(rows['position'].iat[0])}")
+    if unsaid:
+        add_subtitle(spec, " · ".join(unsaid))
     return spec
 
 

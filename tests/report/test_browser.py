@@ -347,7 +347,7 @@ def test_the_knockout_and_its_control_share_a_scale(page):
         for name in ("knockout", "random_knockout")
     ]
     assert ranges[0] == ranges[1]
-    colours = "plot => plot.data.filter((t) => t.name).map((t) => t.line.color)"
+    colours = "plot => plot.data.filter((t) => t.showlegend).map((t) => t.line.color)"
     assert len(set(show(page, "knockout").evaluate(colours))) == 4
 
 

@@ -13,6 +13,7 @@ from anchorlens.detect import figures as detector_figures
 from anchorlens.drawing.style import TEMPLATE
 from anchorlens.files import atomic
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS, style
+from anchorlens.pathways.bands import FEWEST_ROWS
 from anchorlens.plots.catalog import CHARTS, position_name
 from anchorlens.study.report import facts
 from anchorlens.study.report.examples import Record, collect
@@ -66,6 +67,7 @@ def write_report(
         settings=[(study, facts.settings(study)) for _, study in runs.named],
         charts={name: CHARTS[name] for name in variants},
         sections={title: list(names) for title, names in sections},
+        fewest_rows=FEWEST_ROWS,
         main_figure=MAIN_FIGURE,
         main_section=style.MAIN,
         detector_section=detector_figures.SECTION,

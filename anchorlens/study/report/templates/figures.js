@@ -15,7 +15,7 @@ function loadPlotly() {
 /** Put the panels in one column, each with its own labels. */
 function stack(layout, panels) {
   Object.assign(layout.grid, { rows: panels, columns: 1 });
-  Object.assign(layout.margin, { l: 0, r: 6 });
+  Object.assign(layout.margin, { l: 0, r: 14 });
   Object.assign(layout.legend, { font: { size: 11 }, itemwidth: 30 });
   for (const key of Object.keys(layout).filter((key) => key.startsWith("yaxis"))) {
     Object.assign(layout[key], { title: layout.yaxis.title, showticklabels: true });
@@ -23,7 +23,7 @@ function stack(layout, panels) {
   layout.dragmode = false; // a finger on the figure should scroll the page
 }
 
-/** One figure of the page. It is unpacked and drawn only when it comes into view. */
+/** One figure of the page. It is unpacked only when it is first drawn. */
 class Card {
   constructor(root, onPick) {
     Object.assign(this, { root, plot: root.querySelector(".plot"), outlines: INDEX.cards[root.id] });
@@ -47,6 +47,7 @@ class Card {
     const stacked = height * (panels / rows) * STACKED_HEIGHT + LEGEND_LINE * Math.ceil(entries / 2);
     this.height = NARROW.matches ? stacked : height;
     this.plot.style.height = `${this.height}px`;
+    this.plot.classList.toggle("outdated", this.drawn?.outline !== this.outline);
   }
 
   /** Whether what is drawn is not what the controls and the screen call for. */
@@ -72,6 +73,7 @@ class Card {
     if (NARROW.matches) stack(layout, outline.panels);
     this.drawn = { outline, width: this.plot.clientWidth };
     await Plotly.newPlot(this.plot, figure.data, layout, PLOT_OPTIONS);
+    this.plot.classList.toggle("outdated", outline !== this.outline);
     this.pointer.attach();
   }
 

@@ -23,6 +23,11 @@ function distanceFromView({ root }) {
   return Math.max(0, top - innerHeight, -bottom);
 }
 
+/** A figure waits until it comes near, except that a new page draws all that it would print. */
+function isWanted(card) {
+  return distanceFromView(card) <= DRAW_AHEAD || !(card.drawn || card.root.closest("details"));
+}
+
 /** Open the fold that holds the target of the address, such as a claim's figure. */
 function revealTarget() {
   const target = document.getElementById(location.hash.slice(1));
@@ -72,7 +77,7 @@ function main() {
   async function drawNearby() {
     if (drawing) return;
     drawing = true;
-    const waiting = () => cards.filter((card) => card.stale && distanceFromView(card) <= DRAW_AHEAD);
+    const waiting = () => cards.filter((card) => card.stale && isWanted(card));
     for (let next = waiting(); next.length; next = waiting()) {
       document.body.setAttribute("aria-busy", "true");
       await next.sort((a, b) => distanceFromView(a) - distanceFromView(b))[0].draw();

@@ -5,6 +5,7 @@ from typing import Any
 
 from anchorlens.drawing.lines import LineChart, Scale
 from anchorlens.drawing.style import COOL, DASHES, DOTS, WARM, Stroke
+from anchorlens.pathways.bands import FEWEST_ROWS
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 
 #: The report's sections, in order.
@@ -38,7 +39,8 @@ def lines(
 ) -> LineChart:
     """A figure of one measure, or of several with a title for each one's panel."""
     panels = {measures: ""} if isinstance(measures, str) else measures
-    return LineChart(title, caption, section, panels, y, series, **options)
+    fewest = FEWEST_ROWS if series is BY_PATHWAY else 0
+    return LineChart(title, caption, section, panels, y, series, fewest_rows=fewest, **options)
 
 
 def percent_axis(title: str) -> Scale:

@@ -13,7 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from anchorlens import Activations, Anchor, Batch, Probes, edge_saliency
 from anchorlens.arrays import as_booleans
 from anchorlens.drawing.lines import Scale
-from anchorlens.drawing.style import DOTS, Stroke
+from anchorlens.drawing.style import DOTS, INK, Stroke
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model
 from anchorlens.pathways import style
@@ -129,7 +129,7 @@ EXPERIMENT = Experiment(
             "density. The pathways add up to all rows; two peaks there would suggest two "
             "mechanisms.",
             Scale("Rows in the bin (%)", ".2f", settings={"rangemode": "tozero"}),
-            series={**style.BY_PATHWAY, ALL: Stroke("all rows", DOTS, "diamond")},
+            series={**style.BY_PATHWAY, ALL: Stroke("all rows", DOTS, "diamond", INK)},
             x=Scale("log₁₀ saliency", ".2f"),
             marker=0,
         )

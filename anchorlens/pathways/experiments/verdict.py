@@ -44,8 +44,8 @@ def judge(at: LayerSummary) -> Judgement:
     dependent = [at("dependence_share", side) for side in style.BY_VERDICT]
     judged = at("verdict", Q_ANCHORED)
     return Judgement(
-        f"Knockout flips the verdict on {right:.0f}% of trusted answers and {wrong:.0f}% of doubted "
-        f"ones; the probe had trusted {judged:.0f}% of Q-Anchored rows.",
+        f"Knockout flips the verdict on {right:.0f}% of trusted answers and {wrong:.0f}% of "
+        f"doubted ones; the probe had trusted {judged:.0f}% of Q-Anchored rows.",
         f"By our measure, {dependent[0]:.0f}% of the first and {dependent[1]:.0f}% of the second "
         "depend on the question.",
         beyond_verdict(at),

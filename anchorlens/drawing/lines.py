@@ -133,7 +133,7 @@ class LineChart(Chart):
         band = marks.band(x, rows.assign(low=rows["low"].mask(few)), shade)
         drawn = [band, line] if band["x"] else [line]
         if few.any():
-            # The faint line has every point, and answers the pointer. The full one is in the legend.
+            # The faint line has every point and its label. The full one is in the legend.
             faint = {"line": line["line"] | {"color": translucent(colour, _FAINT), "width": 1}}
             drawn.append(line | faint)
             line |= {"y": values(rows["value"].mask(few)), "hoverinfo": "skip"}

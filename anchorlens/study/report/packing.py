@@ -180,7 +180,7 @@ def _pack_dataset(examples: DatasetExamples, shares: Shares, buffer: _Buffer) ->
 
 def _spread(rows: int, share: float) -> Bool[np.ndarray, " example"]:
     """A fixed random share of the rows, so that a smaller share lies within a larger one."""
-    return np.random.default_rng(0).permutation(rows) < share * rows
+    return np.random.default_rng(0).permutation(rows) < int(share * rows)
 
 
 def _shortened(row: Record) -> Record:

@@ -116,13 +116,14 @@ class ExampleTable {
 
   /** Write the status line, and say under the headings what their columns hold. */
   describe(all) {
-    const { parts, label, width } = this.shown;
+    const { parts, label, width, position } = this.shown;
     const some = this.lines.length < all.length ? `${this.lines.length.toLocaleString("en")} of ` : "";
     let status = some + counted(all.length, "example");
     if (this.point) status += ` behind this point, from ${parts[0].model} on ${parts[0].dataset}`;
-    const { rows, details } = parts[0].shares;
+    const { rows, ...shares } = parts[0].shares;
+    const details = position === readControls().defaultPosition ? shares.details : shares.other_positions;
     if (rows < 1) status += `. To stay small, this file holds ${scoreText(rows)} of the rows; the figures use them all`;
-    else if (details < 1) status += `. To stay small, this file has probabilities and long texts for ${scoreText(details)} of the rows`;
+    else if (details < 1) status += `. To stay small, this file has these probabilities for only ${scoreText(details)} of the rows`;
     this.find("[role=status]").textContent = status;
     const layers = new Set(all.flatMap(({ layer }) => layer ?? []));
     this.find("th.pathway small").textContent = layers.size === 1 ? `at layer ${[...layers]}` : "at the chosen layer";

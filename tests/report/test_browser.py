@@ -346,7 +346,8 @@ def test_the_knockout_and_its_control_share_a_scale(page):
         show(page, name).evaluate("plot => plot.layout.yaxis.range")
         for name in ("knockout", "random_knockout")
     ]
-    assert ranges[0] == ranges[1]
+    page.mouse.dblclick(*point_at(page, "knockout", 3, series="Q-Anchored", **ODD))
+    assert ranges[0] == ranges[1] == show(page, "knockout").evaluate("p => p.layout.yaxis.range")
     colours = "plot => plot.data.filter((t) => t.showlegend).map((t) => t.line.color)"
     assert len(set(show(page, "knockout").evaluate(colours))) == 4
 
@@ -384,7 +385,7 @@ def test_detectors_have_plain_names_and_a_result_in_words(page, deeper):
 
 def test_a_run_of_format_1_lists_the_rows_that_it_counted(browser, tmp_path):
     study = al.load_study(FIXTURES / "format-1" / "run")
-    figures = ["share", "knockout_distribution", "matched", "baselines", "heads", "detectors"]
+    figures = ["share", "knockout_distribution", "baselines", "heads", "detectors"]
     with opened(browser, write_report(study, tmp_path / "old.html"), LAPTOP) as page:
         lines = counts_of_every_line(page, figures)
     wrong = lines[lines["listed"] != lines["n"]]

@@ -1,7 +1,8 @@
 // Shows the figures that Python drew. Nothing here decides what a figure holds.
 
 const NARROW = matchMedia("(max-width: 760px)");
-const PLOT_OPTIONS = { displayModeBar: false, showTips: false };
+// A tap can count as a double click, which by default would rescale the axes under the finger.
+const PLOT_OPTIONS = { displayModeBar: false, showTips: false, doubleClick: "reset" };
 const LEGEND_LINE = 19; // pixels
 const STACKED_HEIGHT = 0.86; // of a panel's usual height
 

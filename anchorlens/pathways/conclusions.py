@@ -71,9 +71,10 @@ def _pathways(summaries: Summaries, probed: Summaries) -> str:
 
     if shown:
         outcome = f"so the model shows the paper's two pathways{on(shown)}"
+        outcome += f", while{on(mere)} the flips mostly follow the first verdict" if mere else ""
     elif mere:
         outcome = (
-            f"but{on(mere)} the flips mostly follow the probe's first verdict, so they do not show "
+            f"but{on(mere)} the flips mostly follow the probe's first verdict, and do not show "
             "two pathways"
         )
     elif failed:

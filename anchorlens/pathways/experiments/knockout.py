@@ -11,8 +11,16 @@ from anchorlens import Batch, Knockout, read
 from anchorlens.drawing.lines import Histogram, Scale
 from anchorlens.models import Model
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import FAILED, LayerSummary, all_of
-from anchorlens.pathways.claims import Judgement, claim, explained_if
+from anchorlens.pathways.bands import (
+    EXPLAINED,
+    FAILED,
+    HELD,
+    INCONCLUSIVE,
+    Decision,
+    LayerSummary,
+    all_of,
+)
+from anchorlens.pathways.claims import Judgement, claim
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.experiments.verdict import beyond_verdict
 from anchorlens.pathways.held_out import Curve, HeldOutRows
@@ -23,6 +31,10 @@ from anchorlens.pathways.positions import EXACT_QUESTION, POSITIONS, names, posi
 DELTA_BINS = np.arange(-100, 51, 10)
 #: What the claim means by "far" and "little", in points of ΔP.
 FAR, LITTLE = 30, 15
+_BESIDE_VERDICT = {
+    FAILED: " The flips mostly follow the probe's first verdict.",
+    INCONCLUSIVE: " The flips may only follow the probe's first verdict.",
+}
 
 
 def knockout(model: Model, batch: Batch, readout: Any, *, renormalize: bool = True) -> Any:
@@ -88,15 +100,16 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
 def judge(at: LayerSummary) -> Judgement:
     (q, a), ungrouped = at.pair("knockout"), at("knockout")
     peaks = "two peaks" if at.has_two_peaks("knockout_distribution") else "no clear second peak"
-    only_verdict = beyond_verdict(at).status == FAILED
+    beyond = beyond_verdict(at)
     pattern = all_of(q.below(-FAR), a.above(-LITTLE), a.below(LITTLE))
+    checked = Decision(EXPLAINED) if beyond.status == FAILED else beyond
     return Judgement(
         f"Knockout flips {at('share', Q_ANCHORED):.0f}% of verdicts. ΔP is {q:+.0f} points for "
         f"those Q-Anchored rows and {a:+.0f} for the A-Anchored rest.",
         "Groups defined by a flip must differ in ΔP. "
         f"Ungrouped, ΔP is {ungrouped.full('+.0f')} and its distribution has {peaks}."
-        + (" The flips mostly follow the probe's first verdict." if only_verdict else ""),
-        explained_if(only_verdict, pattern),
+        + _BESIDE_VERDICT.get(beyond.status, ""),
+        checked if pattern.status == HELD else pattern,
         [ungrouped],
     )
 

@@ -111,8 +111,8 @@ def open_example(
     taken = [each for each in readings.experiments if not np.isnan(each.after[place]).any()]
     before = {each.label: each.before[place] for each in taken}
     after = {UNTOUCHED: taken[0].before[place]} | {each.label: each.after[place] for each in taken}
-    tables = (pd.DataFrame(columns).rename_axis("layer") for columns in (after, before))
-    return ExampleView(row, *tables, position, readings.layer, study)
+    probabilities, baselines = (pd.DataFrame(c).rename_axis("layer") for c in (after, before))
+    return ExampleView(row, probabilities, baselines, position, readings.layer, study)
 
 
 def _find(examples: pd.DataFrame, id: str | int, dataset: str | None) -> pd.DataFrame:

@@ -64,7 +64,7 @@ class Sample:
         """Record that some test rows take no part."""
         return skip(self.rows[left_out & self.test], name, reason)
 
-    def checks(self, values: Mapping[str, ArrayLike]) -> Tables:
+    def checks(self, values: Mapping[str, Any]) -> Tables:
         """Record the test rows of named arrays `[example, layer]`."""
         lines = [
             by_layer(self.rows[self.test], check=name, value=np.asarray(value)[self.test])

@@ -35,7 +35,7 @@ def swapped_answers(rows: Sequence[Row], seed: int) -> list[str | None]:
     order = np.argsort(hash_uniform((row["id"] for row in rows), f"swap {seed}"))
     kinds = [_kinds(row) for row in rows]
     for precision in range(max(map(len, kinds), default=0)):
-        waiting = defaultdict(list)
+        waiting: dict[object, list[int]] = defaultdict(list)
         for index in (index for index in order if answers[index] is None):
             row = rows[index]
             candidates = waiting[row["split"], kinds[index][precision]]

@@ -107,10 +107,10 @@ class StageCosts:
     settings: Settings
     rows: int
     row_tokens: float
+    has_passages: bool
     n_layers: int
     n_heads: int
     d_model: int
-    has_passages: bool
 
     @property
     def tokens(self) -> float:
@@ -176,7 +176,7 @@ def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:
     dtype = getattr(torch, settings.dtype) if settings.dtype else choose_dtype(module, placement)
     shape = text.num_hidden_layers, text.num_attention_heads, text.hidden_size
     costs = [
-        StageCosts(settings, len(t), row_tokens(t), *shape, has_passages(t))
+        StageCosts(settings, len(t), row_tokens(t), has_passages(t), *shape)
         for t in tables.values()
     ]
     rows, tokens = sum(c.rows for c in costs), sum(c.rows * c.row_tokens for c in costs)

@@ -58,8 +58,8 @@ class StudyRunner:
                 settings,
                 sum(len(shard.rows) for shard in stages.data.shards),
                 budget.row_tokens(tables[stages.data.name]) if tables else 1,
+                bool(tables) and budget.has_passages(tables[stages.data.name]),
                 *(header["model"][size] for size in ("n_layers", "n_heads", "d_model")),
-                has_passages=bool(tables) and budget.has_passages(tables[stages.data.name]),
             )
             for stages in self.datasets
         }

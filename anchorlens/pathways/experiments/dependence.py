@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from anchorlens.pathways import style
 from anchorlens.pathways.definition import Experiment
-from anchorlens.pathways.held_out import Curve, HeldOutRows, has_values
+from anchorlens.pathways.held_out import Curve, HeldOutRows, Score, has_values
 from anchorlens.pathways.measures import DEPENDENT_ABOVE
 from anchorlens.pathways.probing import ProbeData
 
@@ -18,11 +18,12 @@ def check(data: ProbeData) -> Iterator[tuple[str, ArrayLike]]:
 def curves(rows: HeldOutRows) -> Iterator[Curve]:
     lost = rows.check("dependence")
     if has_values(lost):
-        yield from rows.means("dependence", 100 * lost, rows.verdicts())
-        yield from rows.percents("dependence_share", lost > DEPENDENT_ABOVE, rows.verdicts())
+        shown = Score("Dependence on the question", lost)
+        yield from rows.means("dependence", 100 * lost, rows.verdicts(), shown)
+        yield from rows.percents("dependence_share", lost > DEPENDENT_ABOVE, rows.verdicts(), shown)
         pathways = rows.pathways(lost > DEPENDENT_ABOVE)
-        yield from rows.percents("dependence_accuracy", rows.column("correct"), pathways)
-        yield from rows.percents("dependence_idk", rows.column("idk"), pathways)
+        yield from rows.percents("dependence_accuracy", rows.column("correct"), pathways, shown)
+        yield from rows.percents("dependence_idk", rows.column("idk"), pathways, shown)
 
 
 EXPERIMENT = Experiment(

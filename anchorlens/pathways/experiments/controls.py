@@ -66,7 +66,7 @@ def run(sample: Sample) -> Iterator[Tables]:
     copies = pd.concat(_answered(sample.rows, answers[name].tolist()) for name in answers)
     batch = qa.encode_answers(sample.model, copies, sample.prompt)
     lengths = np.asarray(batch.lengths.tolist()).reshape(3, -1)
-    fits = (lengths <= describe(sample.model).n_ctx).all(0)
+    fits = lengths.max(0) <= describe(sample.model).n_ctx
     yield sample.skipped(NAME, ~fits, "longer than the context with another answer")
     sample, batch = sample.only(fits), batch[np.tile(fits, 3).tolist()]
     if not ProbeData.can_fit(_with_copies(sample.rows)):

@@ -12,7 +12,7 @@ from anchorlens import ops
 from anchorlens.arguments import flag
 from anchorlens.edits.base import Edit
 from anchorlens.edits.heads import HeadSelection, choose_heads, named_layers, store_selections
-from anchorlens.engine.changes import Change, Context
+from anchorlens.engine.changes import Change, Context, EdgeMask
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import check_edges
@@ -158,7 +158,10 @@ def edge_change(
     act: Callable[[Tensor, Bool[Tensor, "sequence #head query key"], Layout], Tensor],
     self_edge: bool = False,
 ) -> Change:
-    """The change that calls `act(scores or pattern, edges, layout)` on edges between anchors."""
+    """The change that calls `act(scores or pattern, edges, layout)` on edges between anchors.
+
+    At `scores`, `act` may only hide edges, as an `EdgeMask` does.
+    """
     check_edges(context.model, site)
     context = named_layers(context, heads)
     queries = ~as_anchor(keys) if queries is None else queries
@@ -181,6 +184,7 @@ def edge_change(
             edges = edges & rearrange(at.heads(chosen), "seq query head -> seq head query 1")
         return act(x, edges, at)
 
+    marked = EdgeMask(apply) if site == "scores" else apply
     return Change(
-        site, context.layers, touched, lambda _: apply, chosen, keys=key_mask, self_edge=self_edge
+        site, context.layers, touched, lambda _: marked, chosen, keys=key_mask, self_edge=self_edge
     )

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias, runtime_checkable
+from functools import partial
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Int
@@ -18,6 +19,18 @@ from anchorlens.tokens.batch import Batch
 Layers: TypeAlias = int | Iterable[int] | None
 #: Takes an activation and its layout, and returns the edited activation.
 Apply: TypeAlias = Callable[[Tensor, Layout], Tensor]
+
+
+class EdgeMask(partial[Tensor]):
+    """Marks a function of attention scores that does nothing but hide some edges.
+
+    It may be given the attention mask in place of the scores, so that those are never computed.
+    """
+
+
+def wrapped(wrapper: Callable[..., Tensor], apply: Apply, *args: Any) -> Callable[..., Tensor]:
+    """`partial(wrapper, apply, *args)`, for a wrapper that leaves an `EdgeMask` one."""
+    return (EdgeMask if isinstance(apply, EdgeMask) else partial)(wrapper, apply, *args)
 
 
 #: The hooks of an edit: the site and layer of each, and its function.

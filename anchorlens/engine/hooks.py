@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from jaxtyping import Int
 from torch import Tensor
 
-from anchorlens.engine.changes import Apply, Change
+from anchorlens.engine.changes import Apply, Change, wrapped
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook
@@ -43,7 +43,7 @@ def prepare(changes: Iterable[Change], rows: Int[Tensor, " row"]) -> PreparedEdi
 
 def site_hooks(edit: PreparedEdit, layout: Layout) -> list[SiteHook]:
     """The hooks of an edit for activations that have a given layout."""
-    return [(site, partial(_apply, apply, layout)) for site, apply in edit.get(layout.layer, ())]
+    return [(site, wrapped(_apply, apply, layout)) for site, apply in edit.get(layout.layer, ())]
 
 
 def _apply(apply: Apply, layout: Layout, activation: Tensor) -> Tensor:

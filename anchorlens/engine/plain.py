@@ -16,9 +16,11 @@ from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import unembed
+from anchorlens.engine.resuming import UntouchedPass
 from anchorlens.engine.settings import assigned
 from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
+from anchorlens.models.adapters.skipping import can_pick_tokens, hooked_places, logits_at
 from anchorlens.readouts import LOGITS
 from anchorlens.readouts.attention import attention_paid
 from anchorlens.tokens.batch import Batch
@@ -64,7 +66,7 @@ current_pass: ContextVar[PlainPass | None] = ContextVar("current_pass", default=
 
 
 def plain_microbatches(
-    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False
+    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False, resume: bool = False
 ) -> MicroBatches:
     """As many rows at a time as their logits and activations allow, in their own order."""
     if not batch.real[:, 0].all():
@@ -72,6 +74,8 @@ def plain_microbatches(
     width, cfg = batch.tokens.shape[1] + new_tokens, model.cfg
     # A token's logits, an estimate of one block's activations, and three copies of its attention.
     numbers = width * (cfg.d_vocab + 16 * cfg.d_model + 3 * cfg.n_heads * width)
+    if resume:  # The input and output of each block and MLP are kept.
+        numbers += width * 4 * model.n_layers * cfg.d_model
     budget = _BUDGET / model.n_layers if gradients else _BUDGET
     if batch.lengths.max() + new_tokens > model.stable_length:
         budget = 0  # Positions are scaled by the longest row, so each row must run alone.
@@ -83,10 +87,22 @@ def run_plain(
     rows: Int[Tensor, " row"],
     steps: Sequence[int],
     advance: Callable[[float], object],
+    resume: bool = False,
 ) -> LayerResults:
-    """Run some steps on some rows. The rows keep their padding, which users' hooks expect."""
+    """Run some steps on some rows. The rows keep their padding, which users' hooks expect.
+
+    With `resume`, the steps take what they do not change from the untouched run.
+    """
     edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
-    foreign_hooks = workload.model.has_foreign_hooks()
+    model, places = workload.model, hooked_places(workload.model)
+    # A user's hook expects to fire, so every layer below it runs.
+    watched = max((k + 1 for k in places if isinstance(k, int)), default=0)
+    watched = model.n_layers if places & {"norm", "elsewhere"} else watched
+    kept = None
+    if resume and workload.untouched and "elsewhere" not in places:
+        end = (workload.start + workload.end)[rows, None]
+        needed = torch.arange(workload.batch.tokens.shape[1]) < end
+        kept = UntouchedPass(model, {*places, *background}, watched, needed)
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 
@@ -96,15 +112,15 @@ def run_plain(
             return recorded[name, site, layer]
         # Logits are wide, so those of earlier layers are computed one layer at a time. This is no
         # part of the forward pass, so a user's hook on the final norm must not see it.
-        with workload.model.without_foreign_hooks() if foreign_hooks else nullcontext():
-            return unembed(workload.model, recorded[name, "resid_post", layer])
+        with model.without_foreign_hooks() if places else nullcontext():
+            return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
     for run in runs:
         step = None if run is None else workload.steps[run]
         edit = edits[step.edit] if step else {}
-        # A user's hook on a later layer expects to fire.
-        recorded = _forward(workload, rows, step, edit, background, whole_model=foreign_hooks)
+        with nullcontext() if kept is None else kept.reusing() if step else kept.recording():
+            recorded = _forward(workload, rows, step, edit, background, watched, "elsewhere" in places)
         if step is None:
             untouched = recorded
         for name, bound in workload.readouts.items():
@@ -126,9 +142,10 @@ def _forward(
     step: Step | None,
     edit: PreparedEdit,
     background: PreparedEdit,
-    whole_model: bool,
+    least_depth: int,
+    all_logits: bool,
 ) -> _Recorded:
-    """One pass. It stops after the last layer that is read, unless `whole_model` is set."""
+    """One pass. Unless `all_logits` is set, it computes only the layers and logits that it must."""
     model, batch, recorded = workload.model, workload.batch, {}
     positions = range(batch.tokens.shape[1])
     columns = torch.arange(len(positions)).expand(len(batch), -1)
@@ -148,9 +165,9 @@ def _forward(
         for name, bound in workload.readouts.items()
         for site, layer in _places_read(bound, step, model.n_layers - 1)
     ]
-    whole_model |= any(site == LOGITS for _, site, _ in reads)
+    logit_masks = {name: workload.readouts[name].mask[rows] for name, s, _ in reads if s == LOGITS}
     hooks = []
-    depth = model.n_layers if whole_model else workload.last_layer(step) + 1
+    depth = max(least_depth, workload.last_layer(step) + 1)
     for layer in range(depth):
         here = []
         if layer in background:
@@ -164,14 +181,19 @@ def _forward(
             if read_at == layer and site != LOGITS:
                 here.append((site, partial(record, name, site, layer)))
         hooks += layer_hooks(model, layer, here)
+    tokens, real = batch.tokens[rows], batch.real[rows]
+    picks = bool(logit_masks) and not all_logits and can_pick_tokens(model)
+    read = torch.stack([*logit_masks.values()]).any(0) if picks else torch.ones_like(real)
     with plain_pass.hooked(model, hooks):
-        if not whole_model:
-            model.run_layers(batch.tokens[rows], batch.real[rows], depth)
-            return recorded
-        logits = model.forward(batch.tokens[rows], batch.real[rows])
-    for name, site, layer in reads:
-        if site == LOGITS:
-            record(name, site, layer, logits)
+        if picks:
+            logits = logits_at(model, tokens, real, read)
+        elif logit_masks or all_logits:
+            logits = model.forward(tokens, real).flatten(0, 1)
+        else:
+            model.run_layers(tokens, real, depth)
+    for name, mask in logit_masks.items():
+        own = logits if mask[read].all() else logits[mask[read]]
+        recorded[name, LOGITS, model.n_layers - 1] = own.float()
     return recorded
 
 

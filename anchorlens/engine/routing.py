@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
-from math import ceil, isqrt
+from dataclasses import dataclass, field, replace
+from math import ceil
 from typing import Any, Literal
 
-import psutil
 import torch
 
 from anchorlens.arguments import integer
@@ -20,8 +19,6 @@ from anchorlens.models.adapters.checks import recurrent_layers, run_trials
 _LARGE_LOGIT = 25
 # Rows are checked at a multiple of this length, so that slightly longer ones need no new check.
 _LENGTH_STEP = 128
-# An ordinary pass holds several copies of a layer's attention scores. We allow for eight, in fp32.
-_BYTES_PER_SCORE = 32
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ class Route:
     name: Literal["engine", "plain"]
     reason: str
     large_logits: bool = field(default=False, repr=False, compare=False)
+    fused: bool = field(default=False, repr=False, compare=False)
 
 
 def route(model: Model, length: int | None = None) -> Route:
@@ -72,7 +70,10 @@ def route(model: Model, length: int | None = None) -> Route:
 
 
 def choose_route(model: Adapter, length: int, checked_length: int | None = None) -> Route:
-    """The route for rows of up to `length` tokens. The self-check may stop at a shorter length."""
+    """The route for rows of up to `length` tokens. The self-check may stop at a shorter length.
+
+    It also tells `model` whether to fuse attention.
+    """
     check_causal(model)
     if settings.current.get().route == "plain":
         return Route("plain", "it was asked for")
@@ -80,18 +81,35 @@ def choose_route(model: Adapter, length: int, checked_length: int | None = None)
         return Route("plain", "the model has other hooks, which may need to see whole rows")
     if length > model.stable_length:
         return Route("plain", f"positions are scaled by row length past {model.stable_length}")
+    found = _checked_route(model, checked_length or length)
+    model.fused = found.fused
+    return found
+
+
+def can_resume(model: Adapter) -> bool:
+    """Whether passes on the plain route may skip blocks and tokens that are as they were.
+
+    They may if the model, without the user's hooks, passes the self-check.
+    """
+    if settings.current.get().route == "plain":
+        return False
+    with model.without_foreign_hooks():
+        return _checked_route(model, 1).name == "engine"
+
+
+def _checked_route(model: Adapter, needed: int) -> Route:
     by_length: dict[int, Route]
     by_length = model.findings.setdefault("routes", {}).setdefault(_cache_key(model), {})
-    short, needed = min(selfcheck.SHORT, model.stable_length), checked_length or length
-    if short not in by_length:
-        by_length[short] = _check(model, short)
-    passed = [n for n, found in by_length.items() if found.name == "engine"]
-    if not passed or needed <= max(passed):
-        return by_length[short]
-    if (rounded := _rounded_up(model, needed)) not in by_length:
-        by_length[rounded] = _check(model, min(rounded, _longest_that_fits(model)))
-    # Only the short check computes logits, so only its route knows whether they are large.
-    return by_length[short if by_length[rounded].name == "engine" else rounded]
+    if (short := min(selfcheck.SHORT, model.stable_length)) not in by_length:
+        by_length[short] = _check(model, short, fuse=True)
+    if (first := by_length[short]).name == "plain":
+        return first
+    passed = [n for n, found in by_length.items() if n >= needed and found.name == "engine"]
+    if (length := min(passed, default=_rounded_up(model, needed))) not in by_length:
+        found = _check(model, length, first.fused)
+        # Only the short check computes logits, so only its route knows whether they are large.
+        by_length[length] = replace(found, large_logits=first.large_logits)
+    return by_length[length]
 
 
 def _cache_key(model: Adapter) -> Hashable:
@@ -108,6 +126,7 @@ def _cache_key(model: Adapter) -> Hashable:
         frozenset(Counter(map(type, modules)).items()),
         frozenset((id(module), _code(module.forward)) for module in replaced),
         *map(_settings_of, configs),
+        vars(model.model).get("compatibility_mode"),
         cpu.has_fast_products(model.device),
         torch.is_autocast_enabled("cuda" if model.device.type == "cuda" else "cpu"),
     )
@@ -130,21 +149,12 @@ def _rounded_up(model: Adapter, length: int) -> int:
     return min(ceil(length / step) * step, model.stable_length)
 
 
-def _longest_that_fits(model: Adapter) -> int:
-    """The longest row whose ordinary pass fits in memory. The packed route needs far less."""
-    if model.device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(model.device)
-    else:
-        free = psutil.virtual_memory().available
-    return max(isqrt(free // (_BYTES_PER_SCORE * model.cfg.n_heads)), selfcheck.SHORT + 1)
-
-
 @torch.no_grad()
-def _check(model: Adapter, length: int) -> Route:
+def _check(model: Adapter, length: int, fuse: bool) -> Route:
     if recurrent_layers(model):
         return Route("plain", "some of its layers keep a state that is not keys and values")
     try:
-        logits = selfcheck.compare_routes(model, length)
+        logits, fused = selfcheck.compare_routes(model, length, fuse)
     except selfcheck.RouteMismatch as mismatch:
         return Route("plain", str(mismatch))
     except Exception as error:  # An unknown architecture can fail in any way.
@@ -152,4 +162,4 @@ def _check(model: Adapter, length: int) -> Route:
             raise
         return Route("plain", f"its blocks cannot be run on their own ({error!r:.200})")
     large = logits is not None and bool(logits.abs().median() > _LARGE_LOGIT)
-    return Route("engine", "it matches the model's own forward pass", large)
+    return Route("engine", "it matches the model's own forward pass", large, fused)

@@ -17,7 +17,7 @@ from anchorlens.engine.packed.kv_cache import KVCache, current_cache
 from anchorlens.engine.packed.prefix_tree import sort_by_prefix
 from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
-from anchorlens.engine.routing import Route, choose_route
+from anchorlens.engine.routing import Route, can_resume, choose_route
 from anchorlens.engine.workload import LayerResults, ResultKey, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
@@ -74,13 +74,16 @@ def _run_steps(
     advance: Callable[[float], object],
 ) -> Iterator[tuple[Int[Tensor, " row"], dict[ResultKey, Tensor]]]:
     """The rows and the results of each micro-batch."""
+    model = workload.model
+    # With one step, keeping the untouched run would cost about as much as it saves.
+    resume = route.name == "plain" and len(steps) > 1 and loss is None and can_resume(model)
 
     def on_route(rows: Int[Tensor, " row"], batch_tokens: int) -> LayerResults:
         def progress(share: float) -> None:
             advance(share * len(rows))
 
         if route.name == "plain":
-            return run_plain(workload, rows, steps, progress)
+            return run_plain(workload, rows, steps, progress, resume)
         packed = PackedRun(workload, rows, steps, batch_tokens, cache)
         return packed.run(progress, route.large_logits)
 
@@ -95,8 +98,11 @@ def _run_steps(
             _backpropagate(workload, rows, found["", 0], loss)
         return {key: value.detach() for key, value in found.items()}
 
-    microbatches = _microbatches(workload, steps, route, gradients=loss is not None)
-    return microbatches.run(run_rows, workload.model.device)
+    if route.name == "plain":
+        split = plain_microbatches(model, workload.batch, gradients=bool(loss), resume=resume)
+    else:
+        split = _packed_microbatches(workload, steps, gradients=bool(loss))
+    return split.run(run_rows, model.device)
 
 
 def _stack_layers(workload: Workload, by_layer: LayerResults) -> dict[ResultKey, Tensor]:
@@ -138,9 +144,7 @@ def _step_groups(workload: Workload, route: Route) -> list[range]:
     return [steps[start : start + size] for start in steps[::size]]
 
 
-def _microbatches(workload: Workload, steps: range, route: Route, gradients: bool) -> MicroBatches:
-    if route.name == "plain":
-        return plain_microbatches(workload.model, workload.batch, gradients=gradients)
+def _packed_microbatches(workload: Workload, steps: range, gradients: bool) -> MicroBatches:
     order, tree_nodes = sort_by_prefix(workload.batch)
     edits = [workload.steps[step].edit for step in steps]
     branches = _branch_costs(workload)[edits].sum(0)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anchorlens import ops
-from anchorlens.engine.changes import Apply, Change
+from anchorlens.engine.changes import Apply, Change, wrapped
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.tokens.batch import Batch, ragged
@@ -75,7 +75,7 @@ def _limited(change: Change, token: Bool[Tensor, "batch column"]) -> Change:
         key = change.keys & token
         touched, limit = change.touched & (ops.after(key) | (key & change.self_edge)), _from_key
     return replace(
-        change, touched=touched, prepare=lambda rows: partial(limit, change.prepare(rows), token)
+        change, touched=touched, prepare=lambda rows: wrapped(limit, change.prepare(rows), token)
     )
 
 

@@ -7,6 +7,7 @@
    padding, and each attends to the slots of its own ancestors (`packing`).
 4. The layers run one at a time, for the tree and then for all branches together (`stream`,
    `blocks`). They stop at the last layer that is read (`run`).
+   Attention is fused, unless its scores or pattern are read or rescaled (`attention`).
 5. Hooks keep just what the readouts ask for (`recorders`), and only the tokens that are read are
    unembedded (`measuring`).
 """

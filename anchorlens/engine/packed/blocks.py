@@ -1,16 +1,21 @@
 """Calls the model's own embedding, blocks and unembedding on packed tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens.engine.hooks import SiteHook, layer_hooks, must_fire
+from anchorlens.engine.packed.attention import kernel_for
 from anchorlens.engine.packed.kv_cache import LayerCache
 from anchorlens.engine.packed.packing import BlockCall
 from anchorlens.models import Adapter, BlockRunner
+from anchorlens.models.adapters.sites import EDGE_SITES
+from anchorlens.models.adapters.skipping import around_mlp, on_tokens
 
 
 def embed(
@@ -28,15 +33,23 @@ def run_layer(
     calls: Sequence[BlockCall],
     cache: LayerCache,
     hooks_for: Callable[[BlockCall], Iterable[SiteHook]],
+    mlp_tokens: Callable[[BlockCall], Bool[Tensor, "sequence query"] | None] = lambda _: None,
 ) -> Float[Tensor, "sequence query d_model"]:
-    """Put packed sequences through one block, a call at a time."""
+    """Put packed sequences through one block, a call at a time.
+
+    `mlp_tokens` may say that the output is needed for only some of a call's tokens.
+    """
     outputs = []
     sizes = [call.sequences.stop - call.sequences.start for call in calls]
     for call, part in zip(calls, hidden.split(sizes), strict=True):
-        # Going past idle hook points would save a tenth of the time for one row, but it would tie
-        # us to the internals of each TransformerLens release.
-        with must_fire(model, layer_hooks(model, layer, hooks_for(call))):
-            outputs.append(run_block(layer, part, call.attention, partial(cache.update, call)))
+        hooks, attention, tokens = list(hooks_for(call)), call.attention, mlp_tokens(call)
+        on_edges = [hook for hook in hooks if hook[0] in EDGE_SITES]
+        if model.fused and (attend := kernel_for(attention, on_edges)):
+            hooks = [hook for hook in hooks if hook[0] not in EDGE_SITES]
+            attention = replace(attention, attend=attend)
+        some = None if tokens is None else around_mlp(model, layer, partial(on_tokens, tokens, None))
+        with must_fire(model, layer_hooks(model, layer, hooks)), some or nullcontext():
+            outputs.append(run_block(layer, part, attention, partial(cache.update, call)))
     if not cache.tensors:
         raise NotImplementedError(f"block {layer} keeps no keys and values")
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

@@ -34,6 +34,9 @@ class LayerCache:
 
     def read(self, slot: Int[Tensor, "..."]) -> tuple[Tensor, Tensor]:
         """The keys and values in some slots."""
+        if slot.ndim == 2 and len(slot) > 1 and not slot.stride(0):  # All have the same keys.
+            keys, values = (x.expand(len(slot), -1, -1, -1) for x in self.read(slot[:1]))
+            return keys, values
         flat = slot.flatten().to(self.tensors[0].device)
         keys, values = (x.index_select(0, flat).unflatten(0, slot.shape) for x in self.tensors)
         return keys, values

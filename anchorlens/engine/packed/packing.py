@@ -3,6 +3,9 @@
 Every token that runs has a slot in the KV cache. A path lists the slots of one row in one run. A
 packed sequence holds tokens of any paths, and its keys are the union of their ancestors. A prefix
 that they share is therefore fetched once, and a mask shows each token only its own ancestors.
+
+Where a call holds consecutive tokens of one long row, its keys are taken in reverse order. The causal
+mask is then the same along each diagonal, and is a view of one line of numbers.
 """
 
 from dataclasses import dataclass
@@ -12,16 +15,20 @@ from math import ceil, sqrt
 import torch
 from jaxtyping import Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from anchorlens.engine.layout import Layout
 from anchorlens.models import Attention
+from anchorlens.models.adapters.masks import by_diagonal
 
 # Fetching a key costs about as much as scoring it against this many queries.
 _FETCH_COST = 20
-# Attention holds a score for each query and key. The first limit bounds the queries of a sequence.
-# Beyond the second, a block is given fewer sequences at a time.
+# A mask has an entry for each query and key, and the fused kernel is fastest on this many queries.
 _MAX_QUERIES = 256
-_MANY_KEYS = 1024
+#: Beyond this many keys, attention that is not fused is given fewer sequences at a time.
+MANY_KEYS = 1024
+# With fewer pairs of a query and a key, a mask is too small to be worth making a view.
+_LARGE_MASK = 64 * 64
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,10 @@ class PackedBatch:
     def __len__(self) -> int:
         return len(self.path)
 
-    def calls(self, sequences: range, max_tokens: int) -> list[BlockCall]:
+    def calls(self, sequences: range, max_tokens: int, fused: bool = False) -> list[BlockCall]:
         """Some sequences, split into calls of about `max_tokens` tokens."""
         start, stop = sequences.start, sequences.stop
-        cost = self.path.shape[1] * max(1.0, self._keys.shape[1] / _MANY_KEYS)
+        cost = self.path.shape[1] * (1 if fused else max(1.0, self._keys.shape[1] / MANY_KEYS))
         size = max(1, int(max_tokens / cost))
         size = ceil(len(self) / ceil(len(self) / size))
         # The cuts stay where they are as the range moves, so most calls are reused by later layers.
@@ -95,12 +102,31 @@ class PackedBatch:
 
     def _call(self, sequences: slice) -> BlockCall:
         n_keys = int((self._keys[sequences] >= 0).sum(-1).max())
-        keys, key_position = self._keys[sequences, :n_keys], self._key_position[sequences, :n_keys]
         path, position = self.path[sequences], self.position[sequences]
-        on_own_path = self._paths[path[:, :, None], key_position[:, None]] == keys[:, None]
-        visible = on_own_path & (key_position[:, None] <= position[:, :, None])
+        if position.numel() * n_keys > _LARGE_MASK and (call := self._consecutive(sequences)):
+            return call
+        keys, key_position = self._keys[sequences, :n_keys], self._key_position[sequences, :n_keys]
+        # Neighbouring tokens of one path descend from the same keys, so those are looked up once.
+        is_first = pad(path.diff() != 0, (1, 0), value=True)
+        sequence = is_first.nonzero()[:, 0]
+        on_path = self._paths[path[is_first][:, None], key_position[sequence]] == keys[sequence]
+        visible = on_path[is_first.flatten().cumsum(0).view_as(path) - 1]
+        visible &= key_position[:, None] <= position[:, :, None]
         attention = Attention(position, key_position, visible)
         return BlockCall(sequences, attention, self.slot[sequences], keys.clamp(min=0))
+
+    def _consecutive(self, sequences: slice) -> BlockCall | None:
+        """The call for some sequences, if their tokens follow each other on one path."""
+        path, position = self.path[sequences], self.position[sequences]
+        first, last, slots = int(position[0, 0]), int(position[-1, -1]), self._paths[path[-1, -1]]
+        in_order = torch.arange(first, first + position.numel()).clamp(max=last).view_as(position)
+        if first > last or not torch.equal(self._paths[path, position], slots[in_order]):
+            return None
+        backwards, shape = torch.arange(last, -1, -1), (*position.shape, last + 1)
+        visible = by_diagonal(torch.arange(position.numel() + last) >= last - first, shape)
+        key_position, keys = (x.expand(len(path), -1) for x in (backwards, slots[backwards]))
+        attention = Attention(position, key_position, visible, consecutive=True)
+        return BlockCall(sequences, attention, self.slot[sequences], keys)
 
 
 def _best_length(

@@ -4,25 +4,29 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from anchorlens.engine import cpu
+from anchorlens.engine.changes import EdgeMask
 from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
 from anchorlens.engine.packed.blocks import run_layer
 from anchorlens.engine.packed.branches import BranchedTree
 from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
 from anchorlens.engine.packed.measuring import Measurer
 from anchorlens.engine.packed.packing import BlockCall
-from anchorlens.engine.packed.recorders import Recorder
+from anchorlens.engine.packed.recorders import ActivationRecorder, Recorder
 from anchorlens.engine.packed.senders import EarlySenders
 from anchorlens.engine.packed.stream import ResidualStream
 from anchorlens.engine.workload import LayerResults, Workload
+from anchorlens.models.adapters.sites import EDGE_SITES
 
 # The largest tree that is packed together with its branches, as a share of `batch_tokens`. Beside
 # branches that need gradients, the tree goes through the backward pass too, so the limit is lower.
 _SMALL_TREE = 1 / 2
 _SMALL_TREE_WITH_GRADIENTS = 1 / 16
+# The sites that depend on a block's MLP.
+_AFTER_MLP = ("mlp_post", "mlp_out", "resid_post")
 
 
 class PackedRun:
@@ -76,15 +80,32 @@ class PackedRun:
         for stream in self.streams:
             stream.advance(layer, untouched=self.streams[0])
         max_tokens = cpu.tokens_per_call(self.batch_tokens, self.model.device)
+        edited = [pair for e in (self.background, *self.edits.values()) for pair in e.get(layer, ())]
+        hooked = edited + [(recorder.site, None) for recorder in recorders]
+        fused = self.model.fused and all(isinstance(f, EdgeMask) for s, f in hooked if s in EDGE_SITES)
+        # An edit's function is never given an activation that was not computed.
+        whole = any(site in _AFTER_MLP for site, _ in edited)
         for stream in self.streams:
             if not stream.running:
                 continue
-            calls = stream.packed.calls(stream.running, max_tokens)
+            calls = stream.packed.calls(stream.running, max_tokens, fused)
             hooks = partial(self._hooks, stream, layer, recorders)
+            tokens = partial(self._mlp_tokens, stream, layer, None if whole else recorders)
             with torch.set_grad_enabled(torch.is_grad_enabled() and stream.has_branches):
                 stream.hidden = run_layer(
-                    self.model, self.run_block, layer, stream.hidden, calls, cache, hooks
+                    self.model, self.run_block, layer, stream.hidden, calls, cache, hooks, tokens
                 )
+
+    def _mlp_tokens(
+        self, stream: ResidualStream, layer: int, recorders: list[Recorder] | None, call: BlockCall
+    ) -> Bool[Tensor, "sequence query"] | None:
+        """In its run's last layer, a token that is not read has only its key and value to give."""
+        if recorders is None or (needed := stream.goes_on(call, layer)) is None:
+            return None
+        for recorder in recorders:
+            if isinstance(recorder, ActivationRecorder) and recorder.site in _AFTER_MLP:
+                needed |= recorder.index[call.slot] >= 0
+        return None if needed.all() else needed
 
     def _hooks(
         self, stream: ResidualStream, layer: int, recorders: list[Recorder], call: BlockCall

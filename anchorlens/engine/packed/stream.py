@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import replace
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from anchorlens.engine.layout import Layout
@@ -33,6 +33,7 @@ class ResidualStream:
         # Both lists are sorted, so the sequences that run at a layer are a range.
         self._first_layer = tree.first_layer[self._run].amin(1).tolist()
         self._last_layer = tree.last_layer[self._run].amax(1).cummax(0).values.tolist()
+        self._first_to_end = int(tree.last_layer[run].min())
         self._index_of_slot = torch.empty(tree.n_slots + 1, dtype=torch.long)
         self._index_of_slot[packed.slot.flatten()] = torch.arange(packed.slot.numel())
 
@@ -58,6 +59,12 @@ class ResidualStream:
         self.running = now
         if parts:
             self.hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def goes_on(self, call: BlockCall, layer: int) -> Bool[Tensor, "sequence query"] | None:
+        """The tokens of a call that a later layer needs, or `None` if it needs all."""
+        if self._first_to_end > layer:
+            return None
+        return self.tree.last_layer[self._run[call.sequences]] > layer
 
     def layout(self, call: BlockCall, layer: int) -> Layout:
         """Where the tokens of a call are in the batch."""

@@ -3,5 +3,7 @@
 - `base` defines `Adapter`. `bridge` and `hooked` implement it for the two TransformerLens classes.
 - `sites` maps each site to its hook point, and `checks` tests that a model's sites really work.
 - `foreign_hooks` finds the hooks that the user has added.
+- `masks` builds attention masks, and `fusing` gives a bridge's attention to a fused kernel.
+- `skipping` runs an MLP or the unembedding on only some tokens.
 - `precision` computes the logits of a half-precision model in fp32.
 """

@@ -31,6 +31,11 @@ _WHY_LACKING = {
 }
 
 
+#: A fused kernel for attention: `(queries, keys, values, additive mask, scale) -> z`. The heads are
+#: on the second axis, and keys and values may have fewer of them.
+Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+
 @dataclass(frozen=True)
 class Attention:
     """The positions and the attention mask for one call of a `BlockRunner`.
@@ -40,6 +45,9 @@ class Attention:
         key_position: The position of each key.
         visible: Which keys each query attends to. A sliding window is applied on top of this.
         memo: The masks and rotary tables that an adapter derives from these. All layers share them.
+        consecutive: Whether the queries follow each other in one row, and the keys are that row's
+            tokens from the last query backwards. A mask is then the same along each diagonal.
+        attend: If given, it takes the place of the block's scores and pattern, and of their hooks.
 
     Example:
         >>> position = torch.arange(3)[None]
@@ -52,6 +60,8 @@ class Attention:
     key_position: Int[Tensor, "sequence key"]
     visible: Bool[Tensor, "sequence query key"]
     memo: dict[Any, Any] = field(default_factory=dict)
+    consecutive: bool = False
+    attend: Attend | None = None
 
 
 #: An entry of `fwd_hooks`.
@@ -84,6 +94,7 @@ class Adapter(ABC):
         needs_trials: Whether its hook points must be tested before they can be trusted.
         edits_edges: Whether an edit to attention scores takes effect.
         reads_patterns: Whether attention patterns can be read.
+        fused: Whether the self-check has shown that its blocks can use a fused kernel.
 
     Example:
         >>> adapter, shapes = al.models.adapt(model), []
@@ -93,7 +104,7 @@ class Adapter(ABC):
         [torch.Size([12, 64])]
     """
 
-    needs_trials = False
+    needs_trials = fused = False
     edits_edges = reads_patterns = True
 
     def __init__(self, model: Model) -> None:

@@ -13,18 +13,21 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.base import (
     Adapter,
+    Attend,
     Attention,
     BlockRunner,
     CacheUpdate,
     Hook,
     StopForward,
 )
+from anchorlens.models.adapters.fusing import stand_ins
+from anchorlens.models.adapters.masks import additive_mask, allowed, only_last_rows, window_of
 from anchorlens.models.adapters.sites import EDGE_SITES, hook_name
 from anchorlens.models.modules import Model, overridden
 
@@ -81,7 +84,8 @@ class BridgeAdapter(Adapter):
         real[1, 0] = 0
         positions = torch.arange(length)[None]
         inputs = {"input_ids": real, "attention_mask": real, "position_ids": positions}
-        recorded = self._record_arguments(self.n_layers, inputs, use_cache=True)
+        with only_last_rows(self._inner_model):
+            recorded = self._record_arguments(self.n_layers, inputs, use_cache=True)
         blocks = list(self.model.blocks)
         # TransformerLens 3.9 looks for the cache under the name that transformers used to give it.
         needs_layer_past = not hasattr(blocks[0].attn, "_kv_cache_from_kwargs")
@@ -92,7 +96,7 @@ class BridgeAdapter(Adapter):
 
         def run(layer: int, hidden: Tensor, attention: Attention, update: CacheUpdate) -> Tensor:
             (_, *args), kwargs = recorded[layer]
-            cache = _transformers_cache(update)
+            cache = _transformers_cache(update, attention.attend)
             for_call = partial(_argument_for_call, length, attention, hidden.dtype, cache)
             kwargs = {name: for_call(value) for name, value in kwargs.items()}
             if needs_layer_past and "past_key_values" not in kwargs:
@@ -191,12 +195,13 @@ def _computes_attention(attention: Any) -> bool:
     return getattr(attention, "computes_attention_itself", by_class)
 
 
-def _transformers_cache(update_cache: CacheUpdate) -> Any:
+def _transformers_cache(update_cache: CacheUpdate, attend: Attend | None) -> Any:
     """An object that serves as transformers' cache, whose keys are `[batch, head, pos, d_head]`."""
 
     def update(keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         keys, values = update_cache(keys.transpose(1, 2), values.transpose(1, 2))
-        return keys.transpose(1, 2), values.transpose(1, 2)
+        keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        return stand_ins(keys, values, attend) if attend else (keys, values)
 
     return SimpleNamespace(update=update)
 
@@ -209,31 +214,16 @@ def _argument_for_call(
         return cache
     if isinstance(value, tuple):
         return tuple(_argument_for_call(length, attention, dtype, cache, item) for item in value)
-    if not isinstance(value, Tensor) or value.ndim < 2 or length not in value.shape[1:3]:
+    if not isinstance(value, Tensor) or value.ndim < 2 or length not in value.shape[1:]:
         return value
     # What is left is a mask, or a table with an entry for each position, such as rotary angles.
     if id(value) not in attention.memo:
-        rows = _mask(value, attention, dtype) if value.ndim == 4 else value[0][attention.position]
-        attention.memo[id(value)] = rows
+        attention.memo[id(value)] = (
+            additive_mask(attention, window_of(value), dtype, value.device)
+            if value.ndim == 4
+            else value[0][attention.position]
+        )
     return attention.memo[id(value)]
-
-
-def _mask(
-    recorded: Shaped[Tensor, "_ _ _ _"], attention: Attention, dtype: torch.dtype
-) -> Float[Tensor, "sequence 1 query key"]:
-    """The additive mask for a call: the visible keys that lie within this layer's window."""
-    allowed = _allowed(recorded[0, 0])
-    visible = attention.visible.to(allowed.device)
-    has_window = not allowed[-1].all()
-    if has_window:
-        visible = visible & allowed[attention.position[:, :, None], attention.key_position[:, None]]
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-    return mask[:, None]
-
-
-def _allowed(mask: Shaped[Tensor, " *shape"]) -> Shaped[Tensor, " *shape"]:
-    """A boolean or additive mask as a boolean one."""
-    return mask if mask.dtype == torch.bool else mask == 0
 
 
 def _move_neo_window_to_mask(block: nn.Module, kwargs: dict[str, Any]) -> dict[nn.Module, Any]:
@@ -243,8 +233,8 @@ def _move_neo_window_to_mask(block: nn.Module, kwargs: dict[str, Any]) -> dict[n
     """
     attention: Any = next(m for m in block.modules() if type(m).__name__ == "GPTNeoSelfAttention")
     mask = kwargs["attention_mask"]
-    window = attention.bias[..., : mask.shape[-1], : mask.shape[-1]].to(mask.device)
-    kwargs["attention_mask"] = window & _allowed(mask)
+    window = attention.bias[..., mask.shape[-1] - 1, None, : mask.shape[-1]].to(mask.device)
+    kwargs["attention_mask"] = window & allowed(mask)
     return {attention: {"bias": _AllTrueMask()}}
 
 

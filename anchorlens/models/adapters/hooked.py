@@ -2,6 +2,7 @@
 
 Its attention works both out from the shape of its input, in `apply_rotary` and `apply_causal_mask`.
 While a block runs, those two methods are replaced by ones that use the engine's positions and mask.
+For fused attention, so are the two that multiply by the keys and by the values.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.base import Adapter, Attention, BlockRunner, CacheUpdate, Hook
+from anchorlens.models.adapters.masks import additive_mask
 from anchorlens.models.modules import overridden
 
 # Attention passes the length of the cached keys to `apply_rotary` with its queries, and 0 with its
@@ -53,6 +55,8 @@ class HookedAdapter(Adapter):
                 "apply_rotary": partial(_apply_rotary, block.attn, attention, length),
                 "apply_causal_mask": partial(_apply_mask, block.attn, attention),
             }
+            if attention.attend:
+                methods |= _fused_methods(block.attn, attention)
             with overridden({block.attn: methods}):
                 return block(hidden.to(block.attn.b_O.device), past_kv_cache_entry=cache)
 
@@ -116,10 +120,32 @@ def _apply_rotary(
 def _apply_mask(
     attn: Any, attention: Attention, scores: Float[Tensor, "sequence head query key"], *_: Any
 ) -> Float[Tensor, "sequence head query key"]:
+    return scores.masked_fill(_mask(attn, attention, scores) < 0, -torch.inf)
+
+
+def _mask(attn: Any, attention: Attention, like: Tensor) -> Float[Tensor, "sequence 1 query key"]:
     window = attn.cfg.window_size if attn.attn_type == "local" else None
-    if (key := (window, scores.device)) not in attention.memo:
-        masked = ~attention.visible
-        if window:
-            masked |= attention.position[:, :, None] - attention.key_position[:, None] >= window
-        attention.memo[key] = masked[:, None].to(scores.device)
-    return scores.masked_fill(attention.memo[key], -torch.inf)
+    return additive_mask(attention, window, like.dtype, like.device)
+
+
+def _fused_methods(attn: Any, attention: Attention) -> dict[str, Any]:
+    """Methods that keep the queries and keys, and give them to the kernel with the values."""
+    if (attn.cfg.attn_scores_soft_cap or 0) > 0 or getattr(attn.cfg, "use_attention_sinks", False):
+        raise NotImplementedError("its scores are capped, or it has attention sinks")
+    kept: list[Tensor] = []
+
+    def keep(q: Tensor, k: Tensor) -> Tensor:
+        kept.extend((q, k))
+        return q.new_zeros(1, 1, 1, 1)
+
+    def attend(v: Tensor, _: Tensor) -> Tensor:
+        assert attention.attend
+        q, k, v = (x.transpose(1, 2) for x in (*kept, v))
+        z = attention.attend(q, k, v, _mask(attn, attention, q), 1 / float(attn.attn_scale))
+        return attn.hook_z(z.transpose(1, 2).to(v.dtype))
+
+    return {
+        "calculate_attention_scores": keep,
+        "apply_causal_mask": lambda scores, *_: scores,
+        "calculate_z_scores": attend,
+    }

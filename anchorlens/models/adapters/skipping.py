@@ -1,0 +1,119 @@
+"""Runs a part of a model on only some tokens, where it treats each token on its own."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from anchorlens.errors import out_of_memory
+from anchorlens.models.adapters.base import Adapter
+from anchorlens.models.adapters.checks import centred, logits_differ, unequal_rows
+from anchorlens.models.adapters.foreign_hooks import foreign_hooks
+from anchorlens.models.modules import overridden
+
+#: Takes an MLP, as a function of its input, and that input. Returns the MLP's output.
+AroundMlp: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
+
+# The parts of a model that run once, before all its blocks.
+_BEFORE_BLOCKS = ("embed", "hook_embed", "pos_embed", "hook_pos_embed", "hook_tokens")
+
+
+def around_mlp(model: Adapter, layer: int, around: AroundMlp) -> AbstractContextManager[None]:
+    """Call a layer's MLP through `around` inside this block, unless a hook is inside the MLP."""
+    mlp = model.model.blocks[layer]._modules.get("mlp")
+    if mlp is None:
+        return nullcontext()
+    mlp = mlp._modules.get("_original_component", mlp)
+    forward = mlp.forward
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 1 or args[0].ndim != 3 or has_hooks(mlp):
+            return forward(*args, **kwargs)
+        return around(forward, args[0])
+
+    return overridden({mlp: {"forward": call}})
+
+
+def on_tokens(
+    tokens: Bool[Tensor, "sequence query"],
+    others: Float[Tensor, "sequence query d_model"] | None,
+    mlp: Callable[[Tensor], Any],
+    x: Float[Tensor, "sequence query d_model"],
+) -> Any:
+    """An MLP's output at some tokens. The rest get that of `others`, or else zeros."""
+    index = tokens.flatten().nonzero()[:, 0]
+    # One token runs in any case, to show what kind of output the MLP has.
+    index = (index if len(index) else torch.zeros(1, dtype=torch.long)).to(x.device)
+    output = mlp(x.flatten(0, 1).index_select(0, index)[None])
+    if not isinstance(output, Tensor):  # Some mixtures of experts return their routing too.
+        return mlp(x)
+    rest = output.new_zeros(*x.shape[:2], output.shape[-1]) if others is None else others
+    return rest.flatten(0, 1).index_copy(0, index.to(output.device), output[0]).view(rest.shape)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook of ours or of the user's is on a module, or inside it."""
+    return any(foreign_hooks(_inside(module)))
+
+
+def hooked_places(model: Adapter) -> set[int | str]:
+    """Where the model has hooks now: at layers, `"before"` them, in the `"norm"`, or `"elsewhere"`.
+
+    A hook elsewhere may be on the logits, or on what every block is given, such as rotary angles.
+    """
+    left = {id(hooks) for hooks, _ in foreign_hooks(model.all_modules)}
+    parts: list[tuple[int | str, Any]] = [*enumerate(model.model.blocks)] if left else []
+    parts += [("before", model.model._modules.get(name)) for name in _BEFORE_BLOCKS]
+    parts += [("norm", model.model._modules.get("ln_final"))]
+    parts = [(place, module) for place, module in parts if module is not None]
+    found = [(place, {id(h) for h, _ in foreign_hooks(_inside(m))}) for place, m in parts]
+    left = left.difference(*(hooks for _, hooks in found))
+    return {place for place, hooks in found if hooks} | ({"elsewhere"} if left else set())
+
+
+def logits_at(
+    model: Adapter,
+    tokens: Int[Tensor, "batch pos"],
+    real: Bool[Tensor, "batch pos"],
+    read: Bool[Tensor, "batch pos"],
+) -> Float[Tensor, "token vocab"]:
+    """The ordinary forward pass, in which only the tokens that are `read` are unembedded."""
+    unembed = model.model.unembed
+    picking = partial(_of_tokens, unembed.forward, read)
+    with overridden({unembed: {"forward": picking}}):
+        return model.forward(tokens, real)[0]
+
+
+def can_pick_tokens(model: Adapter) -> bool:
+    """Whether `logits_at` gives the model's logits, as long as no hook is `"elsewhere"`."""
+    if "forward" in vars(model.model):  # The user's own may look at positions.
+        return False
+    if "picks tokens" not in model.findings:
+        tokens = unequal_rows()[:, : model.cfg.n_ctx] % model.cfg.d_vocab
+        real, read = torch.ones_like(tokens, dtype=torch.bool), tokens % 3 == tokens[0, 0] % 3
+        try:
+            with model.without_foreign_hooks(), torch.no_grad():
+                whole, some = model.forward(tokens, real)[read], logits_at(model, tokens, real, read)
+            same = whole.shape == some.shape and not logits_differ(model, *map(centred, (whole, some)))
+        except Exception as error:  # An unknown architecture can fail in any way.
+            if out_of_memory(error):
+                raise
+            same = False
+        model.findings["picks tokens"] = same
+    return model.findings["picks tokens"]
+
+
+def _of_tokens(forward: Callable[..., Tensor], read: Tensor, x: Tensor) -> Tensor:
+    return forward(x[read][None])
+
+
+def _inside(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, without the time that it takes to name them."""
+    found = [module]
+    for parent in found:
+        found += (child for child in parent._modules.values() if child is not None)
+    return found

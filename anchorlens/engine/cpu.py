@@ -1,8 +1,6 @@
 """All tuning for CPUs. `options(cpu_tuning=False)` turns every part of it off.
 
-1. PyTorch gives fp32 products to MKL, which uses half the vector width on processors that are not
-   Intel's. It also ships oneDNN, which uses all of it. We call that where there is AVX-512,
-   and otherwise for products of a few tokens.
+1. Each fp32 linear layer goes to the kernel that `kernels` has measured to be fastest for it.
 2. A processor without bf16 or fp16 instructions is several times slower in those than in fp32.
    There we multiply in fp32 and round the product back. PyTorch's own kernel adds up in fp32 too.
 3. A block is given only as many tokens at once as fit in the cores' caches.
@@ -11,27 +9,23 @@
 
 import ctypes
 import platform
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from anchorlens.engine import settings
+from anchorlens.engine import kernels, settings
 from anchorlens.models import Adapter
 from anchorlens.models.adapters.precision import HALF, widened
 from anchorlens.models.modules import overridden
 
-# Below this many weights, a product takes less time than oneDNN needs to set it up.
-_MIN_WEIGHTS = 2**16
 # Below this many tokens, converting a half-precision weight takes longer than it saves.
 _MIN_TOKENS = 8
-# With AVX2 alone, oneDNN is up to twice as fast as MKL on a few tokens, and slower on many.
-_MAX_AVX2_TOKENS = 32
 # About this many tokens for each thread keep a block's activations in the cores' caches.
 _TOKENS_PER_THREAD = 256
 # glibc raises its threshold for using mmap to the size of a freed block, up to 32 MiB.
@@ -40,33 +34,25 @@ _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 def has_fast_products(device: torch.device | str) -> bool:
-    """Whether oneDNN can take over products on a device. `_suits_onednn` says which."""
+    """Whether oneDNN can take over products on a device. `kernels` says which."""
     wide = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     return _enabled() and torch.device(device).type == "cpu" and wide and bool(usable)
 
 
 def fast_products(device: torch.device | str = "cpu") -> AbstractContextManager[Any]:
-    """Inside this context, fp32 linear layers on a CPU run through oneDNN where that can help."""
-    return _Intercept(_use_onednn) if has_fast_products(device) else nullcontext()
+    """Inside this context, fp32 linear layers on a CPU run on the fastest kernel for each."""
+    return _Intercept(_use_fastest) if has_fast_products(device) else nullcontext()
 
 
-def fast_layers(model: Adapter, unembedding: bool = True) -> AbstractContextManager[Any]:
-    """`fast_products` for just the modules that multiply by weights.
+@contextmanager
+def fast_layers(model: Adapter, unembedding: bool = True) -> Iterator[None]:
+    """Take the model's shortcuts, and use `fast_products` in the modules that multiply by weights.
 
-    Every tensor operation inside that context takes a detour through Python. Around whole blocks,
-    the detours would be a sixth of the time of a pass over a few tokens. Without `unembedding`,
-    the logits come from PyTorch's default kernel.
+    Without `unembedding`, the logits come from PyTorch's default kernel.
     """
-    if not has_fast_products(model.device):
-        return nullcontext()
-    if _is_emulated(model.embedding.dtype):
-        return _Intercept(_multiply_in_float32)
-    spared = set(() if unembedding else model.model.unembed.modules())
-    rules = {m: _skip_weight_copy if m in spared else _use_onednn for m in model.multipliers}
-    return overridden(
-        {m: {"forward": partial(_intercepted, rule, m.forward)} for m, rule in rules.items()}
-    )
+    with model.shortcuts(), _fast_multipliers(model, unembedding):
+        yield
 
 
 def tokens_per_call(batch_tokens: int, device: torch.device) -> int:
@@ -105,6 +91,28 @@ class _Intercept(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else self.rule(func, *args)
 
 
+def _fast_multipliers(model: Adapter, unembedding: bool) -> AbstractContextManager[Any]:
+    """Each operation under `_Intercept` takes a detour through Python, so it covers little."""
+    if not has_fast_products(model.device):
+        return nullcontext()
+    if _is_emulated(model.embedding.dtype):
+        return _Intercept(_multiply_in_float32)
+    spared = set(() if unembedding else model.model.unembed.modules())
+
+    def forward(module: nn.Module) -> Callable[..., Any]:
+        if module in spared:
+            return partial(_intercepted, _skip_weight_copy, module.forward)
+        if type(module) is nn.Linear and "forward" not in vars(module):
+            return partial(_linear_forward, module)
+        return partial(_intercepted, _use_fastest, module.forward)
+
+    return overridden({module: {"forward": forward(module)} for module in model.multipliers})
+
+
+def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:
+    return _linear(input, module.weight, module.bias)
+
+
 def _intercepted(
     rule: Callable[..., Any], forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
@@ -118,10 +126,10 @@ def _skip_weight_copy(func: Callable[..., Any], *args: Any) -> Any:
     return args[0] if is_matrix and isinstance(args[0]._base, torch.nn.Parameter) else func(*args)
 
 
-def _use_onednn(func: Callable[..., Any], *args: Any) -> Any:
-    if func is torch.nn.functional.linear and _suits_onednn(*args):
+def _use_fastest(func: Callable[..., Any], *args: Any) -> Any:
+    if func is functional.linear:
         return _linear(*args)
-    if func is torch.addmm and args[0].ndim == 1 and _suits_onednn(args[1], args[2], args[0]):
+    if func is torch.addmm and args[0].shape == args[2].shape[1:]:
         return _linear(args[1], args[2].T, args[0])
     return _skip_weight_copy(func, *args)
 
@@ -130,12 +138,7 @@ def _multiply_in_float32(func: Callable[..., Any], *args: Any) -> Any:
     """This covers attention's products. `_linear` converts the factors of linear layers."""
     if func in _MATMULS and args[0].ndim > 2 and args[1].ndim > 2 and args[0].dtype in HALF:
         return func(args[0].float(), args[1].float()).to(args[0].dtype)
-    return _use_onednn(func, *args)
-
-
-@cache
-def _has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return _use_fastest(func, *args)
 
 
 @cache
@@ -145,36 +148,33 @@ def _is_emulated(dtype: torch.dtype) -> bool:
     return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
 
 
-def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    tokens = x.shape[:-1].numel()
-    converts = _is_emulated(x.dtype) and tokens >= _MIN_TOKENS
-    faster = x.dtype == torch.float32 and (tokens <= _MAX_AVX2_TOKENS or _has_avx512())
-    return (
-        x.dtype == weight.dtype
-        and (faster or converts)
-        and x.is_cpu
-        and weight.is_cpu
-        and weight.ndim == 2
-        and x.ndim > 1
-        and x.numel() > 0
-        and weight.numel() >= _MIN_WEIGHTS
-        and not (trained and torch.is_grad_enabled())
-    )
-
-
-def _linear(
-    x: Float[Tensor, "*batch d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None = None
-) -> Float[Tensor, "*batch d_out"]:
-    if x.requires_grad and torch.is_grad_enabled():
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, on the fastest kernel."""
+    if not _may_leave_default(x, weight, bias):
+        return functional.linear(x, weight, bias)
+    kernel = _widened_linear if x.dtype in HALF else kernels.fastest(x, weight)
+    if kernel is not functional.linear and x.requires_grad and torch.is_grad_enabled():
         return _FrozenLinear.apply(x, weight, bias)
-    if x.dtype in HALF:
-        return _linear(*map(widened, (x, weight, bias))).to(x.dtype)
-    # The bridge cuts GPT-2's q, k and v out of one matrix. oneDNN is very slow on such a slice.
-    if not (weight.is_contiguous() or weight.T.is_contiguous()):
-        weight = weight.clone()
-    # Weights repacked for oneDNN are faster on 4 to 16 tokens, but would double the model's memory.
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return kernel(x, weight, bias)
+
+
+def _widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _linear(*map(widened, (x, weight, bias))).to(x.dtype)
+
+
+def _may_leave_default(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if not (x.is_cpu and weight.is_cpu and weight.ndim == 2 and x.ndim > 1 and x.numel()):
+        return False
+    if weight.numel() < kernels.MIN_WEIGHTS or x.dtype != weight.dtype:
+        return False
+    # The other kernels know nothing of autocast, quantised weights, or the gradients of weights.
+    if torch.is_autocast_enabled("cpu") or type(weight) not in (Tensor, nn.Parameter):
+        return False
+    if torch.is_grad_enabled() and any(w is not None and w.requires_grad for w in (weight, bias)):
+        return False
+    if x.dtype == torch.float32:
+        return True
+    return _is_emulated(x.dtype) and x.shape[:-1].numel() >= _MIN_TOKENS
 
 
 class _FrozenLinear(torch.autograd.Function):

@@ -3,5 +3,6 @@
 - `base` defines `Adapter`. `bridge` and `hooked` implement it for the two TransformerLens classes.
 - `sites` maps each site to its hook point, and `checks` tests that a model's sites really work.
 - `foreign_hooks` finds the hooks that the user has added.
+- `shortcuts` goes past a bridge's wrappers where no hook is inside them.
 - `precision` computes the logits of a half-precision model in fp32.
 """

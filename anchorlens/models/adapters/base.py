@@ -150,6 +150,31 @@ class Adapter(ABC):
         with overridden({following: {"forward": stop}}), suppress(StopForward):
             self.forward(tokens, real)
 
+    def next_logits(
+        self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch pos"], cache: Any
+    ) -> Float[Tensor, "batch vocab"]:
+        """A pass as the model's own `generate` makes it, which unembeds only the last position.
+
+        `cache` comes from `new_cache`, and gains the new tokens. `real` covers the old ones too.
+        """
+        tokens = tokens.clamp(0, self.cfg.d_vocab - 1).to(self.device)
+        arguments = self._cache_arguments(cache, real.long().to(self.device), tokens.shape[1])
+        with self.head_in_float32():
+            unembed = self.model.unembed.forward
+            at_last = {"forward": lambda hidden, **kwargs: unembed(hidden[:, -1:], **kwargs)}
+            with overridden({self.model.unembed: at_last}):
+                return self.model(tokens, **arguments)[:, -1]
+
+    @abstractmethod
+    def new_cache(self, n_rows: int) -> Any:
+        """An empty KV cache of the model's own kind, which keeps every position."""
+
+    @abstractmethod
+    def _cache_arguments(
+        self, cache: Any, mask: Int[Tensor, "batch pos"], n_new: int
+    ) -> dict[str, Any]:
+        """The arguments of a pass over the last `n_new` positions of `mask`."""
+
     def _position_arguments(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         """The arguments that make positions count from each row's first real token."""
         return {}
@@ -253,6 +278,10 @@ class Adapter(ABC):
         head = (getattr(self.model, name, None) for name in ("ln_final", "unembed"))
         return float32_from([module for module in head if module is not None])
 
+    def shortcuts(self) -> AbstractContextManager[None]:
+        """Go past wrappers that no hook is inside, in this block. Only a bridge has wrappers."""
+        return nullcontext()
+
     def evaluating(self) -> AbstractContextManager[None]:
         """Switch dropout off inside this block."""
         return overridden({m: {"training": False} for m in self.all_modules if m.training})
@@ -319,10 +348,8 @@ class Adapter(ABC):
     @cached_property
     def multipliers(self) -> set[nn.Module]:
         """The modules whose own `forward` multiplies by a weight matrix."""
-        return {module for module in self.all_modules if self._multiplies(module)}
-
-    def _multiplies(self, module: nn.Module) -> bool:
-        return any(w is not None and w.ndim > 1 for w in module._parameters.values())
+        owners = (module for module in self.all_modules if module._parameters)
+        return {m for m in owners for w in m._parameters.values() if w is not None and w.ndim > 1}
 
     @property
     def _inner_model(self) -> Any:

@@ -6,7 +6,7 @@ from the recorded masks and rotary tables, and puts the engine's KV cache in pla
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import islice
 from types import SimpleNamespace
@@ -25,6 +25,8 @@ from anchorlens.models.adapters.base import (
     Hook,
     StopForward,
 )
+from anchorlens.models.adapters.checks import recurrent_layers
+from anchorlens.models.adapters.shortcuts import past_idle_wrappers
 from anchorlens.models.adapters.sites import EDGE_SITES, hook_name
 from anchorlens.models.modules import Model, overridden
 
@@ -125,6 +127,20 @@ class BridgeAdapter(Adapter):
         logits = self.model.unembed(self.model.ln_final(hidden[None]))[0]
         return self.model.adapter.apply_output_logits_transform(logits)
 
+    def new_cache(self, n_rows: int) -> Any:
+        from transformers import DynamicCache
+
+        # Given the config, it has room for recurrent states, but drops keys outside a window.
+        config = self._inner_model.config if recurrent_layers(self) else None
+        return DynamicCache(config=config)
+
+    def _cache_arguments(
+        self, cache: Any, mask: Int[Tensor, "batch pos"], n_new: int
+    ) -> dict[str, Any]:
+        positions = self._position_arguments(mask)["position_ids"][:, -n_new:]
+        cached = {"past_key_values": cache, "use_cache": True}
+        return {"attention_mask": mask, "position_ids": positions, **cached}
+
     def _position_arguments(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         return {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
 
@@ -180,9 +196,15 @@ class BridgeAdapter(Adapter):
             *super().hooks("attn_out", layer, change_attn_out),
         ]
 
-    def _multiplies(self, module: nn.Module) -> bool:
-        # In compatibility mode, a gated MLP reads its linear layers' weights and never calls them.
-        return super()._multiplies(module) or vars(module).get("_use_processed_weights", False)
+    def shortcuts(self) -> AbstractContextManager[None]:
+        return past_idle_wrappers(self.model)
+
+    @cached_property
+    def multipliers(self) -> set[nn.Module]:
+        # With processed weights, a gated MLP reads its linear layers' weights and never calls them.
+        mlps = (block._modules.get("mlp") for block in self.model.blocks)
+        processed = {mlp for mlp in mlps if mlp and vars(mlp).get("_use_processed_weights")}
+        return super().multipliers | processed
 
 
 def _computes_attention(attention: Any) -> bool:

@@ -8,6 +8,7 @@ points even where an edit would be lost or misread.
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -50,9 +51,7 @@ def check_edges(model: Adapter, site: str) -> None:
             "do. An edit to attention edges would not hide a token from them."
         )
     model.check_site(site)
-    # The indexer of sparse attention reads every token. A trial cannot show that, because it
-    # starts to drop keys only in far longer rows.
-    if any(kind.__name__.endswith("Indexer") for kind in set().union(*_module_classes(model))):
+    if _has_indexer(model):  # It reads every token.
         raise AnchorlensError(_LEAKS)
     run_trial(model, "a knockout", _knockout_problem)
 
@@ -71,6 +70,15 @@ def check_causal(model: Adapter) -> None:
 def check_left_padding(model: Adapter) -> None:
     """Check that the model's own forward pass ignores padding before a row."""
     run_trial(model, "left padding", _padding_problem)
+
+
+def own_cache_works(model: Adapter) -> bool:
+    """Whether passes with the model's own KV cache give the logits of a pass over whole rows."""
+    try:
+        run_trial(model, "its KV cache", _cache_problem, always=True)
+    except AnchorlensError:
+        return False
+    return not _has_indexer(model)
 
 
 def run_trials(model: Adapter) -> None:
@@ -93,6 +101,11 @@ def recurrent_layers(model: Adapter) -> list[int]:
     ]
 
 
+def _has_indexer(model: Adapter) -> bool:
+    """Whether attention is sparse. No trial shows its effects, which begin in far longer rows."""
+    return any(kind.__name__.endswith("Indexer") for kind in set().union(*_module_classes(model)))
+
+
 def _module_classes(model: Adapter) -> list[set[type]]:
     """The classes of the modules in each layer. A layer without attention has an empty set."""
     if "classes" not in model.findings:
@@ -103,10 +116,15 @@ def _module_classes(model: Adapter) -> list[set[type]]:
     return model.findings["classes"]
 
 
-def run_trial(model: Adapter, name: str, trial: Callable[[Adapter], str | None]) -> None:
-    """Raise the problem that a trial finds. It runs once, and the user's hooks do not see it."""
+def run_trial(
+    model: Adapter, name: str, trial: Callable[[Adapter], str | None], always: bool = False
+) -> None:
+    """Raise the problem that a trial finds. It runs once, and the user's hooks do not see it.
+
+    A model whose hook points can be trusted needs no trial, unless `always` is set.
+    """
     with model.exclusive():
-        if name not in model.findings and model.needs_trials:
+        if name not in model.findings and (always or model.needs_trials):
             try:
                 with model.without_foreign_hooks(), model.evaluating(), torch.no_grad():
                     model.findings[name] = trial(model)
@@ -153,6 +171,21 @@ def _padding_problem(model: Adapter) -> str | None:
     logits = trial_logits(model, tokens, real=real)
     if logits_differ(model, logits[0, :-_N_PADDING], logits[1, _N_PADDING:]):
         return "This model misreads padding on the left. Pad on the right: batch.keep('all') does."
+    return None
+
+
+def _cache_problem(model: Adapter) -> str | None:
+    """One row is padded on the left. Its last two tokens run one at a time."""
+    tokens = _equal_rows() % model.cfg.d_vocab
+    real, cache = torch.ones_like(tokens, dtype=torch.bool), model.new_cache(len(tokens))
+    whole = trial_logits(model, tokens[:1])[0]
+    tokens[1], real[1, :_N_PADDING] = tokens[1].roll(_N_PADDING), False
+    for start, stop in pairwise([0, _LENGTH - 2, _LENGTH - 1, _LENGTH]):
+        with model.shortcuts():
+            found = model.next_logits(tokens[:, start:stop], real[:, :stop], cache).float().cpu()
+        expected = whole[[stop - 1, stop - 1 - _N_PADDING]]
+        if not found.isfinite().all() or logits_differ(model, expected, centred(found)):
+            return "With its own KV cache, this model gives other logits."
     return None
 
 

@@ -63,6 +63,16 @@ class HookedAdapter(Adapter):
         logits, cap = self.model.unembed(normed)[0], self.cfg.output_logits_soft_cap or 0
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
 
+    def new_cache(self, n_rows: int) -> Any:
+        from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+
+        return TransformerLensKeyValueCache.init_cache(self.cfg, self.cfg.device, n_rows)
+
+    def _cache_arguments(
+        self, cache: Any, mask: Int[Tensor, "batch pos"], n_new: int
+    ) -> dict[str, Any]:
+        return {"attention_mask": mask[:, -n_new:], "past_kv_cache": cache}
+
     def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
         if self.cfg.attn_only and site in ("resid_mid", "mlp_in", "mlp_post", "mlp_out"):
             raise AnchorlensError(f"This model has no site {site!r}: it has no MLP.")

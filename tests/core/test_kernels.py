@@ -1,0 +1,90 @@
+"""The kernel is chosen by its time, once for a machine, and never changes a result."""
+
+from itertools import count, cycle
+
+import pytest
+import torch
+
+import anchorlens as al
+from anchorlens.engine import cpu, kernels
+from tests.core.oracle import close, ragged_batch
+from tests.tiny import tiny_model
+
+pytestmark = pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on x86")
+KIND = 8, 384, "rows", 1
+
+
+@pytest.fixture
+def choose(monkeypatch, tmp_path):
+    """Makes the choice of a new process, in which each kernel takes the given seconds in turn."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    clock = [0.0]
+    monkeypatch.setattr(kernels, "perf_counter", lambda: clock[0])
+
+    def choose(*seconds):
+        def taking(times):
+            return lambda *_: clock.__setitem__(0, clock[0] + next(times))
+
+        for name, each in zip(kernels.KERNELS, seconds, strict=True):
+            times = cycle(each) if isinstance(each, list) else each
+            monkeypatch.setitem(kernels.KERNELS, name, taking(times))
+        return kernels._choice.__wrapped__(*KIND)
+
+    return choose
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [
+        (([1], [2], [3]), "default"),
+        (([1], [0.95], [0.93]), "default"),
+        (([1], [0.5], [0.48]), "onednn"),
+        (([1], [2], [0.7]), "onednn-swapped"),
+        (([9, 1, 9], [2], [2]), "default"),
+    ],
+)
+def test_the_clearly_fastest_kernel_is_chosen(choose, seconds, expected):
+    assert choose(*seconds) == expected
+
+
+def test_a_later_process_makes_the_same_choice(choose):
+    assert choose([1], [0.5], [1]) == choose([1], [2], [2]) == "onednn"
+
+
+def test_timings_that_never_settle_are_not_kept(choose):
+    assert choose((2**n for n in count(1)), [1], [1]) == "onednn"
+    assert choose([1], [2], [2]) == "default"
+
+
+def test_a_cache_folder_that_is_damaged_or_cannot_be_made_is_no_error(choose, tmp_path):
+    choose([1], [2], [2])
+    (kept,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    kept.write_bytes(b"\xff")
+    assert choose([1], [0.5], [1]) == "onednn"
+    (tmp_path / "anchorlens").rename(tmp_path / "moved")
+    (tmp_path / "anchorlens").write_text("A file is in the way.")
+    assert choose([1], [2], [0.5]) == "onednn-swapped"
+
+
+@pytest.mark.parametrize("layout", ["rows", "columns", "slice"])
+def test_measuring_leaves_the_random_seed_alone(layout):
+    before = torch.get_rng_state()
+    assert kernels._measure(3, 64, layout)[0] in kernels.KERNELS
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("name", ["onednn", "onednn-swapped"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_each_kernel_gives_the_defaults_numbers_and_gradients(monkeypatch, family, name):
+    used = []
+    monkeypatch.setattr(kernels, "_choice", lambda *_: used.append(1) or name)
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+    model = tiny_model(family, **shape, initializer_range=0.05)
+    work = model, ragged_batch(), al.Ablate("span", "z"), al.LogProb("answer")
+    with al.options(route="plain", cpu_tuning=False):
+        expected = al.attribute(*work)
+    assert not used
+    found = al.attribute(*work)
+    assert used
+    close(found.baseline, expected.baseline)
+    close(found.effect, expected.effect)

@@ -1,0 +1,72 @@
+"""Going past a bridge's idle wrappers changes no number, misses no hook and leaves no trace."""
+
+import pytest
+import torch
+
+from anchorlens.models import adapt
+from tests.core.oracle import close, ragged_batch
+from tests.tiny import tiny_bridge
+
+TOKENS = ragged_batch().tokens
+
+
+def calls_of_hook_points(model, monkeypatch):
+    calls, kind = [], type(model.blocks[0].hook_in)
+    monkeypatch.setattr(kind, "forward", lambda point, x: calls.append(point.name) or x)
+    return calls
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_only_attention_keeps_its_idle_hook_points(family, monkeypatch):
+    model = tiny_bridge(family)
+    expected, calls = model(TOKENS), calls_of_hook_points(model, monkeypatch)
+    with adapt(model).shortcuts():
+        close(model(TOKENS), expected)
+    inside = {name.removeprefix("blocks.1.") for name in calls if "blocks.1." in (name or "")}
+    assert inside
+    assert all(name.startswith("attn.hook_") for name in inside)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_hook_that_is_added_later_acts_as_it_always_does(family):
+    model = tiny_bridge(family)
+    model(TOKENS)
+    points = {point for name, point in model.hook_dict.items() if name.startswith("blocks.1.")}
+
+    def logits(register):
+        with register():
+            return model(TOKENS[:1, :4])
+
+    def halve(_, __, x):
+        return x / 2 if isinstance(x, torch.Tensor) else None
+
+    modules = points | set(model.blocks[1].modules())
+    for module in sorted(modules, key=lambda m: str(vars(m).get("name"))):
+        register = lambda m=module: m.register_forward_hook(halve)  # noqa: E731
+        expected = logits(register)
+        with adapt(model).shortcuts():
+            close(logits(register), expected)
+
+
+@torch.no_grad()
+def test_a_pass_still_stops_at_a_layer_and_calls_may_nest():
+    model = tiny_bridge()
+    expected = model(TOKENS, stop_at_layer=1)
+    with adapt(model).shortcuts():
+        with adapt(model).shortcuts():
+            model(TOKENS)
+        close(model(TOKENS, stop_at_layer=1), expected)
+
+
+def test_an_interrupt_leaves_every_module_as_it_was():
+    model = tiny_bridge()
+
+    def state():
+        return {(module, type(module), *vars(module)) for module in adapt(model).all_modules}
+
+    before = state()
+    with pytest.raises(KeyboardInterrupt), adapt(model).shortcuts():
+        raise KeyboardInterrupt
+    assert state() == before

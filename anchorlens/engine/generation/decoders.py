@@ -1,4 +1,4 @@
-"""Computes the next token's logits for rows that grow, on either route."""
+"""Computes the next token's logits for rows that grow, on the packed route."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,12 +14,11 @@ from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.changes import Change, first_touched
 from anchorlens.engine.generation.speculative import cheap_tokens, draft
-from anchorlens.engine.hooks import SiteHook, layer_hooks, prepare, site_hooks
+from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
 from anchorlens.engine.packed.blocks import embed, run_layer, unembed
 from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
 from anchorlens.engine.packed.packing import BlockCall, PackedBatch
 from anchorlens.engine.packed.prefix_tree import PrefixTree, sort_by_prefix
-from anchorlens.engine.plain import PlainPass
 from anchorlens.engine.workload import first_column
 from anchorlens.models import Adapter
 from anchorlens.tokens.batch import Batch, ragged
@@ -71,7 +70,7 @@ class CachedDecoder:
         slots = len(tree) + torch.arange(new_tokens * len(rows)).view(new_tokens, len(rows)).T
         self.paths = pad(tree.paths[self.prompt_of], (0, new_tokens), value=-1)
         self.paths.scatter_(1, self.lengths[:, None] + torch.arange(new_tokens), slots)
-        self.columns = _columns(batch, first_column(batch), self.paths.shape[1])
+        self.columns = batch_columns(batch, first_column(batch), self.paths.shape[1])
         self.edit = prepare(changes, distinct)
         self.run_block = model.block_runner(min(self.paths.shape[1], model.cfg.n_ctx))
         self.cheap_tokens = cheap_tokens(model)
@@ -131,49 +130,7 @@ class CachedDecoder:
         return site_hooks(self.edit, packed.layout(call, layer, self.rows, self.columns))
 
 
-class PlainDecoder:
-    """Runs whole rows again for every token."""
-
-    def __init__(
-        self,
-        model: Adapter,
-        batch: Batch,
-        rows: Int[Tensor, " row"],
-        changes: Sequence[Change],
-        new_tokens: int,
-    ) -> None:
-        self.model, self.prompt_width = model, batch.tokens.shape[1]
-        self.tokens = pad(batch.tokens[rows], (0, new_tokens))
-        self.real = pad(batch.real[rows], (0, new_tokens))
-        self.end = (first_column(batch) + batch.lengths)[rows]
-        columns = _columns(batch, torch.zeros_like(batch.lengths), self.real.shape[1])
-        self.plain_pass = PlainPass(batch, rows, columns)
-        self.edit = prepare(changes, rows.unique_consecutive())
-
-    def draft(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
-        """No drafts: on this route a later token can change how positions are scaled."""
-        return []
-
-    def first(self) -> Float[Tensor, "row vocab"]:
-        """The logits after each row as it stands."""
-        width, hooks = max(int(self.end.max()), self.prompt_width), []
-        for layer in self.edit:
-            layout = self.plain_pass.layout(layer, range(width))
-            hooks += layer_hooks(self.model, layer, site_hooks(self.edit, layout))
-        with self.plain_pass.hooked(self.model, hooks):
-            logits = self.model.forward(self.tokens[:, :width], self.real[:, :width])
-        return logits[torch.arange(len(logits)), self.end - 1]
-
-    def next(
-        self, row: Int[Tensor, " token"], _: Int[Tensor, " token"], token: Int[Tensor, " token"]
-    ) -> Float[Tensor, "token vocab"]:
-        """Add one token to each of some rows, and return the logits after it."""
-        self.tokens[row, self.end[row]], self.real[row, self.end[row]] = token, True
-        self.end[row] += 1
-        return self.first()[row]
-
-
-def _columns(
+def batch_columns(
     batch: Batch, start: Int[Tensor, " batch"], n_positions: int
 ) -> Int[Tensor, "batch position"]:
     """The batch's column for each position after `start`. New tokens get the one past its last."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
@@ -15,7 +16,8 @@ from anchorlens.arguments import integer
 from anchorlens.engine import settings
 from anchorlens.engine.changes import Context, EditLike, Layers, bind, edited_layers
 from anchorlens.engine.cpu import fast_layers
-from anchorlens.engine.generation.decoders import CachedDecoder, PlainDecoder, cached_microbatches
+from anchorlens.engine.generation.decoders import CachedDecoder, cached_microbatches
+from anchorlens.engine.generation.plain import OwnCacheDecoder, PlainDecoder, can_use_own_cache
 from anchorlens.engine.generation.prompts import Prompts, as_prompts
 from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
@@ -88,6 +90,10 @@ def generate(
     They are the same in any batch and under any edit. Equal prompts therefore get equal samples:
     for different ones, use `n`.
 
+    Hooks of your own see what they see in the model's own `generate`: the prompts, padded on the
+    left, and then one token of each row at a time. Under `options(route="plain")` they see whole
+    rows for every token.
+
     Args:
         model: The model.
         batch: Any number of prompts: a `Batch`, strings or chats as for `encode_text`, or examples
@@ -146,7 +152,11 @@ def generate(
         starts = zip(limits[rows].tolist(), samples.tolist(), strict=True)
         found = [_Continuation(limit, seeds[at], ends, should_stop) for limit, at in starts]
         if route.name == "plain":
-            _decode(PlainDecoder(adapter, prompts, rows, changes, most), sampler, found, bar.update)
+            cached = can_use_own_cache(adapter, prompts, most)
+            kind = OwnCacheDecoder if cached else PlainDecoder
+            plain = kind(adapter, prompts, rows, changes, most)
+            with fast_layers(adapter) if cached else nullcontext():
+                _decode(plain, sampler, found, bar.update)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.
         if cache := None if changes else current_cache(adapter):

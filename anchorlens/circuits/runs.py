@@ -98,13 +98,13 @@ class PairedBatches:
             if route.name == "plain":
                 # As few rows as with gradients, to leave room for the senders' outputs.
                 sides = (plain_microbatches(model, b, gradients=True) for b in (batch, self.donor))
-                list(min(sides, key=lambda side: side.budget).run(on_rows, model.device))
+                list(min(sides, key=lambda side: side.budget).run(on_rows, model))
                 return
             cost = self.active.sum(-1) * (1 + self.workload.end / _LONG_ROW)
             budget = _BUDGET_WITH_GRADIENTS if gradients else _BUDGET
             for rows in self._cached_together():
                 self._remember_prefixes(rows)
-                list(MicroBatches(rows, cost, budget).run(on_rows, model.device))
+                list(MicroBatches(rows, cost, budget).run(on_rows, model))
 
     def _cached_together(self) -> tuple[Int[Tensor, " row"], ...]:
         """Groups of rows whose prefixes take about `batch_tokens` slots of the KV cache."""

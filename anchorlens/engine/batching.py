@@ -6,14 +6,39 @@ from dataclasses import dataclass
 from math import ceil
 from typing import TypeVar
 
+import psutil
 import torch
 from jaxtyping import Int, Real
 from torch import Tensor
 
 from anchorlens.engine import settings
 from anchorlens.errors import AnchorlensError, out_of_memory
+from anchorlens.models import Adapter
 
 T = TypeVar("T")
+
+# After this many micro-batches of a reduced size, twice the size is tried. Memory may have been
+# short only for a while, or only for some long rows.
+_RETRY_AFTER = 32
+# The share of the free memory that a KV cache may take. The rest is for activations.
+_CACHE_SHARE = 1 / 2
+
+
+@dataclass
+class _Limit:
+    """The `batch_tokens` that fit in memory when the usual number last did not."""
+
+    batch_tokens: int | None = None
+    successes: int = 0
+
+    def after_success(self, batch_tokens: int, usual: int) -> int:
+        """Note a size that fitted, and return the next to use."""
+        if batch_tokens < usual:
+            self.successes = self.successes + 1 if batch_tokens == self.batch_tokens else 0
+            if self.successes == _RETRY_AFTER:
+                batch_tokens, self.successes = min(2 * batch_tokens, usual), 0
+            self.batch_tokens = batch_tokens if batch_tokens < usual else None
+        return batch_tokens
 
 
 @dataclass(frozen=True)
@@ -34,10 +59,13 @@ class MicroBatches:
     even: bool = True
 
     def run(
-        self, work: Callable[[Int[Tensor, " row"], int], T], device: torch.device
+        self, work: Callable[[Int[Tensor, " row"], int], T], model: Adapter
     ) -> Iterator[tuple[Int[Tensor, " row"], T]]:
         """Call `work(rows, batch_tokens)` on each micro-batch, and yield its rows and result."""
-        left, batch_tokens = self.order, settings.batch_tokens(device)
+        left, usual = self.order, settings.batch_tokens(model.device)
+        # What running out of memory has taught is kept with the model, for its later calls too.
+        limit = model.findings.setdefault("batch limit", _Limit())
+        batch_tokens = min(usual, limit.batch_tokens or usual)
         while len(left):
             rows = left[: self._next_size(left, batch_tokens)]
             try:
@@ -51,6 +79,7 @@ class MicroBatches:
                         "with device_map."
                     ) from error
             else:
+                batch_tokens = limit.after_success(batch_tokens, usual)
                 yield rows, result
                 left = left[len(rows) :]
                 continue
@@ -65,3 +94,20 @@ class MicroBatches:
         cost, most = self.cost[left].double(), self.budget * batch_tokens
         share = cost.sum() / max(1, ceil(cost.sum() / most)) if self.even else most
         return max(1, int((cost.cumsum(0) - cost / 2 <= share).sum()))
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that can still be allocated on a device."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    # PyTorch keeps what its tensors have freed, and the driver counts that as used.
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def within_free_memory(budget: float, model: Adapter) -> float:
+    """A budget in bytes for each of `batch_tokens`, lowered if a GPU has too little left for it."""
+    if model.device.type != "cuda":
+        return budget
+    free = _CACHE_SHARE * free_memory(model.device)
+    return min(budget, free / settings.batch_tokens(model.device))

@@ -97,9 +97,9 @@ def run_plain(
     model, places = workload.model, hooked_places(workload.model)
     # A user's hook expects to fire, so every layer below it runs.
     watched = max((k + 1 for k in places if isinstance(k, int)), default=0)
-    watched = model.n_layers if places & {"norm", "elsewhere"} else watched
-    kept = None
-    if resume and workload.untouched and "elsewhere" not in places:
+    watched = model.n_layers if places & {"norm", "logits", "other"} else watched
+    all_logits, kept = bool(places & {"logits", "other"}), None
+    if resume and workload.untouched and "other" not in places:
         end = (workload.start + workload.end)[rows, None]
         needed = torch.arange(workload.batch.tokens.shape[1]) < end
         kept = UntouchedPass(model, {*places, *background}, watched, needed)
@@ -120,7 +120,7 @@ def run_plain(
         step = None if run is None else workload.steps[run]
         edit = edits[step.edit] if step else {}
         with nullcontext() if kept is None else kept.reusing() if step else kept.recording():
-            recorded = _forward(workload, rows, step, edit, background, watched, "elsewhere" in places)
+            recorded = _forward(workload, rows, step, edit, background, watched, all_logits)
         if step is None:
             untouched = recorded
         for name, bound in workload.readouts.items():

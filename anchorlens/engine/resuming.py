@@ -33,7 +33,11 @@ class UntouchedPass:
     """
 
     def __init__(
-        self, model: Adapter, altered: Collection[Any], watched: int, needed: Bool[Tensor, "row pos"]
+        self,
+        model: Adapter,
+        altered: Collection[Any],
+        watched: int,
+        needed: Bool[Tensor, "row pos"],
     ) -> None:
         self.model, self.altered, self.watched, self.needed = model, altered, watched, needed
         self._blocks: dict[int, tuple[Tensor, Tensor]] = {}

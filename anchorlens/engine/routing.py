@@ -3,22 +3,25 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from math import ceil
+from math import ceil, isqrt
 from typing import Any, Literal
 
 import torch
 
 from anchorlens.arguments import integer
 from anchorlens.engine import cpu, selfcheck, settings
+from anchorlens.engine.batching import free_memory
 from anchorlens.errors import out_of_memory
 from anchorlens.models import Adapter, Model, adapt, check_causal
-from anchorlens.models.adapters.checks import recurrent_layers, run_trials
+from anchorlens.models.adapters.checks import own_cache_works, recurrent_layers, run_trials
 
 # GPT-2's logits are around -100. There, two kernels' roundings move a log-probability by over 1e-4,
 # so readouts leave its unembedding to the kernel that the model itself uses.
 _LARGE_LOGIT = 25
 # Rows are checked at a multiple of this length, so that slightly longer ones need no new check.
 _LENGTH_STEP = 128
+# An ordinary pass holds several copies of a layer's attention scores. We allow for eight, in fp32.
+_BYTES_PER_SCORE = 32
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,7 @@ def _checked_route(model: Adapter, needed: int) -> Route:
         return first
     passed = [n for n, found in by_length.items() if n >= needed and found.name == "engine"]
     if (length := min(passed, default=_rounded_up(model, needed))) not in by_length:
-        found = _check(model, length, first.fused)
+        found = _check(model, min(length, _longest_that_fits(model)), first.fused)
         # Only the short check computes logits, so only its route knows whether they are large.
         by_length[length] = replace(found, large_logits=first.large_logits)
     return by_length[length]
@@ -147,6 +150,14 @@ def _rounded_up(model: Adapter, length: int) -> int:
     """The length to check at. Past 512 tokens, it is at most a quarter more than is needed."""
     step = max(_LENGTH_STEP, 2 ** length.bit_length() // 8)
     return min(ceil(length / step) * step, model.stable_length)
+
+
+def _longest_that_fits(model: Adapter) -> int:
+    """The longest row that can be checked. With the model's own KV cache, any runs in parts."""
+    longest = isqrt(free_memory(model.device) // (_BYTES_PER_SCORE * model.cfg.n_heads))
+    if longest >= model.stable_length or own_cache_works(model):
+        return model.stable_length
+    return max(longest, selfcheck.SHORT + 1)
 
 
 @torch.no_grad()

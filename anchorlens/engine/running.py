@@ -83,7 +83,8 @@ def _run_steps(
             advance(share * len(rows))
 
         if route.name == "plain":
-            return run_plain(workload, rows, steps, progress, resume)
+            with cpu.fast_layers(model, unembedding=False) if resume else nullcontext():
+                return run_plain(workload, rows, steps, progress, resume)
         packed = PackedRun(workload, rows, steps, batch_tokens, cache)
         return packed.run(progress, route.large_logits)
 
@@ -102,7 +103,7 @@ def _run_steps(
         split = plain_microbatches(model, workload.batch, gradients=bool(loss), resume=resume)
     else:
         split = _packed_microbatches(workload, steps, gradients=bool(loss))
-    return split.run(run_rows, model.device)
+    return split.run(run_rows, model)
 
 
 def _stack_layers(workload: Workload, by_layer: LayerResults) -> dict[ResultKey, Tensor]:

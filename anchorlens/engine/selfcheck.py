@@ -10,6 +10,8 @@ Both run the same rows under a knockout and an edit to one token. Three things m
 
 Last, a block must give the same result when its keys come in another order among many masked ones,
 as they do in a packed sequence.
+
+Attention is fused only if the packed route gives the same results that way too.
 """
 
 from functools import partial
@@ -21,12 +23,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anchorlens import ops
-from anchorlens.engine.changes import Change
+from anchorlens.engine.changes import Change, EdgeMask
+from anchorlens.engine.hooks import layer_hooks, prepare, site_hooks
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.run import PackedRun
-from anchorlens.engine.plain import run_plain
+from anchorlens.engine.plain import PlainPass, run_plain
 from anchorlens.engine.workload import BoundReadout, Workload
+from anchorlens.errors import out_of_memory
 from anchorlens.models import Adapter, Attention
+from anchorlens.models.adapters.checks import own_cache_works
 from anchorlens.readouts import LOGITS, Activations
 from anchorlens.tokens.batch import Batch
 
@@ -40,6 +45,8 @@ _SURELY_ATTENDED = 1e-6
 _MASKED_KEYS = 4096
 # How many times the usual rounding error the worst token may have.
 _OUTLIER = 30
+# The ordinary pass holds a score for each pair of tokens, so it takes a longer row in parts.
+_LONGEST_WHOLE, _PART = 512, 64
 
 #: By site and layer, what the compared tokens hold, as `[row, token, ...]`.
 _Trace: TypeAlias = dict[tuple[str, int], Tensor]
@@ -49,8 +56,13 @@ class RouteMismatch(Exception):
     """The packed route does not reproduce the model. The message says in what."""
 
 
-def compare_routes(model: Adapter, length: int) -> Float[Tensor, "row vocab"] | None:
-    """Raise `RouteMismatch` unless the routes agree at a length. Short rows return their logits."""
+def compare_routes(
+    model: Adapter, length: int, fuse: bool
+) -> tuple[Float[Tensor, "row vocab"] | None, bool]:
+    """Raise `RouteMismatch` unless the routes agree at a length.
+
+    Returns the logits if the rows are short and, with `fuse`, whether fused attention agrees too.
+    """
     short = length <= SHORT
     depth = model.n_layers if short else model.sample_depth
     # Any varied tokens will do. A second row shares a prefix with the first, and then differs.
@@ -59,25 +71,45 @@ def compare_routes(model: Adapter, length: int) -> Float[Tensor, "row vocab"] | 
         rows.append([*rows[0][:3], *reversed(rows[0][4:])])
     alone = [_trace(model, [row], length, depth) for row in rows]
     expected = {key: torch.cat([trace[key] for trace in alone]) for key in alone[0]}
-    found = _trace(model, rows, length, depth, expected)
 
-    for layer in range(depth):
-        if model.reads_patterns and not _same_keys(
-            expected["pattern", layer], found["pattern", layer]
-        ):
-            raise RouteMismatch(f"its tokens attend to other keys in the engine, at layer {layer}")
-        for site in ("attn_out", "resid_post"):
-            what = f"{site} at layer {layer}"
-            _require_close(model, expected[site, layer], found[site, layer], what)
-    logits = expected.get((LOGITS, depth - 1))
-    if logits is not None:
-        _require_close(model, _centred(logits), _centred(found[LOGITS, depth - 1]), "the logits")
+    def compare(fused: bool, patterns: bool) -> None:
+        model.fused = fused
+        try:
+            _compare(model, expected, _trace(model, rows, length, depth, expected, patterns))
+        finally:
+            model.fused = False
+
+    try:
+        if fuse:
+            compare(fused=True, patterns=False)
+    except Exception as error:  # A step of attention that cannot be fused may fail in any way.
+        if out_of_memory(error):
+            raise
+        fuse = False
+    # Where patterns are read, the blocks compute them. The tokens before those may be fused.
+    compare(fused=fuse and not short and model.reads_patterns, patterns=True)
     _check_key_order(model, max(_MASKED_KEYS, 4 * length))
-    return logits
+    return expected.get((LOGITS, depth - 1)), fuse
+
+
+def _compare(model: Adapter, expected: _Trace, found: _Trace) -> None:
+    for (site, layer), values in found.items():
+        wanted = expected[site, layer]
+        if site == LOGITS:
+            _require_close(model, _centred(wanted), _centred(values), "the logits")
+        elif site != "pattern":
+            _require_close(model, wanted, values, f"{site} at layer {layer}")
+        elif not _same_keys(wanted, values):
+            raise RouteMismatch(f"its tokens attend to other keys in the engine, at layer {layer}")
 
 
 def _trace(
-    model: Adapter, rows: list[list[int]], length: int, depth: int, plain: _Trace | None = None
+    model: Adapter,
+    rows: list[list[int]],
+    length: int,
+    depth: int,
+    plain: _Trace | None = None,
+    patterns: bool = True,
 ) -> _Trace:
     """Run rows on the plain route or, given that route's trace, on the packed one."""
     batch, layers, trace = Batch.from_rows(rows, {}), tuple(range(depth)), {}
@@ -106,8 +138,9 @@ def _trace(
 
     changes = [change("attn_out", negate)]
     if model.edits_edges:
-        changes.append(change("scores", lambda x, at: ops.knock_out(x, at.edges(later, hidden))))
-    sites = ["attn_out", "resid_post", *(["pattern"] if model.reads_patterns else [])]
+        knockout = EdgeMask(lambda x, at: ops.knock_out(x, at.edges(later, hidden)))
+        changes.append(change("scores", knockout))
+    sites = ["attn_out", "resid_post", *(["pattern"] if patterns and model.reads_patterns else [])]
     changes += [change(site, partial(record, site)) for site in sites]
 
     # Short rows are given to a block in several calls, to check that too.
@@ -116,11 +149,27 @@ def _trace(
     work = Workload(model, batch, {"": last}).with_edit(changes, layers), torch.arange(len(rows))
     if plain:
         results = PackedRun(*work, [0], batch_tokens).run(lambda _: None)
+    elif length > _LONGEST_WHOLE and own_cache_works(model):
+        _run_in_parts(model, batch, changes, depth)
     else:
         results = run_plain(*work, [0], lambda _: None)
     if site == LOGITS:
         trace[LOGITS, depth - 1] = results["", 0][0]
     return trace
+
+
+def _run_in_parts(model: Adapter, row: Batch, changes: list[Change], depth: int) -> None:
+    """The ordinary forward pass with the model's own KV cache. The changes are in its last part."""
+    length, cache = row.tokens.shape[1], model.new_cache(1)
+    running = PlainPass(row, torch.arange(1), torch.arange(length)[None])
+    for stop in reversed(range(length, 0, -_PART)):
+        part, hooks = range(max(0, stop - _PART), stop), []
+        if stop == length:
+            edit = prepare(changes, running.rows)
+            for layer in range(depth):
+                hooks += layer_hooks(model, layer, site_hooks(edit, running.layout(layer, part)))
+        with running.hooked(model, hooks), model.stopped_after(depth):
+            model.next_logits(row.tokens[:, part.start : stop], row.real[:, :stop], cache)
 
 
 def _attended(

@@ -100,6 +100,8 @@ class Readout(ABC):
         compares: Whether it is a distance from `reading.untouched()`, and so zero without an edit.
             Any readout may call that; saying so here saves running some rows twice.
         unpacks: Whether it spreads its values over whole rows, so that fewer fit in memory.
+        picks: Whether it may use few of its tokens' logits. Then each is computed only when it is
+            picked out of `reading.values`.
         probabilistic: Whether it may give probabilities or their logarithms, as `relative` needs.
 
     Example:
@@ -114,6 +116,7 @@ class Readout(ABC):
 
     compares = False
     unpacks = False
+    picks = False
     probabilistic = True
 
     @property

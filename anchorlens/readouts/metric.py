@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from anchorlens.arguments import instance, takes
 from anchorlens.errors import AnchorlensError
 from anchorlens.readouts.base import Reading, Readout
+from anchorlens.readouts.lazy import LazyLogits
 from anchorlens.tokens.anchors import AnchorLike
 from anchorlens.tokens.batch import Batch
 
@@ -29,10 +30,11 @@ class Metric(Readout):
     Args:
         function: Takes `[row, pos, vocab]` logits and the `Batch` of just those rows, and returns
             a value for each row. It is called on a few rows at a time, and `batch.rows` says which.
-            The batch is on the device of the logits.
+            The batch is on the device of the logits. If it first picks out some tokens, as in
+            `logits[mask]` or `logits[rows, positions]`, only their logits take time and memory.
         at: The tokens whose logits it needs. The others are not computed, nor are those of
             padding, so a result that depends on them is an error. To find that out, the
-            function is called again on each row's first reading.
+            function may be called again on each row's first reading.
 
     Raises:
         AnchorlensError: If the function does not take two arguments. When it is read, if the
@@ -54,6 +56,10 @@ class Metric(Readout):
         takes(self.function, "A metric", "logits, batch")
 
     @property
+    def picks(self) -> bool:  # type: ignore[override]
+        return isinstance(self.at, str) and self.at == "all"
+
+    @property
     def label(self) -> str:
         return getattr(self.function, "__name__", "metric").strip("<>")
 
@@ -62,27 +68,26 @@ class Metric(Readout):
 
     def measure(self, reading: Reading) -> Float[Tensor, "row ..."]:
         checked, rows = reading.memo.setdefault("checked", set()), set(reading.rows.tolist())
-        if rows <= checked or reading.mask.all():
-            return self._call(reading, 0.0)
-        result = self._checked_call(reading)
-        checked |= rows
+        result, saw_missing = self._call(reading, 0.0)
+        if saw_missing and not rows <= checked:
+            self._check(reading, result)
+            checked |= rows
         return result
 
-    def _checked_call(self, reading: Reading) -> Float[Tensor, "row ..."]:
-        """The function's result, if it does not depend on the logits that are missing."""
-        result, vocab = self._call(reading, 0.0), reading.values.shape[-1]
+    def _check(self, reading: Reading, result: Float[Tensor, "row ..."]) -> None:
+        """Raise an error if the function's result depends on the logits that are missing."""
+        vocab = reading.values.shape[-1]
         noise = _NOISE_SCALE * torch.randn(vocab, generator=torch.Generator().manual_seed(0))
         # A count or a comparison can come out the same by chance, so it gets more checks.
         integral = bool((result == result.round()).all())
         with torch.no_grad():
             fills = (noise, -noise) if integral else (noise,)
-            differs = any(not _same(self._call(reading, fill), result) for fill in fills)
+            differs = any(not _same(self._call(reading, fill)[0], result) for fill in fills)
             # A function that draws random numbers differs from itself, and cannot be checked.
-            if differs and _same(self._call(reading, 0.0), result):
+            if differs and _same(self._call(reading, 0.0)[0], result):
                 raise self._reads_too_much()
             if integral and self._chooses_among_missing(reading):
                 raise self._reads_too_much()
-        return result
 
     def _chooses_among_missing(self, reading: Reading) -> bool:
         """Catches `logits[:, -1].argmax(-1) == label`, which is false whatever fills the gaps."""
@@ -90,18 +95,37 @@ class Metric(Readout):
             _NanDetector(reading.mask.shape[1] * reading.values.shape[-1]) as detector,
             suppress(Exception),
         ):
-            self._call(reading, torch.nan)
+            self._apply(reading, reading.spread(reading.values, torch.nan))
         return detector.seen
 
-    def _call(self, reading: Reading, fill: float | Tensor) -> Float[Tensor, "row ..."]:
-        batch = reading.batch[reading.rows].to(reading.values.device)
-        result = self.function(reading.spread(reading.values, fill), batch)
+    def _call(
+        self, reading: Reading, fill: float | Tensor
+    ) -> tuple[Float[Tensor, "row ..."], bool]:
+        """The result with `fill` for the missing logits, and whether it was given any of them."""
+        values, saw_missing = reading.values, False
+        numbers = reading.mask.flatten().cumsum(0).view_as(reading.mask) * reading.mask - 1
+
+        def fetch(wanted: Tensor) -> Float[Tensor, "token vocab"]:
+            nonlocal saw_missing
+            known = wanted >= 0
+            saw_missing |= not known.all()
+            found = values if torch.equal(wanted, numbers.flatten()) else values[wanted[known]]
+            return replace(reading, mask=known[None]).spread(found, fill)[0]
+
+        logits = LazyLogits(numbers, fetch, values)
+        result = self._apply(reading, logits)
+        if logits.missed_a_write():
+            result = self._apply(reading, LazyLogits(numbers, fetch, values).whole())
+        return result, saw_missing
+
+    def _apply(self, reading: Reading, logits: Tensor) -> Float[Tensor, "row ..."]:
+        result = self.function(logits, reading.batch[reading.rows].to(logits.device))
         if not isinstance(result, Tensor) or result.shape[:1] != reading.rows.shape:
             raise AnchorlensError(
                 f"{self.label}(logits, batch) must return a tensor with one value for each of the "
                 f"{len(reading.rows)} rows that it was given."
             )
-        return result.float()
+        return (result.whole() if isinstance(result, LazyLogits) else result).float()
 
     def _reads_too_much(self) -> AnchorlensError:
         return AnchorlensError(

@@ -66,7 +66,7 @@ def integrate(
         route = choose_route(model, int(workload.batch.lengths.max()))
         paths = _Paths(setup, n_points, route)
         with settings.progress_bar("Integrating", len(workload.batch)) as bar:
-            for rows, found in paths.microbatches().run(paths.run, model.device):
+            for rows, found in paths.microbatches().run(paths.run, model):
                 untouched[rows], effect[rows] = found
                 bar.update(len(rows))
     return untouched, effect, route

@@ -95,9 +95,8 @@ def test_a_broken_engine_is_not_used(monkeypatch, dtype, fault):
 @needs_version_4
 @pytest.mark.parametrize("dtype", [pytest.param(DTYPES[0], marks=pytest.mark.slow), *DTYPES[1:]])
 def test_a_window_that_is_off_by_one_is_caught_at_the_length_where_it_starts(monkeypatch, dtype):
-    mask = bridge._mask
-    wider = lambda recorded, *rest: mask(recorded.maximum(recorded.roll(-1, -1)), *rest)  # noqa: E731
-    monkeypatch.setattr(bridge, "_mask", wider)
+    window_of = bridge.window_of
+    monkeypatch.setattr(bridge, "window_of", lambda mask: window_of(mask) and window_of(mask) + 1)
     model = tiny_bridge("mistral", dtype=dtype, sliding_window=200)
     work = al.Knockout("span"), al.LogProb("answer")
     assert al.sweep(model, long_rows(2, 100), *work).route == "engine"
@@ -136,7 +135,7 @@ def checks(monkeypatch):
     """The length of each self-check that is made."""
     lengths, compare = [], selfcheck.compare_routes
     monkeypatch.setattr(
-        selfcheck, "compare_routes", lambda m, n: lengths.append(n) or compare(m, n)
+        selfcheck, "compare_routes", lambda m, n, fuse: lengths.append(n) or compare(m, n, fuse)
     )
     return lengths
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens.engine import cpu
-from anchorlens.engine.batching import MicroBatches
+from anchorlens.engine.batching import MicroBatches, within_free_memory
 from anchorlens.engine.changes import Change, first_touched
 from anchorlens.engine.generation.speculative import cheap_tokens, draft
 from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
@@ -38,7 +38,7 @@ def cached_microbatches(
     # Each slot also holds int64 indices into its row, and each row three fp32 copies of its logits.
     cost = slots * (slot_bytes + 8 * batch.lengths[:, None]) + 3 * 4 * model.cfg.d_vocab
     samples = order[:, None] * n + torch.arange(n)
-    return MicroBatches(samples.flatten(), cost.flatten(), _CACHE_BYTES)
+    return MicroBatches(samples.flatten(), cost.flatten(), within_free_memory(_CACHE_BYTES, model))
 
 
 class CachedDecoder:

@@ -178,7 +178,7 @@ def generate(
         done: dict[int, _Continuation] = {}
         with settings.progress_bar("Generating", len(prompt_of)) as bar:
             work = partial(continue_samples, route, bar)
-            for samples, found in microbatches.run(work, adapter.device):
+            for samples, found in microbatches.run(work, adapter):
                 done.update(zip(samples.tolist(), found, strict=True))
         return [done[sample] for sample in range(len(prompt_of))]
 

@@ -56,4 +56,4 @@ def remember(model: Model, batch: Batch, *, last_layer: int = -1) -> None:
         if choose_route(adapter, int(batch.lengths.max())).name == "engine":
             # The cache holds one micro-batch, so only the first runs, and it is as full as can be.
             microbatches = replace(cached_microbatches(adapter, batch, 0, depth), even=False)
-            next(microbatches.run(prefill, adapter.device))
+            next(microbatches.run(prefill, adapter))

@@ -51,7 +51,7 @@ def _fused(
         # Few processors are fast in half precision, and the kernel adds up in fp32 in any case.
         queries, keys, values = map(widened, (queries, keys, values))
     else:
-        # CUDA's fused kernels take a mask only if it is laid out as usual, and heads are not shared.
+        # CUDA's fused kernels take a mask only in the usual layout, and without shared heads.
         mask, keys, values = mask.contiguous(), *_repeated(n_heads, keys, values)
     if mask.dtype != queries.dtype:
         mask = mask.to(queries.dtype)

@@ -47,7 +47,9 @@ def run_layer(
         if model.fused and (attend := kernel_for(attention, on_edges)):
             hooks = [hook for hook in hooks if hook[0] not in EDGE_SITES]
             attention = replace(attention, attend=attend)
-        some = None if tokens is None else around_mlp(model, layer, partial(on_tokens, tokens, None))
+        some = (
+            None if tokens is None else around_mlp(model, layer, partial(on_tokens, tokens, None))
+        )
         with must_fire(model, layer_hooks(model, layer, hooks)), some or nullcontext():
             outputs.append(run_block(layer, part, attention, partial(cache.update, call)))
     if not cache.tensors:

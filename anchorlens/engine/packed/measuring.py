@@ -15,6 +15,7 @@ from anchorlens.engine.packed.branches import BranchedTree
 from anchorlens.engine.packed.recorders import ActivationRecorder, AttentionRecorder, Recorder
 from anchorlens.engine.workload import BoundReadout, LayerResults
 from anchorlens.readouts import LOGITS
+from anchorlens.readouts.lazy import LazyLogits
 
 # The tokens whose logits are held at once, as a share of `batch_tokens`. Logits are very wide.
 _LOGIT_TOKENS = 1 / 8
@@ -72,7 +73,8 @@ class Measurer:
     def measure(self) -> None:
         """Measure what the layer has recorded."""
         for read in self._reads:
-            if self.workload.readouts[read.name].site != LOGITS:
+            bound = self.workload.readouts[read.name]
+            if bound.site != LOGITS or bound.readout.picks:
                 self._measure(read)
                 continue
             # The unembedding is large, so a few tokens of several layers go through it together.
@@ -120,10 +122,13 @@ class Measurer:
             # A few rows at a time, with the runs of a row together, as they share untouched logits.
             counts, order = bound.mask.sum(-1)[rows], rows.argsort(stable=True)
             token_order = rows.repeat_interleave(counts).argsort(stable=True)
-            unembedded = order.split(self._rows_at_once(bound, unpacked=False))
+            unembedded = order.split(self._rows_at_once(bound, unpacked=bound.readout.picks))
             parts: list[Tensor] = []
             sizes = [int(counts[group].sum()) for group in unembedded]
             for group, tokens in zip(unembedded, token_order.split(sizes), strict=True):
+                if bound.readout.picks:
+                    parts.append(measure(group, tokens, self._lazy_logits(read, read.ids[tokens])))
+                    continue
                 values = self._values(read, read.ids[tokens]) if logits is None else logits[tokens]
                 # A readout that spreads its values over whole rows is given fewer at a time.
                 groups = group.split(self._rows_at_once(bound, bound.readout.unpacks))
@@ -149,6 +154,12 @@ class Measurer:
         if site == LOGITS:
             return self._logits([(read, ids)])
         return self._recorders[read.name, site, read.layer][ids].float()
+
+    def _lazy_logits(self, read: _Read, ids: Int[Tensor, " token"]) -> LazyLogits:
+        memo = self.workload.readouts[read.name].memo
+        if (key := "any logits") not in memo:
+            memo[key] = self._values(read, ids[:1]).detach()
+        return LazyLogits(ids, partial(self._values, read), memo[key])
 
     def _logits(self, parts: Sequence[tuple[_Read, Tensor]]) -> Float[Tensor, "token vocab"]:
         """The logits of some slots of some reads. A slot of a layer is unembedded only once."""

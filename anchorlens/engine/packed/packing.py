@@ -4,8 +4,8 @@ Every token that runs has a slot in the KV cache. A path lists the slots of one 
 packed sequence holds tokens of any paths, and its keys are the union of their ancestors. A prefix
 that they share is therefore fetched once, and a mask shows each token only its own ancestors.
 
-Where a call holds consecutive tokens of one long row, its keys are taken in reverse order. The causal
-mask is then the same along each diagonal, and is a view of one line of numbers.
+Where a call holds consecutive tokens of one long row, its keys are taken in reverse order. The
+causal mask is then the same along each diagonal, and is a view of one line of numbers.
 """
 
 from dataclasses import dataclass

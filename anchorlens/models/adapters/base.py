@@ -153,13 +153,19 @@ class Adapter(ABC):
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"], depth: int
     ) -> None:
         """Run the ordinary forward pass through the first `depth` layers, to fire their hooks."""
+        with self.stopped_after(depth):
+            self.forward(tokens, real)
+
+    @contextmanager
+    def stopped_after(self, depth: int) -> Iterator[None]:
+        """End this block as soon as a forward pass in it has run the first `depth` layers."""
 
         def stop(*_: Any, **__: Any) -> None:
             raise StopForward
 
         following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
         with overridden({following: {"forward": stop}}), suppress(StopForward):
-            self.forward(tokens, real)
+            yield
 
     def next_logits(
         self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch pos"], cache: Any

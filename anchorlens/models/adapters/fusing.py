@@ -25,7 +25,9 @@ _ONE_NUMBER = torch.zeros(())
 
 def stand_ins(keys: Tensor, values: Tensor, attend: Attend) -> tuple[Any, Any]:
     """Stand-ins for keys and values of the shape `[sequence, head, key, d_head]`."""
-    return _Cached(keys.shape, keys.dtype, keys, attend), _Cached(values.shape, values.dtype, values)
+    return _Cached(keys.shape, keys.dtype, keys, attend), _Cached(
+        values.shape, values.dtype, values
+    )
 
 
 @dataclass(slots=True)
@@ -42,7 +44,11 @@ class _StandIn:
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         dtypes = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype))
-        return self if (dtype := next(dtypes, self.dtype)) == self.dtype else replace(self, dtype=dtype)
+        return (
+            self
+            if (dtype := next(dtypes, self.dtype)) == self.dtype
+            else replace(self, dtype=dtype)
+        )
 
     type = to
 

@@ -18,8 +18,13 @@ from anchorlens.models.modules import overridden
 #: Takes an MLP, as a function of its input, and that input. Returns the MLP's output.
 AroundMlp: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
 
-# The parts of a model that run once, before all its blocks.
-_BEFORE_BLOCKS = ("embed", "hook_embed", "pos_embed", "hook_pos_embed", "hook_tokens")
+# The parts of a model that run once, before or after all its blocks.
+_OUTSIDE_BLOCKS = {
+    **dict.fromkeys(["embed", "hook_embed", "pos_embed", "hook_pos_embed"], "embedding"),
+    "ln_final": "norm",
+    "unembed": "logits",
+    "hook_unembed": "logits",
+}
 
 
 def around_mlp(model: Adapter, layer: int, around: AroundMlp) -> AbstractContextManager[None]:
@@ -61,18 +66,17 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def hooked_places(model: Adapter) -> set[int | str]:
-    """Where the model has hooks now: at layers, `"before"` them, in the `"norm"`, or `"elsewhere"`.
+    """Where the model has hooks now: at some layers, or `embedding`, `norm`, `logits` or `other`.
 
-    A hook elsewhere may be on the logits, or on what every block is given, such as rotary angles.
+    The last kind may be on the whole model, or on what every block is given, such as rotary angles.
     """
     left = {id(hooks) for hooks, _ in foreign_hooks(model.all_modules)}
     parts: list[tuple[int | str, Any]] = [*enumerate(model.model.blocks)] if left else []
-    parts += [("before", model.model._modules.get(name)) for name in _BEFORE_BLOCKS]
-    parts += [("norm", model.model._modules.get("ln_final"))]
+    parts += [(place, model.model._modules.get(name)) for name, place in _OUTSIDE_BLOCKS.items()]
     parts = [(place, module) for place, module in parts if module is not None]
     found = [(place, {id(h) for h, _ in foreign_hooks(_inside(m))}) for place, m in parts]
     left = left.difference(*(hooks for _, hooks in found))
-    return {place for place, hooks in found if hooks} | ({"elsewhere"} if left else set())
+    return {place for place, hooks in found if hooks} | ({"other"} if left else set())
 
 
 def logits_at(
@@ -89,7 +93,7 @@ def logits_at(
 
 
 def can_pick_tokens(model: Adapter) -> bool:
-    """Whether `logits_at` gives the model's logits, as long as no hook is `"elsewhere"`."""
+    """Whether `logits_at` gives the model's logits, if no hook is at `logits` or `other`."""
     if "forward" in vars(model.model):  # The user's own may look at positions.
         return False
     if "picks tokens" not in model.findings:
@@ -97,8 +101,13 @@ def can_pick_tokens(model: Adapter) -> bool:
         real, read = torch.ones_like(tokens, dtype=torch.bool), tokens % 3 == tokens[0, 0] % 3
         try:
             with model.without_foreign_hooks(), torch.no_grad():
-                whole, some = model.forward(tokens, real)[read], logits_at(model, tokens, real, read)
-            same = whole.shape == some.shape and not logits_differ(model, *map(centred, (whole, some)))
+                whole, some = (
+                    model.forward(tokens, real)[read],
+                    logits_at(model, tokens, real, read),
+                )
+            same = whole.shape == some.shape and not logits_differ(
+                model, *map(centred, (whole, some))
+            )
         except Exception as error:  # An unknown architecture can fail in any way.
             if out_of_memory(error):
                 raise

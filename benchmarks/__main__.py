@@ -9,28 +9,30 @@ import tyro
 import anchorlens as al
 from benchmarks import (
     attribution,
+    calls,
     circuits,
     edits,
     features,
     maps,
     primitives,
     readouts,
+    release,
     sampling,
     study,
 )
-from benchmarks.bench import Bench, pretrained, random_8b
+from benchmarks.bench import LLAMA_8B, Bench, pretrained, random_llama
 from benchmarks.measure import product_rate
 from benchmarks.table import BASELINES, Table
 
 Work = Literal[
     "cumulative", "window", "patching", "heads", "one-row", "attribution", "generate",
     "positions", "queries", "layer-edits", "attention-edits", "held-edits", "readouts",
-    "several-readouts", "sampling", "steering", "integrated", "circuits", "edges", "paths",
-    "probes", "score", "spans", "bootstrap", "startup", "study",
+    "several-readouts", "sampling", "steering", "one-row-generation", "integrated", "circuits",
+    "edges", "paths", "probes", "score", "spans", "bootstrap", "startup", "study", "calls",
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",
-    "tuned", "loop", "lens.patching", "plain", "float64",
+    "expert", "loop", "lens.patching", "plain", "float64",
 ]  # fmt: skip
 MODULES = (features, maps, edits, readouts, sampling, attribution, circuits)
 BENCHMARKS = {name: work for module in MODULES for name, work in module.BENCHMARKS.items()}
@@ -45,10 +47,14 @@ class Options:
     """A data set's name or a file. The probes and the study use the built-in questions."""
     work: tuple[Work, ...] = get_args(Work)
     prompt: tuple[Literal["chat", "bare"], ...] = ("chat", "bare")
-    peers: tuple[Peer, ...] = (*BASELINES, "tuned")
-    """The ratio is against the fastest of the first four or, with none of those, of the rest."""
+    peers: tuple[Peer, ...] = (*BASELINES, "expert")
+    """Ratios are against the fastest of the first four or, with none of those, of the rest."""
     rows: int | None = None
     """Rows for every kind of work, in place of its usual number."""
+    at_least: float = 2.0
+    """Repeat work until it has taken this many seconds. The fastest run counts."""
+    release: str | None = None
+    """A git revision. Time only the default study's stages, beside those of that revision."""
     singly: bool = False
     """Sweep and generate for one row at a time."""
     seed: int = 0
@@ -62,15 +68,20 @@ def main(options: Options) -> None:
     if options.gpu_8b and not torch.cuda.is_available():
         print("Skipped: there is no GPU.")
         return
-    models = (
-        random_8b(options.model) if options.gpu_8b else pretrained(options.model, options.hooked)
-    )
+    if options.release:
+        release.race(options.release, options.model, options.rows)
+        return
+    if options.gpu_8b:
+        tokenizer = al.models.load_tokenizer(options.model)
+        models = random_llama(LLAMA_8B, tokenizer, "cuda", torch.bfloat16)
+    else:
+        models = pretrained(options.model, options.hooked)
     bench = Bench.of(*models, options.peers, options.data, options.seed)
     like, width = bench.module.lm_head.weight, bench.model.cfg.d_model
     usual, rate = (product_rate(width, like, fastest) for fastest in (False, True))
     print(f"{options.model} on {options.data}, {torch.get_num_threads()} threads")
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s at best, {usual / 1e9:.0f} by default\n")
-    table = Table(options.peers, rate)
+    table = Table(options.peers, bench.multipliers(), options.at_least, rate)
     table.start()
     for work in options.work:
         if work in primitives.ROWS:
@@ -80,6 +91,8 @@ def main(options: Options) -> None:
             continue  # Random weights give no right answers.
         elif work == "study":
             study.race(bench, options.rows, table)
+        elif work == "calls":
+            calls.race(bench, options.rows, table)
         else:
             for benchmark in BENCHMARKS[work](bench, options.rows):
                 table.run(benchmark)

@@ -27,7 +27,7 @@ def integrated(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     over = partial(in_parts, batch=batch, device=bench.module.device, donor=donor)
     peers = {
         name: [partial(over, partial(integrated_mlps, bench.runners[name]))]
-        for name in ("transformers", "tuned")
+        for name in ("transformers", "expert")
     }
     yield Benchmark("integrated attribution, bare", len(batch), ours, peers)
 

@@ -1,6 +1,7 @@
 """The model in each library's form, and the questions to time it on."""
 
 import copy
+import random
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,17 +21,32 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+# The widths of Pythia-14M, as a Llama with four layers.
+SMALL = {
+    "hidden_size": 128,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+}
+# Each is one token in any usual vocabulary.
+_FILLERS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with")
 
 
 @dataclass(frozen=True)
 class Bench:
-    """A TransformerLens model, a transformers one with the same weights, and the peers on them."""
+    """A TransformerLens model, a transformers one with the same weights, and the peers on them.
+
+    `filler` is how many random words follow each question, to make its row long.
+    """
 
     model: Any
     module: Any
     runners: dict[str, Any]
     data: str
     seed: int
+    filler: int = 0
 
     @classmethod
     def of(cls, model: Any, module: Any, wanted: tuple[str, ...], data: str, seed: int) -> "Bench":
@@ -38,7 +54,7 @@ class Bench:
         runners = {
             "transformers": peers.Transformers(module),
             "lens": peers.Lens(model),
-            "tuned": peers.Tuned(module),
+            "expert": peers.Expert(module),
         }
         if "nnsight" in wanted:
             runners["nnsight"] = peers.NNsight(copy.deepcopy(module))
@@ -53,7 +69,18 @@ class Bench:
     def questions(self, count: int) -> pd.DataFrame:
         """A seeded sample of usable rows."""
         rows = qa.load(self.data, limit=2 * count + 8, seed=self.seed).to_pandas()
-        return rows[rows.excluded.isna()][:count]
+        rows, draw = rows[rows.excluded.isna()][:count], random.Random(self.seed).choices
+        longer = [
+            " ".join([question, *draw(_FILLERS, k=self.filler)]) for question in rows.question
+        ]
+        return rows.assign(question=longer)
+
+    def multipliers(self) -> set[torch.nn.Module]:
+        """The modules of all the peers that multiply by weights."""
+        held = {runner.module for runner in self.runners.values() if hasattr(runner, "module")}
+        modules = (module for each in held for module in each.modules())
+        theirs = {m for m in modules if any(w.ndim > 1 for w in m.parameters(recurse=False))}
+        return theirs | al.models.adapt(self.model).multipliers
 
     def examples(self, count: int) -> list[al.Example]:
         """Questions that have a subject, with their gold answers."""
@@ -77,13 +104,16 @@ def pretrained(name: str, hooked: bool) -> tuple[Any, Any]:
     return al.load_model(name, device="cpu"), module
 
 
-def random_8b(tokenizer: str) -> tuple[Any, Any]:
+def random_llama(
+    shape: dict[str, int], tokenizer: Any, device: str, dtype: torch.dtype
+) -> tuple[Any, Any]:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    with torch.device("cuda"):
-        config = transformers.LlamaConfig(**LLAMA_8B)
-        module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    config = transformers.LlamaConfig(**{"vocab_size": len(tokenizer)} | shape)
+    with torch.device(device):
+        torch.manual_seed(0)
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     wrapped = copy.deepcopy(module)
     wrapped.set_attn_implementation("eager")
-    named = {"hf_config": wrapped.config, "tokenizer": al.models.load_tokenizer(tokenizer)}
+    named = {"hf_config": wrapped.config, "tokenizer": tokenizer}
     return build_bridge_from_module(wrapped, "LlamaForCausalLM", **named), module

@@ -4,7 +4,7 @@ They run the greater-than task on GPT-2, whichever model the other benchmarks us
 TransformerLens's edge attribution refuses grouped heads.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -15,7 +15,7 @@ import anchorlens as al
 from benchmarks.bench import Bench
 from benchmarks.by_hand import circuits
 from benchmarks.greater_than import GreaterThan
-from benchmarks.table import Benchmark
+from benchmarks.table import Benchmark, uncompared
 
 
 def forward_passes(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
@@ -24,14 +24,14 @@ def forward_passes(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     task = GreaterThan.generate(model, rows or 64, bench.seed)
     work = model, task.clean, task.corrupted, task.readout
     circuit = al.attribute_edges(*work).top(200).prune()
-    peers = {"lens": [_uncompared(partial(model, task.clean.tokens))]}
+    peers = {"lens": [uncompared(partial(model, task.clean.tokens))]}
     for name, ours in {
         "edge attribution": partial(al.attribute_edges, *work),
         "edge attribution, five steps": partial(al.attribute_edges, *work, steps=5),
         "evaluating a circuit": partial(circuit.evaluate, *work),
     }.items():
         yield Benchmark(
-            f"{name}, beside one forward pass", len(task.clean), _uncompared(ours), peers
+            f"{name}, beside one forward pass", len(task.clean), uncompared(ours), peers
         )
 
 
@@ -77,13 +77,6 @@ def _load_gpt2(device: str) -> Any:
     model = al.load_model("gpt2", device=device)
     al.route(model)
     return model
-
-
-def _uncompared(work: Callable[[], object]) -> Callable[[], None]:
-    def run() -> None:
-        work()
-
-    return run
 
 
 BENCHMARKS = {"circuits": forward_passes, "edges": edges, "paths": paths}

@@ -27,27 +27,22 @@ def queries(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     batch, donor, over = _batches(bench, rows or HEAD_ROWS, "chat")
     cfg = bench.model.cfg
 
-    def contest(
-        work: str, anchor: str, layers: range, runners: list[str], **more: Any
-    ) -> Benchmark:
+    def contest(work: str, anchor: str, layers: range, **more: Any) -> Benchmark:
         ours = partial(_effect, bench, batch, al.Patch(anchor, donor, "q"), al.each_head(), layers)
-        peers = {
-            name: over(partial(edits.query_sweep, bench.runners[name], cfg.n_heads, anchor, layers))
-            for name in runners
-        }
+        peers = _loops(bench, over, edits.query_sweep, cfg.n_heads, anchor, layers)
         return Benchmark(f"queries by head, {work}", len(batch), ours, peers | more)
 
-    yield contest("the prompt's last token", "last", range(cfg.n_layers), ["transformers"])
+    yield contest("the prompt's last token", "last", range(cfg.n_layers))
     lens, some = (
         over(partial(edits.lens_patching, bench.model, "q")),
         edits.swept_layers(cfg.n_layers),
     )
-    yield contest("every token", "every", some, ["transformers", "tuned"], lens=lens)
+    yield contest("every token", "every", some, lens=lens)
 
 
 def layer_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     batch, donor, over = _batches(bench, rows or LAYER_ROWS, "bare")
-    peer, d_model = bench.runners["transformers"], bench.model.cfg.d_model
+    d_model = bench.model.cfg.d_model
     directions, features = (
         _random(bench, N_DIRECTIONS, d_model),
         _random(bench, N_FEATURES, d_model),
@@ -71,9 +66,10 @@ def layer_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
                 (subject,), new(x[subject], None if theirs is None else theirs[subject])
             )
 
-        loop = partial(edits.layer_sweep, peer, [site], at_subject, isinstance(edit, al.Patch))
+        donated = isinstance(edit, al.Patch)
+        peers = _loops(bench, over, edits.layer_sweep, [site], at_subject, donated)
         ours = partial(_effect, bench, batch, edit)
-        return Benchmark(f"{work} by layer", len(batch), ours, {"transformers": over(loop)})
+        return Benchmark(f"{work} by layer", len(batch), ours, peers)
 
     yield contest("mlp_in", al.Patch("subject", donor, "mlp_in"), "mlp_in", lambda _, new: new)
     ablate = al.Ablate("subject", "mlp_post", neurons=neurons)
@@ -92,15 +88,14 @@ def layer_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
 
 def attention_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     batch, donor, over = _batches(bench, rows or LAYER_ROWS, "bare")
-    peer = bench.runners["transformers"]
     # The donor's queries and keys give the donor's pattern, and attention can then stay fused.
-    loop = partial(edits.layer_sweep, peer, ["q", "k"], lambda *given: given[-1], True)
+    loops = _loops(bench, over, edits.layer_sweep, ["q", "k"], lambda *given: given[-1], True)
     lens = partial(edits.lens_patching, bench.model, "pattern")
     ours = partial(_effect, bench, batch, al.Patch("all", donor, "pattern"))
-    peers = {"transformers": over(loop), "lens": over(lens)}
+    peers = loops | {"lens": over(lens)}
     yield Benchmark("patterns by layer", len(batch), ours, peers)
     ours = partial(_effect, bench, batch, al.Knockout("last", "last", self_edge=True))
-    peers = {"transformers": over(partial(edits.self_edge_sweep, peer))}
+    peers = _loops(bench, over, edits.self_edge_sweep)
     yield Benchmark("self-edge by layer", len(batch), ours, peers)
 
 
@@ -112,6 +107,14 @@ def held_edits(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     loop = partial(edits.two_layers, bench.runners["transformers"], layers, vector)
     ours = partial(al.read, bench.model, batch, ANSWER, edit=edit)
     yield Benchmark("two edits at two layers", len(batch), ours, {"transformers": over(loop)})
+
+
+def _loops(
+    bench: Bench, over: Callable[..., Any], loop: Callable[..., Tensor], *arguments: Any
+) -> dict[str, Any]:
+    """A loop on transformers, and the same one resuming at each edited layer."""
+    names = ("transformers", "expert")
+    return {name: over(partial(loop, bench.runners[name], *arguments)) for name in names}
 
 
 def _effect(

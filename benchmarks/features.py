@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from anchorlens.probes.folds import assign_folds
 from anchorlens.probes.training import STRENGTHS
 from benchmarks.bench import Bench
 from benchmarks.by_hand import fits, generation
-from benchmarks.table import Benchmark
+from benchmarks.table import Benchmark, uncompared
 
 # These need right answers as well as wrong ones, which small models give on the built-in questions.
 GRADED = qa.DEFAULT_SOURCE
@@ -50,7 +50,7 @@ def score(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     prompts = al.encode(bench.model, list(map(al.Example, questions)), template=prompt.template)
     ends = generation.line_ends(bench.model.tokenizer)
     forms = generation.forms(bench.module, prompts, prompt.max_new_tokens, ends)
-    ours = _uncompared(partial(detector.score, bench.model, questions))
+    ours = uncompared(partial(detector.score, bench.model, questions))
     yield Benchmark("score, beside generate alone", len(questions), ours, {"transformers": forms})
 
 
@@ -74,13 +74,6 @@ def startup(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     command = [sys.executable, "-m", "anchorlens", "--help"]
     run = partial(subprocess.run, command, check=True, capture_output=True)
     yield Benchmark("anchorlens --help", 0, run)
-
-
-def _uncompared(work: Callable[[], object]) -> Callable[[], None]:
-    def run() -> None:
-        work()
-
-    return run
 
 
 BENCHMARKS = {work.__name__: work for work in (probes, score, spans, bootstrap, startup)}

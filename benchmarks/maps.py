@@ -17,7 +17,7 @@ from benchmarks.table import Benchmark
 # Two ordinary tokens. Unused special ones can have equal logits, whose difference shows nothing.
 _PAIR = 260, 290
 # The other libraries' loops take as long as that of transformers, and a map is slow to repeat.
-_LOOPS = ("transformers", "tuned", "float64")
+_LOOPS = ("transformers", "expert", "float64")
 
 
 def positions(bench: Bench, rows: int | None) -> Iterator[Benchmark]:

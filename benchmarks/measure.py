@@ -3,16 +3,19 @@
 import gc
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import psutil
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anchorlens.engine import fast_products
-from anchorlens.engine.cpu import release_memory
+from anchorlens.engine import cpu
+from anchorlens.engine.kernels import KERNELS, Kernel
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Timing:
 def timed(work: Callable[[], Any], at_least: float = 2.0) -> Timing:
     """The fastest of the runs that fit in `at_least` seconds, and the first one's extra memory."""
     gc.collect()
-    release_memory()
+    cpu.release_memory()
     with _PeakMemory() as memory:
         result, seconds = _once(work)
     times = [seconds]
@@ -54,12 +57,31 @@ class _PeakMemory(threading.Thread):
         return self
 
     def run(self) -> None:
-        while not self.done.wait(0.05):
+        while not self.done.wait(0.01):
             self.extra = max(self.extra, self.used() - self.base)
 
     def __exit__(self, *_: object) -> None:
         self.done.set()
         self.join()
+
+
+@contextmanager
+def on_our_kernels(modules: Iterable[torch.nn.Module]) -> Iterator[set[str]]:
+    """Give a peer's modules the kernels that we would use. Yields those, other than the default."""
+    used: set[str] = set()
+
+    def noting(name: str, kernel: Kernel, *arguments: Any) -> torch.Tensor:
+        used.add(name)
+        return kernel(*arguments)
+
+    others = {n: partial(noting, n, kernel) for n, kernel in KERNELS.items() if n != "default"}
+    widened = partial(noting, "fp32 for half precision", cpu._widened_linear)
+    with (
+        mock.patch.dict(KERNELS, others),
+        mock.patch.object(cpu, "_widened_linear", widened),
+        cpu.fast_modules(modules if cpu.has_fast_products("cpu") else ()),
+    ):
+        yield used
 
 
 class LinearFlops(TorchDispatchMode):
@@ -79,6 +101,6 @@ class LinearFlops(TorchDispatchMode):
 def product_rate(d_model: int, like: torch.Tensor, fastest: bool) -> float:
     """FLOP/s of a large linear layer: by the fastest kernel at hand, or by PyTorch's default."""
     x, weight = torch.randn(2048, d_model).to(like), torch.randn(4 * d_model, d_model).to(like)
-    with fast_products(like.device if fastest else "meta"):
+    with cpu.fast_products(like.device if fastest else "meta"):
         seconds = timed(lambda: torch.nn.functional.linear(x, weight), at_least=0.5).seconds
     return 2 * len(x) * weight.numel() / seconds

@@ -1,4 +1,4 @@
-"""Benchmarks in sampling and in steered generation."""
+"""Benchmarks in sampling, in steered generation, and in sampling and hooks on one row."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -10,9 +10,9 @@ import torch
 import anchorlens as al
 from benchmarks.bench import Bench
 from benchmarks.by_hand import sampling
-from benchmarks.table import Benchmark
+from benchmarks.table import Benchmark, uncompared
 
-PROMPTS, NEW_TOKENS = 32, 16
+PROMPTS, SINGLE_PROMPTS, NEW_TOKENS = 32, 4, 16
 SETTINGS = {"n": 8, "temperature": 0.8, "top_p": 0.9}
 
 
@@ -38,6 +38,31 @@ def steering(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     yield Benchmark("steered generation", len(prompts), ours, {"transformers": [peer]})
 
 
+def one_row(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
+    """Each row has a call of its own. The hook is the user's, and steers every token."""
+    prompts, layer = _prompts(bench, rows or SINGLE_PROMPTS), bench.model.cfg.n_layers // 2
+    vector = torch.randn(bench.model.cfg.d_model, generator=torch.Generator().manual_seed(0))
+    vector = vector.to(bench.module.device, bench.module.dtype)
+
+    def each(write: Callable[..., list[list[int]]], model: Any, **options: Any) -> list[list[int]]:
+        singles = (prompts[row].keep("all") for row in range(len(prompts)))
+        return [write(model, single, NEW_TOKENS, **options)[0] for single in singles]
+
+    drawn = SETTINGS | {"n": 1}
+    peer = partial(each, sampling.sample, bench.module, **drawn)
+    forms = [peer, partial(peer, prompt_lookup_num_tokens=7)]
+    ours = uncompared(partial(each, generate, bench.model, **drawn))
+    yield Benchmark("sampling, singly", len(prompts), ours, {"transformers": forms})
+
+    def hooked() -> list[list[int]]:
+        adapter = al.models.adapt(bench.model)
+        with adapter.attached(adapter.hooks("resid_pre", layer, lambda x: x + vector)):
+            return each(generate, bench.model)
+
+    peer = partial(each, sampling.steer, bench.module, vector=vector, layer=layer, prompt_too=True)
+    yield Benchmark("generate with a hook, singly", len(prompts), hooked, {"transformers": [peer]})
+
+
 def generate(model: Any, prompts: al.Batch, new_tokens: int, **options: Any) -> list[list[int]]:
     """Our `generate`, made to write past an end token so that it does the same work as the peer."""
     with mock.patch.object(type(al.models.adapt(model)), "end_tokens", return_value=set()):
@@ -51,4 +76,5 @@ def _prompts(bench: Bench, rows: int | None) -> al.Batch:
 BENCHMARKS: dict[str, Callable[[Bench, int | None], Iterable[Benchmark]]] = {
     "sampling": samples,
     "steering": steering,
+    "one-row-generation": one_row,
 }

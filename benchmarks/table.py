@@ -1,12 +1,13 @@
 """Runs benchmarks, and prints a line of a Markdown table for each."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from benchmarks.measure import LinearFlops, Timing, timed
+from benchmarks.measure import LinearFlops, Timing, on_our_kernels, timed
 
 #: The peers that a ratio is taken against. The others are there to explain it, or to check it.
 BASELINES = ("transformers", "lens", "nnsight", "sklearn")
@@ -24,53 +25,92 @@ class Benchmark:
 
 
 @dataclass(frozen=True)
+class PeerTiming:
+    """A peer's fastest variant as it is installed, and its seconds with our choice of kernels."""
+
+    installed: Timing
+    on_our_kernels: float
+
+
+@dataclass(frozen=True)
 class Table:
-    """`rate` is the machine's best in large matrix products, in FLOP/s."""
+    """The peers to time, and how.
+
+    Attributes:
+        peers: Their names.
+        multipliers: Their modules that multiply by weights.
+        at_least: Work is repeated until it has taken this many seconds.
+        rate: The machine's best in large matrix products, in FLOP/s. With 0, none are counted.
+    """
 
     peers: Sequence[str]
-    rate: float
+    multipliers: Collection[nn.Module]
+    at_least: float
+    rate: float = 0
 
     def start(self) -> None:
-        last = ["ratio", "difference", "MB, ours / peer", "of best rate"]
-        _print(columns := ["work", "rows", "ours", *self.peers, *last])
+        ratios = ["ratio, peer as installed", "ratio, peer on our kernels", "ratio to the expert"]
+        last = ["difference", "MB, ours / peer", "of best rate"]
+        _print(columns := ["work", "rows", "ours", *self.peers, *ratios, *last])
         print("|---" * len(columns) + "|")
 
     def run(self, benchmark: Benchmark) -> None:
-        ours, flops = count_and_time(benchmark.ours)
-        theirs = {
-            name: fastest(benchmark.peers[name]) for name in self.peers if name in benchmark.peers
-        }
+        ours, flops = self.time_ours(benchmark.ours)
+        wanted = filter(benchmark.peers.__contains__, self.peers)
+        theirs = {name: self.time_peer(benchmark.peers[name]) for name in wanted}
         self.line(benchmark.work, benchmark.rows, ours, theirs, flops)
 
+    def time_ours(self, work: Callable[[], Any]) -> tuple[Timing, float]:
+        """The timing, and the operations. They are counted last, so as not to warm the work."""
+        timing = timed(work, self.at_least)
+        with LinearFlops() as flops:
+            if self.rate:
+                work()
+        return timing, flops.total
+
+    def time_peer(self, forms: Variants) -> PeerTiming:
+        """If we would give none of a peer's products to another kernel, one timing serves twice."""
+
+        def fastest() -> Timing:
+            return min((timed(form, self.at_least) for form in forms), key=lambda t: t.seconds)
+
+        with on_our_kernels(self.multipliers) as others:
+            tuned = fastest()
+        return PeerTiming(fastest() if others else tuned, tuned.seconds)
+
     def line(
-        self, work: str, rows: int, ours: Timing, theirs: Mapping[str, Timing], flops: float = 0
+        self, work: str, rows: int, ours: Timing, theirs: Mapping[str, PeerTiming], flops: float = 0
     ) -> None:
-        baselines = [timing for name, timing in theirs.items() if name in BASELINES]
-        best = min(baselines or theirs.values(), key=lambda timing: timing.seconds, default=None)
+        """The expert is held to its faster time, on either kernel."""
+        baselines = [t for name, t in theirs.items() if name in BASELINES] or [*theirs.values()]
+        best = min((t.installed for t in baselines), key=lambda t: t.seconds, default=None)
+        expert = theirs.get("expert")
+        seconds = (
+            best and best.seconds,
+            min((t.on_our_kernels for t in baselines), default=None),
+            expert and min(expert.installed.seconds, expert.on_our_kernels),
+        )
         _print(
             [
                 work,
                 rows or "",
                 _seconds(ours),
-                *(_seconds(theirs[name]) if name in theirs else "" for name in self.peers),
-                f"{best.seconds / ours.seconds:.1f}x" if best else "",
-                difference(ours.result, [timing.result for timing in theirs.values()]),
-                " / ".join(f"{t.megabytes:.0f}" for t in (ours, best) if t and ours.megabytes),
+                *(_seconds(theirs[n].installed) if n in theirs else "" for n in self.peers),
+                *(f"{each / ours.seconds:.2f}x" if each else "" for each in seconds),
+                difference(ours.result, [t.installed.result for t in theirs.values()]),
+                " / ".join(f"{t.megabytes:.0f}" for t in (ours, best) if t),
                 f"{flops / ours.seconds / self.rate:.0%}" if flops else "",
             ]
         )
 
 
-def count_and_time(work: Callable[[], Any]) -> tuple[Timing, float]:
-    """The timing of our work, and its operations. They are counted last, so as not to warm it."""
-    timing = timed(work)
-    with LinearFlops() as flops:
+def uncompared(work: Callable[[], object]) -> Callable[[], None]:
+    """The same work, for a result that is not to be compared with a peer's."""
+
+    def run() -> None:
         work()
-    return timing, flops.total
 
-
-def fastest(forms: Variants) -> Timing:
-    return min(map(timed, forms), key=lambda timing: timing.seconds)
+    return run
 
 
 def difference(ours: Any, theirs: Sequence[Any]) -> str:
@@ -83,7 +123,7 @@ def difference(ours: Any, theirs: Sequence[Any]) -> str:
 
 
 def _seconds(timing: Timing) -> str:
-    return f"{timing.seconds:.{2 if timing.seconds < 10 else 1}f} s"
+    return f"{timing.seconds:.3g} s"
 
 
 def _print(cells: Sequence[Any]) -> None:

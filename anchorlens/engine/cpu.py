@@ -9,7 +9,7 @@
 
 import ctypes
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -51,8 +51,29 @@ def fast_layers(model: Adapter, unembedding: bool = True) -> Iterator[None]:
 
     Without `unembedding`, the logits come from PyTorch's default kernel.
     """
-    with model.shortcuts(), _fast_multipliers(model, unembedding):
+    products: AbstractContextManager[Any] = nullcontext()
+    if has_fast_products(model.device) and _is_emulated(model.embedding.dtype):
+        products = _Intercept(_multiply_in_float32)
+    elif has_fast_products(model.device):
+        spared = set(() if unembedding else model.model.unembed.modules())
+        products = fast_modules(model.multipliers, spared)
+    with model.shortcuts(), products:
         yield
+
+
+def fast_modules(
+    modules: Iterable[nn.Module], spared: Container[nn.Module] = ()
+) -> AbstractContextManager[None]:
+    """`fast_products` inside some modules only, since it sends every operation through Python."""
+
+    def forward(module: nn.Module) -> Callable[..., Any]:
+        if module in spared:
+            return partial(_intercepted, _skip_weight_copy, module.forward)
+        if type(module) is nn.Linear and "forward" not in vars(module):
+            return partial(_linear_forward, module)
+        return partial(_intercepted, _use_fastest, module.forward)
+
+    return overridden({module: {"forward": forward(module)} for module in modules})
 
 
 def tokens_per_call(batch_tokens: int, device: torch.device) -> int:
@@ -89,24 +110,6 @@ class _Intercept(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         return func(*args, **kwargs) if kwargs else self.rule(func, *args)
-
-
-def _fast_multipliers(model: Adapter, unembedding: bool) -> AbstractContextManager[Any]:
-    """Each operation under `_Intercept` takes a detour through Python, so it covers little."""
-    if not has_fast_products(model.device):
-        return nullcontext()
-    if _is_emulated(model.embedding.dtype):
-        return _Intercept(_multiply_in_float32)
-    spared = set(() if unembedding else model.model.unembed.modules())
-
-    def forward(module: nn.Module) -> Callable[..., Any]:
-        if module in spared:
-            return partial(_intercepted, _skip_weight_copy, module.forward)
-        if type(module) is nn.Linear and "forward" not in vars(module):
-            return partial(_linear_forward, module)
-        return partial(_intercepted, _use_fastest, module.forward)
-
-    return overridden({module: {"forward": forward(module)} for module in model.multipliers})
 
 
 def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:

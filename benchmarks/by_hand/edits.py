@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from benchmarks.by_hand.parts import _CPU_TOKENS, Part
-from benchmarks.by_hand.peers import Pass, Tuned, _attention, _blocks
+from benchmarks.by_hand.peers import Expert, Pass, _attention, _blocks
 from benchmarks.by_hand.sweeps import _summed, answer_log_prob
 
 #: A site, a layer, and a function from that activation to its replacement.
@@ -56,7 +56,7 @@ def _hooked(peer: Any, writes: Iterable[Write]) -> Iterator[None]:
 
 def _score(peer: Any, part: Part, writes: Iterable[Write] = ()) -> Float[Tensor, " row"]:
     writes = list(writes)
-    # This tells the tuned peer where to resume, and changes nothing.
+    # This tells the expert where to resume, and changes nothing.
     work = Pass(part.tokens, None, sorted(k for _, k, _ in writes)[:1], ("resid_pre", lambda x: x))
     with _hooked(peer, writes):
         return answer_log_prob(peer, part, peer.run(work)[0])
@@ -97,8 +97,8 @@ def query_sweep(
     together = max(n for n in range(1, n_heads + 1) if _fits(n, n_heads, part))
     anchors = {name: mask.repeat(together, 1) for name, mask in part.anchors.items()}
     copies = replace(part, tokens=part.tokens.repeat(together, 1), anchors=anchors)
-    # The tuned peer resumes from an untouched pass of the same shape.
-    before = _score(peer, copies if isinstance(peer, Tuned) else part)[:n_rows]
+    # The expert resumes from an untouched pass of the same shape.
+    before = _score(peer, copies if isinstance(peer, Expert) else part)[:n_rows]
     for (_, layer), values in donor.items():
         heads = torch.eye(n_heads, dtype=torch.bool, device=values.device)
         for some in heads.repeat_interleave(values.shape[-1] // n_heads, 1).split(together):

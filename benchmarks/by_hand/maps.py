@@ -10,7 +10,7 @@ from torch import Tensor
 
 import anchorlens as al
 from benchmarks.by_hand.parts import _CPU_TOKENS, _CUDA_TOKENS, Part
-from benchmarks.by_hand.peers import Pass, Tuned
+from benchmarks.by_hand.peers import Expert, Pass
 from benchmarks.by_hand.sweeps import _summed, windows
 
 
@@ -39,7 +39,7 @@ def position_map(
         (rows, positions), width = part.T, int(batch.lengths[part[:, 0]].max())
         copies = tokens[rows, :width]
         place = (torch.arange(width) == positions[:, None])[:, :, None].to(device)
-        if isinstance(peer, Tuned):
+        if isinstance(peer, Expert):
             peer.run(Pass(copies))  # It resumes from this pass's residual stream.
         for layer, values in enumerate(clean):
             write = "resid_pre", partial(torch.where, place, values[rows, :width])

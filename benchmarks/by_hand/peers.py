@@ -12,8 +12,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from anchorlens.engine import fast_products
-
 
 @dataclass(frozen=True)
 class Pass:
@@ -136,13 +134,13 @@ class Transformers:
         return self.module.lm_head(hidden)
 
 
-class Tuned(Transformers):
-    """`Transformers` with two of the engine's savings: its kernel, and no layer below the edit."""
+class Expert(Transformers):
+    """`Transformers`, resuming from the untouched pass at the first edited layer."""
 
     def _forward(self, work: Pass) -> Tensor:
         blocks = _blocks(self.module.base_model)
         resumes = work.layers and work.layers[0] > 0 and self.tokens is work.tokens
-        with ExitStack() as stack, fast_products(work.tokens.device):
+        with ExitStack() as stack:
             if not work.layers:
                 self.tokens, self.inputs = work.tokens, []
                 for block in blocks:
@@ -153,10 +151,6 @@ class Tuned(Transformers):
                 block.forward = lambda *_, **__: self.inputs[work.layers[0]]
                 stack.callback(delattr, block, "forward")
             return super()._forward(work)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        with fast_products(hidden.device):
-            return super().logits(hidden)
 
 
 class NNsight:

@@ -33,12 +33,17 @@ def sample(
 
 
 def steer(
-    module: Any, prompts: al.Batch, new_tokens: int, vector: Tensor, layer: int
+    module: Any,
+    prompts: al.Batch,
+    new_tokens: int,
+    vector: Tensor,
+    layer: int,
+    prompt_too: bool = False,
 ) -> list[list[int]]:
-    """Greedy text, with a vector added to a block's input in every pass after the prompt's."""
+    """Greedy text, with a vector added to a block's input at each new token."""
 
     def add(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        return (args[0] + vector, *args[1:]) if args[0].shape[1] == 1 else None
+        return (args[0] + vector, *args[1:]) if prompt_too or args[0].shape[1] == 1 else None
 
     blocks = getattr(module.base_model, "layers", None) or module.base_model.h
     with blocks[layer].register_forward_pre_hook(add):

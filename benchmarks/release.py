@@ -1,0 +1,54 @@
+"""The default study's stages as an earlier revision ran them, beside today's.
+
+Each side runs in a process of its own, and reports the seconds that it records for its stages.
+"""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# The size of the default study, and how many test rows its costly experiments take by default.
+ROWS, SAMPLES = 500, {"saliency": 64, "window": 32, "heads": 16}
+_STUDY = """
+import json, sys
+import anchorlens as al
+model = al.load_model(sys.argv[1])
+al.route(model)
+al.run_study(model, progress=False, **json.loads(sys.argv[2]))
+"""
+
+
+def race(revision: str, model: str, rows: int | None) -> None:
+    """With fewer rows, the experiments that take a sample shrink in proportion."""
+    rows = rows or ROWS
+    sample = {name: max(1, round(size * rows / ROWS)) for name, size in SAMPLES.items()}
+    archive = ["git", "-C", ROOT, "archive", revision, "--", "anchorlens"]
+    with tempfile.TemporaryDirectory() as folder:
+        packed = subprocess.run(archive, check=True, stdout=subprocess.PIPE).stdout
+        with tarfile.open(fileobj=io.BytesIO(packed)) as files:
+            files.extractall(folder, filter="data")
+        then, now = (_seconds(Path(code), model, rows, sample) for code in (folder, ROOT))
+    shared = [stage for stage in then if stage in now]
+    for seconds in (then, now):
+        seconds["all stages that both have"] = sum(seconds[stage] for stage in shared)
+    print(f"| stage, {rows} rows | today | {revision} | ratio |\n|---|---|---|---|")
+    for stage in [*shared, *sorted(then.keys() ^ now.keys()), "all stages that both have"]:
+        cells = [f"{s[stage]:.2f} s" if stage in s else "" for s in (now, then)]
+        ratio = f"{then[stage] / now[stage]:.2f}x" if stage in then and now.get(stage) else ""
+        print("|", " | ".join([stage, *cells, ratio]), "|")
+
+
+def _seconds(code: Path, model: str, rows: int, sample: dict[str, int]) -> dict[str, float]:
+    """The seconds of each stage, with the package that is in the folder `code`."""
+    with tempfile.TemporaryDirectory() as out:
+        settings = json.dumps({"limit": rows, "sample": sample, "out": out})
+        # -P keeps the working directory, which may hold today's package, off the path.
+        command = [sys.executable, "-P", "-c", _STUDY, model, settings]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(code)})
+        return json.loads(Path(out, "study.json").read_text("utf-8"))["seconds"]

@@ -46,7 +46,7 @@ _MASKED_KEYS = 4096
 # How many times the usual rounding error the worst token may have.
 _OUTLIER = 30
 # The ordinary pass holds a score for each pair of tokens, so it takes a longer row in parts.
-_LONGEST_WHOLE, _PART = 512, 64
+_LONGEST_WHOLE, _PART = 512, 32
 
 #: By site and layer, what the compared tokens hold, as `[row, token, ...]`.
 _Trace: TypeAlias = dict[tuple[str, int], Tensor]

@@ -62,14 +62,17 @@ class PackedBatch:
         path: Int[Tensor, " token"],
         position: Int[Tensor, " token"],
     ) -> None:
-        n_sequences = ceil(len(path) / _best_length(paths, path, position))
+        keys_per_query = max(1, len(paths[path.unique_consecutive()].unique()) / len(path))
+        length = _best_length(float(position.float().mean()) + 1, keys_per_query)
+        n_sequences = ceil(len(path) / length)
         index = torch.arange(n_sequences * ceil(len(path) / n_sequences)).view(n_sequences, -1)
         self.real = index < len(path)
         self.index = index = index.clamp(max=len(path) - 1)
         self.path, self.position = path[index], position[index]
         self.slot = paths[self.path, self.position].masked_fill(~self.real, -1)
         self._paths = paths
-        self._keys, self._key_position = _ancestors(paths, self.path, self.position)
+        # About how many keys the longest sequence has.
+        self._n_keys = max(paths.shape[1], length * keys_per_query)
         self._calls: dict[tuple[int, int], BlockCall] = {}
 
     def __len__(self) -> int:
@@ -78,7 +81,7 @@ class PackedBatch:
     def calls(self, sequences: range, max_tokens: int, fused: bool = False) -> list[BlockCall]:
         """Some sequences, split into calls of about `max_tokens` tokens."""
         start, stop = sequences.start, sequences.stop
-        cost = self.path.shape[1] * (1 if fused else max(1.0, self._keys.shape[1] / MANY_KEYS))
+        cost = self.path.shape[1] * (1 if fused else max(1.0, self._n_keys / MANY_KEYS))
         size = max(1, int(max_tokens / cost))
         size = ceil(len(self) / ceil(len(self) / size))
         # The cuts stay where they are as the range moves, so most calls are reused by later layers.
@@ -101,11 +104,11 @@ class PackedBatch:
         return Layout(layer, row, at.position, at.key_position, columns, real, visible=at.visible)
 
     def _call(self, sequences: slice) -> BlockCall:
-        n_keys = int((self._keys[sequences] >= 0).sum(-1).max())
         path, position = self.path[sequences], self.position[sequences]
-        if position.numel() * n_keys > _LARGE_MASK and (call := self._consecutive(sequences)):
+        large = position.numel() * position[-1, -1] > _LARGE_MASK
+        if large and (call := self._consecutive(sequences)):
             return call
-        keys, key_position = self._keys[sequences, :n_keys], self._key_position[sequences, :n_keys]
+        keys, key_position = _ancestors(self._paths, path, position)
         # Neighbouring tokens of one path descend from the same keys, so those are looked up once.
         is_first = pad(path.diff() != 0, (1, 0), value=True)
         sequence = is_first.nonzero()[:, 0]
@@ -129,13 +132,9 @@ class PackedBatch:
         return BlockCall(sequences, attention, self.slot[sequences], keys)
 
 
-def _best_length(
-    paths: Int[Tensor, "path pos"], path: Int[Tensor, " token"], position: Int[Tensor, " token"]
-) -> int:
+def _best_length(shared_keys: float, keys_per_query: float) -> int:
     """Long sequences fetch shared keys less often, but score more keys that are then masked."""
-    keys_per_query = len(paths[path.unique_consecutive()].unique()) / len(path)
-    shared = float(position.float().mean()) + 1
-    return min(max(round(sqrt(_FETCH_COST * shared / max(keys_per_query, 1))), 1), _MAX_QUERIES)
+    return min(max(round(sqrt(_FETCH_COST * shared_keys / keys_per_query)), 1), _MAX_QUERIES)
 
 
 def _ancestors(

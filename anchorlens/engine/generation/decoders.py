@@ -1,6 +1,7 @@
 """Computes the next token's logits for rows that grow, on the packed route."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,16 +16,20 @@ from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.changes import Change, first_touched
 from anchorlens.engine.generation.speculative import cheap_tokens, draft
 from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
+from anchorlens.engine.packed.attention import kernel_for
 from anchorlens.engine.packed.blocks import embed, run_layer, unembed
 from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
 from anchorlens.engine.packed.packing import BlockCall, PackedBatch
 from anchorlens.engine.packed.prefix_tree import PrefixTree, sort_by_prefix
 from anchorlens.engine.workload import first_column
-from anchorlens.models import Adapter
+from anchorlens.models import Adapter, Attention
+from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.tokens.batch import Batch, ragged
 
 # The bytes that a micro-batch may hold for each of `batch_tokens`: 1.5 GB in all on a CPU.
 _CACHE_BYTES = 1.5 * 2**20
+# On fewer keys, a step's attention takes less time than handing it to the fused kernel does.
+_FEW_KEYS = 128
 
 
 def cached_microbatches(
@@ -73,6 +78,8 @@ class CachedDecoder:
         self.columns = batch_columns(batch, first_column(batch), self.paths.shape[1])
         self.edit = prepare(changes, distinct)
         self.run_block = model.block_runner(min(self.paths.shape[1], model.cfg.n_ctx))
+        on_edges = (site in EDGE_SITES for hooks in self.edit.values() for site, _ in hooks)
+        self.fused = model.fused and not any(on_edges)
         self.cheap_tokens = cheap_tokens(model)
         n_slots = len(tree) + slots.numel()
         self.layers = [LayerCache(n_slots, zeroed=False) for _ in range(depth)]
@@ -97,6 +104,8 @@ class CachedDecoder:
     ) -> Float[Tensor, "token vocab"]:
         """The logits after some tokens. `index` is each one's place among its row's new tokens."""
         position = self.lengths[row] + index
+        if len(self.rows) == 1:
+            return unembed(self.model, self._run_alone(position, token))
         # A draft token's slot may be written again, so no other sample can rely on it.
         if len(self.first_sample) == len(self.rows) or len(row.unique()) < len(row):
             return unembed(self.model, self._run(row, position, token))
@@ -117,17 +126,43 @@ class CachedDecoder:
 
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         packed = PackedBatch(self.paths[:, : int(position.max()) + 1], row, position)
-        calls = packed.calls(range(len(packed)), self.max_tokens)
+        calls = packed.calls(range(len(packed)), self.max_tokens, self.fused)
+        # Left on the host, these indices would be copied to the device again in every layer.
+        device = self.model.device
+        calls = [replace(c, slot=c.slot.to(device), keys=c.keys.to(device)) for c in calls]
         hidden = embed(self.model, tokens[packed.index], packed.position)
         for layer, cache in enumerate(self.layers):
             hooks = partial(self._hooks, packed, layer)
             hidden = run_layer(self.model, self.run_block, layer, hidden, calls, cache, hooks)
         return hidden.flatten(0, 1)[: len(tokens)]
 
+    def _run_alone(
+        self, position: Int[Tensor, " token"], tokens: Int[Tensor, " token"]
+    ) -> Float[Tensor, "token d_model"]:
+        """`_run` for a lone row. Its slots are its positions, so nothing is packed or gathered."""
+        if self.edit:
+            return self._run(torch.zeros_like(position), position, tokens)
+        new = slice(int(position[0]), int(position[-1]) + 1)
+        keys = torch.arange(new.stop)[None]
+        attention = Attention(position[None], keys, (keys <= position[:, None])[None])
+        if self.fused and new.stop > _FEW_KEYS:
+            attention = replace(attention, attend=kernel_for(attention, []))
+        hidden = self.model.embed(tokens, position)[None]
+        for layer, cache in enumerate(self.layers):
+            hidden = self.run_block(layer, hidden, attention, partial(_append, cache, new))
+        return hidden[0]
+
     def _hooks(self, packed: PackedBatch, layer: int, call: BlockCall) -> list[SiteHook]:
         if layer not in self.edit:
             return []
         return site_hooks(self.edit, packed.layout(call, layer, self.rows, self.columns))
+
+
+def _append(cache: LayerCache, new: slice, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Store a lone row's new keys and values, and return views of all that it has."""
+    all_keys, all_values = cache.tensors
+    all_keys[new], all_values[new] = keys, values
+    return all_keys[None, : new.stop], all_values[None, : new.stop]
 
 
 def batch_columns(

@@ -70,7 +70,7 @@ def fast_modules(
         if module in spared:
             return partial(_intercepted, _skip_weight_copy, module.forward)
         if type(module) is nn.Linear and "forward" not in vars(module):
-            return partial(_linear_forward, module)
+            return _linear_forward(module)
         return partial(_intercepted, _use_fastest, module.forward)
 
     return overridden({module: {"forward": forward(module)} for module in modules})
@@ -112,8 +112,19 @@ class _Intercept(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else self.rule(func, *args)
 
 
-def _linear_forward(module: nn.Linear, input: Tensor) -> Tensor:
-    return _linear(input, module.weight, module.bias)
+def _linear_forward(module: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """`_linear` for one module. What depends on its weight alone is worked out only once."""
+    weight, bias = module.weight, module.bias
+    if not _suits_kernels(weight):
+        return module.forward
+    kernel_for, is_float32 = kernels.fastest(weight), weight.dtype == torch.float32
+
+    def forward(input: Tensor) -> Tensor:
+        if is_float32 and not torch.is_grad_enabled() and _suits_weight(input, weight):
+            return kernel_for(_n_tokens(input))(input, weight, bias)
+        return _linear(input, weight, bias)
+
+    return forward
 
 
 def _intercepted(
@@ -155,7 +166,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, on the fastest kernel."""
     if not _may_leave_default(x, weight, bias):
         return functional.linear(x, weight, bias)
-    kernel = _widened_linear if x.dtype in HALF else kernels.fastest(x, weight)
+    kernel = _widened_linear if x.dtype in HALF else kernels.fastest(weight)(_n_tokens(x))
     if kernel is not functional.linear and x.requires_grad and torch.is_grad_enabled():
         return _FrozenLinear.apply(x, weight, bias)
     return kernel(x, weight, bias)
@@ -165,19 +176,30 @@ def _widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _linear(*map(widened, (x, weight, bias))).to(x.dtype)
 
 
+def _n_tokens(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
+
+
+def _suits_kernels(weight: Tensor) -> bool:
+    """A quantised weight is a tensor of another class."""
+    usual = type(weight) in (Tensor, nn.Parameter) and weight.is_cpu and weight.ndim == 2
+    return usual and weight.numel() >= kernels.MIN_WEIGHTS
+
+
+def _suits_weight(x: Tensor, weight: Tensor) -> bool:
+    usual = x.dtype == weight.dtype and x.is_cpu and x.ndim > 1 and x.numel() > 0
+    return usual and not torch.is_autocast_enabled("cpu")
+
+
 def _may_leave_default(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not (x.is_cpu and weight.is_cpu and weight.ndim == 2 and x.ndim > 1 and x.numel()):
+    if not (_suits_kernels(weight) and _suits_weight(x, weight)):
         return False
-    if weight.numel() < kernels.MIN_WEIGHTS or x.dtype != weight.dtype:
-        return False
-    # The other kernels know nothing of autocast, quantised weights, or the gradients of weights.
-    if torch.is_autocast_enabled("cpu") or type(weight) not in (Tensor, nn.Parameter):
-        return False
+    # The other kernels give no gradient for a weight.
     if torch.is_grad_enabled() and any(w is not None and w.requires_grad for w in (weight, bias)):
         return False
     if x.dtype == torch.float32:
         return True
-    return _is_emulated(x.dtype) and x.shape[:-1].numel() >= _MIN_TOKENS
+    return _is_emulated(x.dtype) and _n_tokens(x) >= _MIN_TOKENS
 
 
 class _FrozenLinear(torch.autograd.Function):

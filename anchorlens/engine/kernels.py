@@ -17,7 +17,7 @@ import platform
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
 from typing import TypeAlias
@@ -66,11 +66,15 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
-def fastest(x: Tensor, weight: Tensor) -> Kernel:
-    """The kernel for `functional.linear(x, weight)`."""
-    tokens = _TOKENS[bisect_left(_TOKENS, x.numel() // x.shape[-1], hi=len(_TOKENS) - 1)]
+def fastest(weight: Tensor) -> Callable[[int], Kernel]:
+    """A function that gives the kernel for a product of some number of tokens with a weight."""
     side = _SMALL_SIDE if weight.numel() < _LARGE_WEIGHTS else _LARGE_SIDE
-    return KERNELS[_choice(tokens, side, _layout(weight), torch.get_num_threads())]
+    return partial(_for_tokens, side, _layout(weight), torch.get_num_threads())
+
+
+def _for_tokens(side: int, layout: str, threads: int, n_tokens: int) -> Kernel:
+    tokens = _TOKENS[bisect_left(_TOKENS, n_tokens, hi=len(_TOKENS) - 1)]
+    return KERNELS[_choice(tokens, side, layout, threads)]
 
 
 def _layout(weight: Tensor) -> str:

@@ -92,12 +92,15 @@ def choose_route(model: Adapter, length: int, checked_length: int | None = None)
 def can_resume(model: Adapter) -> bool:
     """Whether passes on the plain route may skip blocks and tokens that are as they were.
 
-    They may if the model, without the user's hooks, passes the self-check.
+    They may if the model, without the user's hooks, passes the self-check. This also tells `model`
+    whether to fuse the attention that no hook is inside.
     """
     if settings.current.get().route == "plain":
         return False
     with model.without_foreign_hooks():
-        return _checked_route(model, 1).name == "engine"
+        found = _checked_route(model, 1)
+    model.fused = found.fused
+    return found.name == "engine"
 
 
 def _checked_route(model: Adapter, needed: int) -> Route:

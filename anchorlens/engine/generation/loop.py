@@ -23,7 +23,7 @@ from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
 from anchorlens.engine.packed.kv_cache import current_cache
 from anchorlens.engine.plain import plain_microbatches
-from anchorlens.engine.routing import Route, choose_route
+from anchorlens.engine.routing import Route, can_resume, choose_route
 from anchorlens.engine.running import ready_to_run
 from anchorlens.engine.workload import checked_batch
 from anchorlens.errors import AnchorlensError
@@ -155,7 +155,8 @@ def generate(
             cached = can_use_own_cache(adapter, prompts, most)
             kind = OwnCacheDecoder if cached else PlainDecoder
             plain = kind(adapter, prompts, rows, changes, most)
-            with fast_layers(adapter) if cached else nullcontext():
+            # Shortcuts are taken only where the self-check has tried them.
+            with fast_layers(adapter) if cached and can_resume(adapter) else nullcontext():
                 _decode(plain, sampler, found, bar.update)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.

@@ -37,6 +37,9 @@ from anchorlens.models.modules import Model, overridden
 class BridgeAdapter(Adapter):
     """The adapter for `TransformerBridge`."""
 
+    # Set once a recorded pass has shown that `embed` need not start a pass of its own.
+    _only_looks_up = False
+
     def __init__(self, model: Model) -> None:
         if "blocks" not in model._modules:
             raise AnchorlensError(
@@ -75,6 +78,8 @@ class BridgeAdapter(Adapter):
     def embed(
         self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]
     ) -> Float[Tensor, "token d_model"]:
+        if self._only_looks_up:
+            return self._inner_model.get_input_embeddings()(tokens[None].to(self.device))[0]
         inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
         hidden, *_ = self._record_arguments(1, inputs, use_cache=False)[0][0]
         return hidden[:, 0]
@@ -88,6 +93,7 @@ class BridgeAdapter(Adapter):
         inputs = {"input_ids": real, "attention_mask": real, "position_ids": positions}
         with only_last_rows(self._inner_model):
             recorded = self._record_arguments(self.n_layers, inputs, use_cache=True)
+        self._only_looks_up = self._is_lookup(real, recorded[0][0][0])
         blocks = list(self.model.blocks)
         # TransformerLens 3.9 looks for the cache under the name that transformers used to give it.
         needs_layer_past = not hasattr(blocks[0].attn, "_kv_cache_from_kwargs")
@@ -108,6 +114,12 @@ class BridgeAdapter(Adapter):
             return output if isinstance(output, Tensor) else output[0]
 
         return run
+
+    def _is_lookup(self, tokens: Int[Tensor, "row pos"], hidden: Tensor) -> bool:
+        """Whether the first block's input is just the tokens' embeddings, with nothing added."""
+        found = self._inner_model.get_input_embeddings()(tokens.to(self.device))
+        alike = (found.dtype, found.device) == (hidden.dtype, hidden.device)
+        return alike and torch.equal(found, hidden) and bool(found[0, -1].any())
 
     def _record_arguments(
         self, n_blocks: int, inputs: dict[str, Tensor], use_cache: bool
@@ -201,7 +213,7 @@ class BridgeAdapter(Adapter):
         ]
 
     def shortcuts(self) -> AbstractContextManager[None]:
-        return past_idle_wrappers(self.model)
+        return past_idle_wrappers(self.model, self.fused)
 
     @cached_property
     def multipliers(self) -> set[nn.Module]:

@@ -181,8 +181,7 @@ def _cache_problem(model: Adapter) -> str | None:
     whole = trial_logits(model, tokens[:1])[0]
     tokens[1], real[1, :_N_PADDING] = tokens[1].roll(_N_PADDING), False
     for start, stop in pairwise([0, _LENGTH - 2, _LENGTH - 1, _LENGTH]):
-        with model.shortcuts():
-            found = model.next_logits(tokens[:, start:stop], real[:, :stop], cache).float().cpu()
+        found = model.next_logits(tokens[:, start:stop], real[:, :stop], cache).float().cpu()
         expected = whole[[stop - 1, stop - 1 - _N_PADDING]]
         if not found.isfinite().all() or logits_differ(model, expected, centred(found)):
             return "With its own KV cache, this model gives other logits."

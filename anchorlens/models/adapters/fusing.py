@@ -10,6 +10,7 @@ sink. The self-check then finds that the model cannot be fused.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,6 +29,32 @@ def stand_ins(keys: Tensor, values: Tensor, attend: Attend) -> tuple[Any, Any]:
     return _Cached(keys.shape, keys.dtype, keys, attend), _Cached(
         values.shape, values.dtype, values
     )
+
+
+@cache
+def fused_implementation() -> str:
+    """The name under which a transformers config asks for `_attend`."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(name := "anchorlens_fused", _attend)
+    return name
+
+
+def _attend(
+    _: Any, queries: Tensor, keys: Any, values: Any, mask: Any, scaling: Any = None, **others: Any
+) -> tuple[Tensor, None]:
+    """Fused attention for a transformers module, whose cache may have returned stand-ins."""
+    if any(others.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
+        raise NotImplementedError("the scores are more than a product and a mask")
+    scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
+    if isinstance(keys, _Cached) and keys.attend:
+        z = keys.attend(queries, keys.tensor, values.tensor, mask, scale).to(queries.dtype)
+    else:
+        causal = mask is None and queries.shape[2] > 1
+        z = functional.scaled_dot_product_attention(
+            queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
+        )
+    return z.transpose(1, 2).contiguous(), None
 
 
 @dataclass(slots=True)

@@ -1,32 +1,46 @@
 """Goes past those of a bridge's wrappers that have no hook inside them.
 
 A bridge wraps each norm, projection, MLP and block of the transformers model in a module that calls
-some hook points. On a few tokens, that Python takes a quarter of a pass. A wrapper with no hook
+some hook points. On a few tokens, that Python takes a third of a pass. A wrapper with no hook
 inside it only passes its input on, so the module that it wraps can be called in its place.
+
+The wrapper of attention computes it step by step, for the sake of the hook points on the way. If
+those are idle and attention may be fused, the model's own attention runs, on the fused kernel.
 
 Hooks are looked for at each call, so one that is added later fires as usual. Only the classes that
 are named here are skipped, and not their subclasses, which compute something of their own. The
 self-check runs with these shortcuts, and compares the result with a pass that has none.
 """
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from anchorlens.models.modules import package_of
+from anchorlens.models.adapters.fusing import fused_implementation
+from anchorlens.models.modules import overridden, package_of
+
+#: The dicts in which torch keeps some modules' hooks, and how many of those hooks do nothing.
+_Watched: TypeAlias = tuple[list[dict[int, Any]], int]
 
 _WRAPPED = "_original_component"
-_BLOCKS = ("BlockBridge", "ParallelBlockBridge")
-_NORMS = ("NormalizationBridge", "RMSNormalizationBridge")
-_OTHERS = ("LinearBridge", "Conv1DBridge", "MLPBridge", "GatedMLPBridge")
 # With any of these, wrappers hand activations to one another, or do not call what they wrap.
 _SETTINGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
+_ATTENTION = "PositionEmbeddingsAttentionBridge"
+_ALSO_WATCHED = {
+    # It fires the hook points of these itself, if the MLP does not call them.
+    "MLPBridge": ("in", "input", "out"),
+    # When this norm's wrapper runs, it leaves its input behind for the block's to remove.
+    **dict.fromkeys(["BlockBridge", "ParallelBlockBridge"], ("ln1",)),
+    # The model's own attention may give these its heads on another axis.
+    _ATTENTION: ("q_norm", "k_norm"),
+}
 
 _hooks_of = attrgetter(
     "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -35,81 +49,130 @@ _GLOBAL_HOOKS = [torch_module._global_forward_hooks, torch_module._global_forwar
 
 
 @contextmanager
-def past_idle_wrappers(bridge: Any) -> Iterator[None]:
+def past_idle_wrappers(bridge: Any, fused: bool) -> Iterator[None]:
     """Take the shortcuts in a bridge's blocks, inside this `with` block."""
-    changed: list[nn.Module] = []
+    found: dict[Any, _Watched] = {}
+    if not (bridge.compatibility_mode or any(getattr(bridge.cfg, s, 0) for s in _SETTINGS)):
+        for block in bridge.blocks:
+            found.update(_find_shortcuts(block, fused))
+    kinds = list(map(type, found))
+    attentions = [w._modules[_WRAPPED] for w in found if type(w).__name__ == _ATTENTION]
     try:
-        if not (bridge.compatibility_mode or any(getattr(bridge.cfg, s, 0) for s in _SETTINGS)):
-            for block in bridge.blocks:
-                _add_shortcuts(block, changed)
-        yield
+        for wrapper, kind in zip(found, kinds, strict=True):
+            vars(wrapper)["_watched"] = found[wrapper]
+            # Python looks `__call__` up on the class, and the wrapper's own takes much of the time.
+            object.__setattr__(wrapper, "__class__", _with_shortcut(kind))
+        with overridden(_fused_configs(attentions)):
+            yield
     finally:
-        for wrapper in changed:
-            _set_class(wrapper, vars(wrapper).pop("_shortcut")[0])
+        for wrapper, kind in zip(found, kinds, strict=True):
+            object.__setattr__(wrapper, "__class__", kind)
+            vars(wrapper).pop("_watched", None)
 
 
-def _add_shortcuts(wrapper: nn.Module, changed: list[nn.Module]) -> tuple[list[Any], int]:
-    """Returns the dicts that hold the hooks inside a wrapper, and how many hooks are idle."""
-    plain, hooks, n_idle = [wrapper], [], 0
-    for part in wrapper._modules.values():
-        if part is None:
+def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
+    """The wrappers in a block that can be skipped, each with the hooks that would prevent that."""
+    wrappers = [block]
+    for wrapper in wrappers:
+        kind, parts = type(wrapper).__name__, wrapper._modules
+        # What is wrapped calls the inner wrappers, so their hooks fire in any case.
+        watched = [wrapper]
+        for part in parts.values():
+            if part is not None:
+                (wrappers if _WRAPPED in part._modules else watched).append(part)
+        if kind not in _SHORTCUTS or not _can_be_skipped(wrapper, kind):
             continue
-        if _WRAPPED in part._modules:
-            inner_hooks, inner_idle = _add_shortcuts(part, changed)
-            hooks += inner_hooks
-            n_idle += inner_idle
-        else:
-            plain.append(part)
-    hooks += chain.from_iterable(map(_hooks_of, plain))
-    # The bridge's own pre-hooks do nothing unless one of `_SETTINGS` is on.
-    for hook in wrapper._forward_pre_hooks.values():
-        n_idle += package_of(hook) == "transformer_lens"
-    if _only_passes_on(wrapper):
-        kind = type(wrapper)
-        vars(wrapper)["_shortcut"] = kind, wrapper._modules[_WRAPPED], hooks + _GLOBAL_HOOKS, n_idle
-        changed.append(wrapper)
-        # Python looks `__call__` up on the class. It is the wrapper's own that takes the time.
-        _set_class(wrapper, _with_shortcut(kind))
-    return hooks, n_idle
+        if kind == _ATTENTION:
+            if not fused:
+                continue
+            watched = [m for m in watched if m is not parts["hook_in"] and m is not parts["hook_out"]]
+        for name in _ALSO_WATCHED.get(kind, ()):
+            if (part := parts.get(name)) is not None:
+                watched += part._modules.values()
+        # The bridge's own pre-hooks do nothing unless one of `_SETTINGS` is on.
+        n_idle = 0
+        for hook in wrapper._forward_pre_hooks.values():
+            n_idle += package_of(hook) == "transformer_lens"
+        yield wrapper, ([*chain.from_iterable(map(_hooks_of, watched)), *_GLOBAL_HOOKS], n_idle)
 
 
-def _only_passes_on(wrapper: Any) -> bool:
-    kind, own = type(wrapper).__name__, vars(wrapper)
-    # An MLP without a name wraps the whole block. One with a shortcut is inside an outer call.
-    if _WRAPPED not in wrapper._modules or own.get("name") is None or "_shortcut" in own:
+def _can_be_skipped(wrapper: Any, kind: str) -> bool:
+    own, parts = vars(wrapper), wrapper._modules
+    # An MLP without a name wraps the whole block. A watched wrapper belongs to an outer call.
+    if _WRAPPED not in parts or not own.get("name") or "_watched" in own:
         return False
-    if own.get("_use_processed_weights"):
-        return False
-    if kind in _NORMS and not wrapper.use_native_layernorm_autograd:
+    if kind == _ATTENTION:
+        called = set(parts[_WRAPPED]._modules.values())
+        inner = (part for part in parts.values() if _WRAPPED in part._modules)
+        return "config" in vars(parts[_WRAPPED]) and called.issuperset(inner)
+    if _SHORTCUTS[kind] is _norm and not wrapper.use_native_layernorm_autograd:
         # The bridge computes this norm itself, in ten operations where PyTorch needs one.
-        is_layer_norm = type(wrapper._modules[_WRAPPED]) is nn.LayerNorm
-        adds_one = own.get("_uses_weight_offset_override")
-        return is_layer_norm and not (wrapper.uses_rms_norm or adds_one)
-    return kind in _NORMS or kind in _OTHERS or kind in _BLOCKS
+        differs = wrapper.uses_rms_norm or own.get("_uses_weight_offset_override")
+        return type(parts[_WRAPPED]) is nn.LayerNorm and not differs
+    return not own.get("_use_processed_weights")
 
 
-def _set_class(wrapper: nn.Module, kind: type) -> None:
-    object.__setattr__(wrapper, "__class__", kind)
+def _fused_configs(attentions: list[Any]) -> dict[nn.Module, dict[str, Any]]:
+    """For each module, a copy of its config that names the fused kernel."""
+    copies = {id(module.config): module.config for module in attentions}
+    for key, config in copies.items():
+        copies[key] = copy.copy(config)
+        vars(copies[key])["_attn_implementation_internal"] = fused_implementation()
+    return {module: {"config": copies[id(module.config)]} for module in attentions}
 
 
 @cache
 def _with_shortcut(kind: Any) -> type:
     """A class that differs from `kind` only in how it is called."""
-    is_norm, is_block = kind.__name__ in _NORMS, kind.__name__ in _BLOCKS
+    shortcut = _SHORTCUTS[kind.__name__]
 
     def call(wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = wrapper.__dict__
-        _, wrapped, hooks, n_idle = own["_shortcut"]
-        usual = _is_usual_block_call(own, kwargs) if is_block else len(args) == 1 and not kwargs
-        if not usual or "forward" in own or sum(map(len, hooks)) > n_idle:
-            return kind.__call__(wrapper, *args, **kwargs)
-        output: Tensor = wrapped.forward(*args, **kwargs)
-        return output.to(args[0].dtype) if is_norm and output.dtype != args[0].dtype else output
+        hooks, n_idle = own["_watched"]
+        if sum(map(len, hooks)) <= n_idle and "forward" not in own:
+            output = shortcut(own, args, kwargs)
+            if output is not NotImplemented:
+                return output
+        return kind.__call__(wrapper, *args, **kwargs)
 
     return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
 
 
-def _is_usual_block_call(block: dict[str, Any], kwargs: dict[str, Any]) -> bool:
-    """A block that is called alone, or in a pass that starts or stops at it, has more to do."""
-    whole = block.get("_stop_at_layer_idx") is None and block.get("_start_at_layer_idx") is None
-    return whole and len(kwargs) > 1
+# Each of these takes a wrapper's attributes and its arguments. It returns `NotImplemented` for a
+# call that is not the usual one, which the wrapper then makes itself.
+
+
+def _layer(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs or len(args) != 1:
+        return NotImplemented
+    return own["_modules"][_WRAPPED].forward(args[0])
+
+
+def _norm(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    output = _layer(own, args, kwargs)
+    differs = isinstance(output, Tensor) and output.dtype != args[0].dtype
+    return output.to(args[0].dtype) if differs else output
+
+
+def _block(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    whole_pass = own.get("_stop_at_layer_idx") is None and own.get("_start_at_layer_idx") is None
+    if not whole_pass or len(kwargs) < 2:  # Without a mask and a cache, it is called on its own.
+        return NotImplemented
+    return own["_modules"][_WRAPPED].forward(*args, **kwargs)
+
+
+def _attention(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args or "hidden_states" not in kwargs:
+        return NotImplemented
+    parts = own["_modules"]
+    hidden = parts["hook_in"](kwargs["hidden_states"])
+    output, *others = parts[_WRAPPED].forward(**kwargs | {"hidden_states": hidden})
+    return parts["hook_out"](output), *others
+
+
+_SHORTCUTS: dict[str, Callable[[dict[str, Any], tuple[Any, ...], dict[str, Any]], Any]] = {
+    **dict.fromkeys(["LinearBridge", "Conv1DBridge", "MLPBridge", "GatedMLPBridge"], _layer),
+    **dict.fromkeys(["NormalizationBridge", "RMSNormalizationBridge"], _norm),
+    **dict.fromkeys(["BlockBridge", "ParallelBlockBridge"], _block),
+    _ATTENTION: _attention,
+}

@@ -16,7 +16,7 @@ from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import unembed
-from anchorlens.engine.resuming import UntouchedPass
+from anchorlens.engine.resuming import KEPT_VECTORS, UntouchedPass
 from anchorlens.engine.settings import assigned
 from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
@@ -74,8 +74,8 @@ def plain_microbatches(
     width, cfg = batch.tokens.shape[1] + new_tokens, model.cfg
     # A token's logits, an estimate of one block's activations, and three copies of its attention.
     numbers = width * (cfg.d_vocab + 16 * cfg.d_model + 3 * cfg.n_heads * width)
-    if resume:  # The input and output of each block and MLP are kept.
-        numbers += width * 4 * model.n_layers * cfg.d_model
+    if resume:
+        numbers += width * KEPT_VECTORS * model.n_layers * cfg.d_model
     budget = _BUDGET / model.n_layers if gradients else _BUDGET
     if batch.lengths.max() + new_tokens > model.stable_length:
         budget = 0  # Positions are scaled by the longest row, so each row must run alone.
@@ -87,11 +87,12 @@ def run_plain(
     rows: Int[Tensor, " row"],
     steps: Sequence[int],
     advance: Callable[[float], object],
-    resume: bool = False,
+    resume_tokens: int = 0,
 ) -> LayerResults:
     """Run some steps on some rows. The rows keep their padding, which users' hooks expect.
 
-    With `resume`, the steps take what they do not change from the untouched run.
+    With `resume_tokens`, the steps take what they do not change from the untouched run. It is the
+    `batch_tokens` that limits how much of that run is kept.
     """
     edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
     model, places = workload.model, hooked_places(workload.model)
@@ -99,10 +100,12 @@ def run_plain(
     watched = max((k + 1 for k in places if isinstance(k, int)), default=0)
     watched = model.n_layers if places & {"norm", "logits", "other"} else watched
     all_logits, kept = bool(places & {"logits", "other"}), None
-    if resume and workload.untouched and "other" not in places:
+    if resume_tokens and workload.untouched and "other" not in places:
         end = (workload.start + workload.end)[rows, None]
         needed = torch.arange(workload.batch.tokens.shape[1]) < end
-        kept = UntouchedPass(model, {*places, *background}, watched, needed)
+        kept = UntouchedPass(
+            model, {*places, *background}, watched, needed, _BUDGET * resume_tokens
+        )
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 

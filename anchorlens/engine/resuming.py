@@ -4,32 +4,36 @@ Each is still the model's ordinary forward pass, on whole rows. Only parts that 
 affected, and only where their input is exactly what it was, so no hook can see a difference:
 
 1. A block whose whole input is unchanged returns its untouched output.
-2. An MLP runs only on the tokens whose input has changed.
-3. Above the user's last hook, it also leaves out padding, and tokens after the last that is read.
+2. An MLP, or a projection of attention, runs only on the tokens whose input has changed.
+3. Above the user's last hook, those also leave out the tokens after the last that is read.
 """
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from jaxtyping import Bool
-from torch import Tensor
+from torch import Tensor, nn
 
 from anchorlens.models import Adapter
-from anchorlens.models.adapters.skipping import around_mlp, has_hooks, on_tokens
+from anchorlens.models.adapters.skipping import around, has_hooks, mlp_of, on_tokens, projections_of
 from anchorlens.models.modules import overridden
+
+#: About how many vectors of the residual stream's width are kept for each token and layer.
+KEPT_VECTORS = 12
 
 
 class UntouchedPass:
-    """The inputs and outputs of blocks and MLPs. Make one pass `recording`, then others `reusing`.
+    """The inputs and outputs of a model's parts. Make one pass `recording`, then others `reusing`.
 
     Args:
         model: A model that has passed the self-check, so its blocks keep no state of their own.
         altered: The layers in which a hook may alter the untouched pass itself.
         watched: How many of the first layers have a user's hook in them or above them.
         needed: The tokens that a readout depends on.
+        room: How many numbers may be kept. The blocks have the first claim on that.
     """
 
     def __init__(
@@ -38,53 +42,51 @@ class UntouchedPass:
         altered: Collection[Any],
         watched: int,
         needed: Bool[Tensor, "row pos"],
+        room: int,
     ) -> None:
-        self.model, self.altered, self.watched, self.needed = model, altered, watched, needed
-        self._blocks: dict[int, tuple[Tensor, Tensor]] = {}
-        self._mlps: dict[int, tuple[Tensor, Tensor]] = {}
+        self._kept: dict[nn.Module, tuple[Tensor, Any]] = {}
+        self._recording: dict[nn.Module, dict[str, Any]] = {}
+        self._reusing: dict[nn.Module, dict[str, Any]] = {}
+        vectors = room // (needed.numel() * model.cfg.d_model)
+        for layer, block in enumerate(model.model.blocks):
+            if layer not in altered and 2 * layer < vectors:
+                self._recording[block] = {"forward": partial(self._record, block, block.forward)}
+                self._reusing[block] = {"forward": partial(self._reuse_block, block, block.forward)}
+            # Most passes go through the last layers, so those are kept if not all can be.
+            if (KEPT_VECTORS - 2) * (model.n_layers - layer) + 2 * model.n_layers <= vectors:
+                wanted = torch.ones_like(needed) if layer < watched else needed
+                for part in [*mlp_of(model, layer), *projections_of(model, layer)]:
+                    self._recording |= around(part, partial(self._record, part))
+                    self._reusing |= around(part, partial(self._reuse_tokens, part, wanted))
 
-    def recording(self) -> Any:
+    def recording(self) -> AbstractContextManager[None]:
         """Keep what the pass inside this block computes."""
-        return self._wrapped(self._record_block, partial(_record, self._mlps))
+        return overridden(self._recording)
 
-    def reusing(self) -> Any:
+    def reusing(self) -> AbstractContextManager[None]:
         """Skip what the pass inside this block would compute again."""
-        return self._wrapped(self._reuse_block, self._reuse_mlp)
+        return overridden(self._reusing)
 
-    @contextmanager
-    def _wrapped(self, block: Callable[..., Any], mlp: Callable[..., Any]) -> Iterator[None]:
-        blocks = enumerate(self.model.model.blocks)
-        with ExitStack() as stack:
-            methods = {b: {"forward": partial(block, k, b.forward)} for k, b in blocks}
-            stack.enter_context(overridden(methods))
-            for layer in range(self.model.n_layers):
-                stack.enter_context(around_mlp(self.model, layer, partial(mlp, layer)))
-            yield
+    def _record(self, part: nn.Module, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        before, output = x.clone(), forward(x, *args, **kwargs)
+        self._kept[part] = before, _copied(output)
+        return output
 
-    def _record_block(self, layer: int, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if layer in self.altered:
-            return forward(x, *args, **kwargs)
-        return _record(self._blocks, layer, lambda x: forward(x, *args, **kwargs), x)
-
-    def _reuse_block(self, layer: int, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if layer in self._blocks and not has_hooks(self.model.model.blocks[layer]):
-            before, output = self._blocks[layer]
-            if torch.equal(x, before):
-                return _copied(output)
+    def _reuse_block(
+        self, block: nn.Module, forward: Any, x: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        before, output = self._kept.get(block, (None, None))
+        if before is not None and torch.equal(x, before) and not has_hooks(block):
+            return _copied(output)
         return forward(x, *args, **kwargs)
 
-    def _reuse_mlp(self, layer: int, mlp: Callable[[Tensor], Any], x: Tensor) -> Any:
-        before, output = self._mlps.get(layer, (None, None))
-        if before is None or not isinstance(output, Tensor):
-            return mlp(x)
-        changed = (x != before).any(-1).cpu()
-        return on_tokens(changed if layer < self.watched else changed & self.needed, output, mlp, x)
-
-
-def _record(kept: dict[int, Any], layer: int, forward: Callable[[Tensor], Any], x: Tensor) -> Any:
-    before, output = x.clone(), forward(x)
-    kept[layer] = before, _copied(output)
-    return output
+    def _reuse_tokens(
+        self, part: nn.Module, wanted: Tensor, forward: Callable[[Tensor], Any], x: Tensor
+    ) -> Any:
+        before, output = self._kept.get(part, (None, None))
+        if before is None or not isinstance(output, Tensor) or x.shape[:2] != wanted.shape:
+            return forward(x)
+        return on_tokens((x != before).any(-1).cpu() & wanted, output, forward, x)
 
 
 def _copied(output: Any) -> Any:

@@ -1,7 +1,7 @@
 """Calls the model's own embedding, blocks and unembedding on packed tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,8 @@ from anchorlens.engine.packed.kv_cache import LayerCache
 from anchorlens.engine.packed.packing import BlockCall
 from anchorlens.models import Adapter, BlockRunner
 from anchorlens.models.adapters.sites import EDGE_SITES
-from anchorlens.models.adapters.skipping import around_mlp, on_tokens
+from anchorlens.models.adapters.skipping import around, mlp_of, on_tokens
+from anchorlens.models.modules import overridden
 
 
 def embed(
@@ -47,10 +48,10 @@ def run_layer(
         if model.fused and (attend := kernel_for(attention, on_edges)):
             hooks = [hook for hook in hooks if hook[0] not in EDGE_SITES]
             attention = replace(attention, attend=attend)
-        some = (
-            None if tokens is None else around_mlp(model, layer, partial(on_tokens, tokens, None))
-        )
-        with must_fire(model, layer_hooks(model, layer, hooks)), some or nullcontext():
+        skipping: AbstractContextManager[None] = nullcontext()
+        for mlp in () if tokens is None else mlp_of(model, layer):
+            skipping = overridden(around(mlp, partial(on_tokens, tokens, None)))
+        with must_fire(model, layer_hooks(model, layer, hooks)), skipping:
             outputs.append(run_block(layer, part, attention, partial(cache.update, call)))
     if not cache.tensors:
         raise NotImplementedError(f"block {layer} keeps no keys and values")

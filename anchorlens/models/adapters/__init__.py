@@ -4,7 +4,7 @@
 - `sites` maps each site to its hook point, and `checks` tests that a model's sites really work.
 - `foreign_hooks` finds the hooks that the user has added.
 - `masks` builds attention masks, and `fusing` gives a bridge's attention to a fused kernel.
-- `skipping` runs an MLP or the unembedding on only some tokens.
+- `skipping` runs an MLP, a projection or the unembedding on only some tokens.
 - `shortcuts` goes past a bridge's wrappers where no hook is inside them.
 - `precision` computes the logits of a half-precision model in fp32.
 """

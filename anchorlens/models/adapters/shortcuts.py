@@ -85,7 +85,9 @@ def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
         if kind == _ATTENTION:
             if not fused:
                 continue
-            watched = [m for m in watched if m is not parts["hook_in"] and m is not parts["hook_out"]]
+            watched = [
+                m for m in watched if m is not parts["hook_in"] and m is not parts["hook_out"]
+            ]
         for name in _ALSO_WATCHED.get(kind, ()):
             if (part := parts.get(name)) is not None:
                 watched += part._modules.values()

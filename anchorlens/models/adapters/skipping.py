@@ -1,7 +1,6 @@
 """Runs a part of a model on only some tokens, where it treats each token on its own."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,9 +14,10 @@ from anchorlens.models.adapters.checks import centred, logits_differ, unequal_ro
 from anchorlens.models.adapters.foreign_hooks import foreign_hooks
 from anchorlens.models.modules import overridden
 
-#: Takes an MLP, as a function of its input, and that input. Returns the MLP's output.
-AroundMlp: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
+#: Takes a part of a model, as a function of its input, and that input. Returns the part's output.
+Wrapper: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
 
+_WRAPPED = "_original_component"
 # The parts of a model that run once, before or after all its blocks.
 _OUTSIDE_BLOCKS = {
     **dict.fromkeys(["embed", "hook_embed", "pos_embed", "hook_pos_embed"], "embedding"),
@@ -27,35 +27,46 @@ _OUTSIDE_BLOCKS = {
 }
 
 
-def around_mlp(model: Adapter, layer: int, around: AroundMlp) -> AbstractContextManager[None]:
-    """Call a layer's MLP through `around` inside this block, unless a hook is inside the MLP."""
+def mlp_of(model: Adapter, layer: int) -> list[nn.Module]:
+    """A layer's MLP if it has one, inside the hook points on its input and output."""
     mlp = model.model.blocks[layer]._modules.get("mlp")
-    if mlp is None:
-        return nullcontext()
-    mlp = mlp._modules.get("_original_component", mlp)
-    forward = mlp.forward
+    return [] if mlp is None else [mlp._modules.get(_WRAPPED, mlp)]
+
+
+def projections_of(model: Adapter, layer: int) -> list[nn.Module]:
+    """The linear layers of a layer's attention. In a `HookedTransformer` they are not modules."""
+    parts = model.model.blocks[layer].attn._modules
+    inner = (parts[name]._modules.get(_WRAPPED) for name in "qkvo" if parts.get(name) is not None)
+    return [m for m in inner if m is not None and type(m).__name__ in ("Linear", "Conv1D")]
+
+
+def around(part: nn.Module, wrapper: Wrapper) -> dict[nn.Module, dict[str, Any]]:
+    """For `overridden`: call a part through a wrapper, unless a hook is inside the part."""
+    forward = part.forward
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or args[0].ndim != 3 or has_hooks(mlp):
+        if kwargs or len(args) != 1 or args[0].ndim != 3 or has_hooks(part):
             return forward(*args, **kwargs)
-        return around(forward, args[0])
+        return wrapper(forward, args[0])
 
-    return overridden({mlp: {"forward": call}})
+    return {part: {"forward": call}}
 
 
 def on_tokens(
     tokens: Bool[Tensor, "sequence query"],
-    others: Float[Tensor, "sequence query d_model"] | None,
-    mlp: Callable[[Tensor], Any],
-    x: Float[Tensor, "sequence query d_model"],
+    others: Float[Tensor, "sequence query d_out"] | None,
+    forward: Callable[[Tensor], Any],
+    x: Float[Tensor, "sequence query d_in"],
 ) -> Any:
-    """An MLP's output at some tokens. The rest get that of `others`, or else zeros."""
+    """A part's output at some tokens. The rest get that of `others`, or else zeros."""
+    if others is not None and not tokens.any():
+        return others.clone()
     index = tokens.flatten().nonzero()[:, 0]
-    # One token runs in any case, to show what kind of output the MLP has.
+    # One token runs in any case, to show what kind of output the part has.
     index = (index if len(index) else torch.zeros(1, dtype=torch.long)).to(x.device)
-    output = mlp(x.flatten(0, 1).index_select(0, index)[None])
+    output = forward(x.flatten(0, 1).index_select(0, index)[None])
     if not isinstance(output, Tensor):  # Some mixtures of experts return their routing too.
-        return mlp(x)
+        return forward(x)
     rest = output.new_zeros(*x.shape[:2], output.shape[-1]) if others is None else others
     return rest.flatten(0, 1).index_copy(0, index.to(output.device), output[0]).view(rest.shape)
 

@@ -51,7 +51,7 @@ def last(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
 
 
 def knock_out(
-    scores: Float[Tensor, "batch head query key"], edges: Bool[Tensor, "#batch #head #query #key"]
+    scores: Float[Tensor, "batch #head query key"], edges: Bool[Tensor, "#batch #head #query #key"]
 ) -> Float[Tensor, "batch head query key"]:
     """Returns the attention `scores` with minus infinity on `edges`, so the softmax gives them 0.
 

@@ -18,7 +18,7 @@ from benchmarks.primitives import TEMPLATES
 from benchmarks.table import Benchmark
 
 LENGTHS, MEMORY_LENGTH = (500, 2000, 4000), 8000
-# In XQuAD, a passage has about five questions and 170 tokens. Ten questions with answers are as long.
+# A passage of XQuAD has about five questions, and is as long as ten questions with their answers.
 _QUESTIONS, _FACTS = 5, 10
 # Small enough that its weights and activations are nothing beside a mask with 8,000² entries.
 _TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 400}

@@ -94,18 +94,8 @@ def run_plain(
     With `resume_tokens`, the steps take what they do not change from the untouched run. It is the
     `batch_tokens` that limits how much of that run is kept.
     """
-    edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
-    model, places = workload.model, hooked_places(workload.model)
-    # A user's hook expects to fire, so every layer below it runs.
-    watched = max((k + 1 for k in places if isinstance(k, int)), default=0)
-    watched = model.n_layers if places & {"norm", "logits", "other"} else watched
-    all_logits, kept = bool(places & {"logits", "other"}), None
-    if resume_tokens and workload.untouched and "other" not in places:
-        end = (workload.start + workload.end)[rows, None]
-        needed = torch.arange(workload.batch.tokens.shape[1]) < end
-        kept = UntouchedPass(
-            model, {*places, *background}, watched, needed, _BUDGET * resume_tokens
-        )
+    model, edits = workload.model, workload.prepare(rows, steps)
+    passes = _Passes(workload, rows, room=_BUDGET * resume_tokens)
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 
@@ -115,15 +105,13 @@ def run_plain(
             return recorded[name, site, layer]
         # Logits are wide, so those of earlier layers are computed one layer at a time. This is no
         # part of the forward pass, so a user's hook on the final norm must not see it.
-        with model.without_foreign_hooks() if places else nullcontext():
+        with model.without_foreign_hooks() if passes.places else nullcontext():
             return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
     for run in runs:
         step = None if run is None else workload.steps[run]
-        edit = edits[step.edit] if step else {}
-        with nullcontext() if kept is None else kept.reusing() if step else kept.recording():
-            recorded = _forward(workload, rows, step, edit, background, watched, all_logits)
+        recorded = passes.run(step, edits[step.edit] if step else {})
         if step is None:
             untouched = recorded
         for name, bound in workload.readouts.items():
@@ -139,65 +127,86 @@ def run_plain(
     return results
 
 
-def _forward(
-    workload: Workload,
-    rows: Int[Tensor, " row"],
-    step: Step | None,
-    edit: PreparedEdit,
-    background: PreparedEdit,
-    least_depth: int,
-    all_logits: bool,
-) -> _Recorded:
-    """One pass. Unless `all_logits` is set, it computes only the layers and logits that it must."""
-    model, batch, recorded = workload.model, workload.batch, {}
-    positions = range(batch.tokens.shape[1])
-    columns = torch.arange(len(positions)).expand(len(batch), -1)
-    plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
+class _Passes:
+    """Forward passes on some rows. They run the layers and logits that are read, or are hooked.
 
-    def record(name: str, site: str, layer: int, activation: Tensor) -> None:
-        bound = workload.readouts[name]
-        if site == "pattern" and bound.attended is not None:
-            row, query = bound.mask[rows].nonzero(as_tuple=True)
-            values = attention_paid(activation[row, :, query], bound.attended[rows][row])
-        else:
-            values = activation[bound.mask[rows]].float()
-        recorded[name, site, layer] = values
+    Attributes:
+        places: Where the user's hooks are.
+    """
 
-    reads = [
-        (name, site, layer)
-        for name, bound in workload.readouts.items()
-        for site, layer in _places_read(bound, step, model.n_layers - 1)
-    ]
-    logit_masks = {name: workload.readouts[name].mask[rows] for name, s, _ in reads if s == LOGITS}
-    hooks = []
-    depth = max(least_depth, workload.last_layer(step) + 1)
-    for layer in range(depth):
-        here = []
-        if layer in background:
-            here += site_hooks(background, plain_pass.layout(layer, positions))
-        if step and layer in step.layers:
-            here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
-        elif step and layer in workload.path_layers[step.edit]:
-            layout = plain_pass.layout(layer, positions, step.head)
-            here += site_hooks(edit, replace(layout, active=~layout.active))
-        for name, site, read_at in reads:
-            if read_at == layer and site != LOGITS:
-                here.append((site, partial(record, name, site, layer)))
-        hooks += layer_hooks(model, layer, here)
-    tokens, real = batch.tokens[rows], batch.real[rows]
-    picks = bool(logit_masks) and not all_logits and can_pick_tokens(model)
-    read = torch.stack([*logit_masks.values()]).any(0) if picks else torch.ones_like(real)
-    with plain_pass.hooked(model, hooks):
-        if picks:
-            logits = logits_at(model, tokens, real, read)
-        elif logit_masks or all_logits:
-            logits = model.forward(tokens, real).flatten(0, 1)
-        else:
-            model.run_layers(tokens, real, depth)
-    for name, mask in logit_masks.items():
-        own = logits if mask[read].all() else logits[mask[read]]
-        recorded[name, LOGITS, model.n_layers - 1] = own.float()
-    return recorded
+    def __init__(self, workload: Workload, rows: Int[Tensor, " row"], room: int) -> None:
+        self.workload, self.rows, model = workload, rows, workload.model
+        self.background = prepare(workload.background, rows)
+        self.places = places = hooked_places(model)
+        # A user's hook expects to fire, and to see every token.
+        hooked = max((k + 1 for k in places if isinstance(k, int)), default=0)
+        self.least_depth = model.n_layers if places & {"norm", "logits", "other"} else hooked
+        self.all_logits = bool(places & {"logits", "other"})
+        reads_logits = any(bound.site == LOGITS for bound in workload.readouts.values())
+        self.picks = reads_logits and not self.all_logits and can_pick_tokens(model)
+        self.kept = None
+        if room and workload.untouched and "other" not in places:
+            end = (workload.start + workload.end)[rows, None]
+            needed = torch.arange(workload.batch.tokens.shape[1]) < end
+            altered = {*places, *self.background}
+            self.kept = UntouchedPass(model, altered, self.least_depth, needed, room)
+
+    def run(self, step: Step | None, edit: PreparedEdit) -> _Recorded:
+        """The pass of a step or, without one, the untouched pass, which must come first."""
+        workload, rows, recorded = self.workload, self.rows, {}
+        model, batch = workload.model, workload.batch
+        positions = range(batch.tokens.shape[1])
+        columns = torch.arange(len(positions)).expand(len(batch), -1)
+        plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
+
+        def record(name: str, site: str, layer: int, activation: Tensor) -> None:
+            bound = workload.readouts[name]
+            if site == "pattern" and bound.attended is not None:
+                row, query = bound.mask[rows].nonzero(as_tuple=True)
+                values = attention_paid(activation[row, :, query], bound.attended[rows][row])
+            else:
+                values = activation[bound.mask[rows]].float()
+            recorded[name, site, layer] = values
+
+        reads = [
+            (name, site, layer)
+            for name, bound in workload.readouts.items()
+            for site, layer in _places_read(bound, step, model.n_layers - 1)
+        ]
+        hooks = []
+        depth = max(self.least_depth, workload.last_layer(step) + 1)
+        for layer in range(depth):
+            here = []
+            if layer in self.background:
+                here += site_hooks(self.background, plain_pass.layout(layer, positions))
+            if step and layer in step.layers:
+                here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
+            elif step and layer in workload.path_layers[step.edit]:
+                layout = plain_pass.layout(layer, positions, step.head)
+                here += site_hooks(edit, replace(layout, active=~layout.active))
+            for name, site, read_at in reads:
+                if read_at == layer and site != LOGITS:
+                    here.append((site, partial(record, name, site, layer)))
+            hooks += layer_hooks(model, layer, here)
+        masks = {n: workload.readouts[n].mask[rows] for n, site, _ in reads if site == LOGITS}
+        resuming = self.kept and (self.kept.reusing() if step else self.kept.recording())
+        with resuming or nullcontext(), plain_pass.hooked(model, hooks):
+            logits = self._forward(depth, masks)
+        return recorded | {(name, LOGITS, model.n_layers - 1): logits[name] for name in masks}
+
+    def _forward(self, depth: int, masks: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Run the model, and return the logits at each of some masks."""
+        model, batch = self.workload.model, self.workload.batch
+        tokens, real = batch.tokens[self.rows], batch.real[self.rows]
+        if masks and self.picks:
+            read = torch.stack([*masks.values()]).any(0)
+            logits = logits_at(model, tokens, real, read).float()
+            return {n: logits if m[read].all() else logits[m[read]] for n, m in masks.items()}
+        if masks or self.all_logits:
+            logits = model.forward(tokens, real)
+            return {name: logits[mask].float() for name, mask in masks.items()}
+        model.run_layers(tokens, real, depth)
+        return {}
 
 
 def _places_read(bound: BoundReadout, step: Step | None, last: int) -> list[tuple[str, int]]:

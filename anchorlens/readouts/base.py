@@ -80,14 +80,21 @@ class Reading:
         self, values: Float[Tensor, "token *feature"], fill: float | Tensor = 0.0
     ) -> Float[Tensor, "row pos *feature"]:
         """Returns `values` at their tokens' positions, with `fill` everywhere else."""
-        # In place, as this may be the logits of whole rows.
-        table = values.new_empty(*self.mask.shape, *values.shape[1:])
-        if isinstance(fill, Tensor):
-            table.copy_(fill)
-        else:
-            table.fill_(fill)
-        table[self.mask] = values
-        return table
+        return spread_over(self.mask, values, fill)
+
+
+def spread_over(
+    mask: Bool[Tensor, " *shape"], values: Float[Tensor, "token ..."], fill: float | Tensor
+) -> Float[Tensor, "..."]:
+    """A table with `values` where `mask` is true, and `fill` everywhere else."""
+    # In place, as this may be the logits of whole rows.
+    table = values.new_empty(*mask.shape, *values.shape[1:])
+    if isinstance(fill, Tensor):
+        table.copy_(fill)
+    else:
+        table.fill_(fill)
+    table[mask] = values
+    return table
 
 
 class Readout(ABC):

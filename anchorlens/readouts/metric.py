@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from anchorlens.arguments import instance, takes
 from anchorlens.errors import AnchorlensError
-from anchorlens.readouts.base import Reading, Readout
+from anchorlens.readouts.base import Reading, Readout, spread_over
 from anchorlens.readouts.lazy import LazyLogits
 from anchorlens.tokens.anchors import AnchorLike
 from anchorlens.tokens.batch import Batch
@@ -110,7 +110,7 @@ class Metric(Readout):
             known = wanted >= 0
             saw_missing |= not known.all()
             found = values if torch.equal(wanted, numbers.flatten()) else values[wanted[known]]
-            return replace(reading, mask=known[None]).spread(found, fill)[0]
+            return spread_over(known, found, fill)
 
         logits = LazyLogits(numbers, fetch, values)
         result = self._apply(reading, logits)

@@ -64,10 +64,12 @@ def _hook(batch: Batch, site: str, layer: int, apply: Apply) -> Callable[[Tensor
     n_rows, width = batch.tokens.shape
     n_seen = 0
 
-    def positions(activation: Tensor) -> range:
+    def positions(activation: Tensor, running: PlainPass | None) -> range:
         if site in EDGE_SITES:
             n_queries, n_keys = activation.shape[-2:]
             return range(n_keys - n_queries, n_keys)
+        if running is not None:
+            return range(running.n_cached, running.n_cached + activation.shape[1])
         # A lone token after a whole pass is the next step of generation with a cache.
         if activation.shape[1] == 1 < width:
             return range(n_seen, n_seen + 1)
@@ -75,7 +77,8 @@ def _hook(batch: Batch, site: str, layer: int, apply: Apply) -> Callable[[Tensor
 
     def hook(activation: Tensor) -> Tensor | None:
         nonlocal n_seen
-        running, queries = current_pass.get(), positions(activation)
+        running = current_pass.get()
+        queries = positions(activation, running)
         if running is None:  # The user called the model, so all the rows are in the pass.
             columns = torch.arange(queries.stop).clamp(max=width).expand(n_rows, -1)
             running = PlainPass(batch, torch.arange(n_rows), columns)

@@ -79,7 +79,7 @@ class Layout:
         else:
             visible = self.visible[queries]
         # On the plain route, positions count the padding before a row.
-        position = position - (first_column[row] - self.columns[row, 0])[:, None]
+        position = position - (self.columns[row] == first_column[row, None]).byte().argmax(1, True)
         return position, visible & (position >= 0)
 
     def heads(self, by_layer: Bool[Tensor, "layer head"]) -> Bool[Tensor, "sequence query head"]:

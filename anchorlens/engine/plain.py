@@ -34,12 +34,16 @@ _Recorded: TypeAlias = dict[tuple[str, str, int], Tensor]
 
 @dataclass(frozen=True)
 class PlainPass:
-    """The rows of a batch that are in a forward pass, and the batch's column for each position."""
+    """The rows of a batch that are in a forward pass, and the batch's column for each position.
+
+    The first `n_cached` positions are in the model's own KV cache, and do not run.
+    """
 
     batch: Batch
     rows: Int[Tensor, " row"]
     columns: Int[Tensor, "batch position"]
     is_donor: bool = False
+    n_cached: int = 0
 
     def layout(self, layer: int, queries: range, head: int | None = None) -> Layout:
         """The layout of the positions `queries`, which attend to all earlier ones."""

@@ -13,6 +13,7 @@ from benchmarks import (
     circuits,
     edits,
     features,
+    lengths,
     maps,
     primitives,
     readouts,
@@ -28,13 +29,14 @@ Work = Literal[
     "cumulative", "window", "patching", "heads", "one-row", "attribution", "generate",
     "positions", "queries", "layer-edits", "attention-edits", "held-edits", "readouts",
     "several-readouts", "sampling", "steering", "one-row-generation", "integrated", "circuits",
-    "edges", "paths", "probes", "score", "spans", "bootstrap", "startup", "study", "calls",
+    "edges", "paths", "long-rows", "memory", "passages", "users-hook",
+    "probes", "score", "spans", "bootstrap", "startup", "study", "calls",
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",
     "expert", "loop", "lens.patching", "plain", "float64",
 ]  # fmt: skip
-MODULES = (features, maps, edits, readouts, sampling, attribution, circuits)
+MODULES = (features, maps, edits, readouts, sampling, attribution, circuits, lengths)
 BENCHMARKS = {name: work for module in MODULES for name, work in module.BENCHMARKS.items()}
 
 

@@ -21,7 +21,7 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
-# The widths of Pythia-14M, as a Llama with four layers.
+# The widths of Pythia-14M, as a Llama with four layers and a small vocabulary.
 SMALL = {
     "hidden_size": 128,
     "intermediate_size": 512,
@@ -29,9 +29,10 @@ SMALL = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 32768,
+    "vocab_size": 4096,
 }
 # Each is one token in any usual vocabulary.
-_FILLERS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with")
+FILLERS = ("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with")
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,7 @@ class Bench:
         """A seeded sample of usable rows."""
         rows = qa.load(self.data, limit=2 * count + 8, seed=self.seed).to_pandas()
         rows, draw = rows[rows.excluded.isna()][:count], random.Random(self.seed).choices
-        longer = [
-            " ".join([question, *draw(_FILLERS, k=self.filler)]) for question in rows.question
-        ]
+        longer = [" ".join([question, *draw(FILLERS, k=self.filler)]) for question in rows.question]
         return rows.assign(question=longer)
 
     def multipliers(self) -> set[torch.nn.Module]:
@@ -109,7 +108,7 @@ def random_llama(
 ) -> tuple[Any, Any]:
     from transformer_lens.model_bridge.sources import build_bridge_from_module
 
-    config = transformers.LlamaConfig(**{"vocab_size": len(tokenizer)} | shape)
+    config = transformers.LlamaConfig(**shape)
     with torch.device(device):
         torch.manual_seed(0)
         module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()

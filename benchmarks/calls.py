@@ -16,7 +16,7 @@ from torch import Tensor
 
 import anchorlens as al
 from benchmarks import attribution, edits, primitives, readouts, sampling
-from benchmarks.bench import SMALL, Bench, random_llama
+from benchmarks.bench import FILLERS, SMALL, Bench, random_llama
 from benchmarks.by_hand import calls, fits, sweeps
 from benchmarks.by_hand.parts import Part, in_parts
 from benchmarks.by_hand.peers import Pass
@@ -30,15 +30,12 @@ SHORT = 20
 # Work this short is repeated. Most lines of the large cases take longer.
 _AT_LEAST = 0.2
 _TEMPLATE, _ANSWER, _PAIR = primitives.TEMPLATES["bare"], al.LogProb("answer"), [260, 290]
-# transformers draws from all the logits of all the rows at once, which takes a second a step.
-_SAMPLED_TOKENS = 4
 
 
 def race(bench: Bench, rows: int | None, table: Table) -> None:
     """Run with a tenth of the rows as well to see how time and memory grow."""
-    many, like = rows or MANY, bench.module.lm_head.weight
-    models = random_llama(SMALL, bench.model.tokenizer, str(like.device), like.dtype)
-    small = Bench.of(*models, (), bench.data, bench.seed)
+    many = rows or MANY
+    small = _small(bench, many)
     long = replace(small, filler=max(0, 2 * many - SHORT))
     al.route(long.model, 2 * many + 4 * SHORT)
     for each, n_rows in ((bench, 1), (small, many), (long, 1)):
@@ -48,12 +45,24 @@ def race(bench: Bench, rows: int | None, table: Table) -> None:
             quick.run(replace(benchmark, work=work))
 
 
+def _small(bench: Bench, rows: int) -> Bench:
+    """Its vocabulary shrinks with it, or the unembedding would be most of a pass."""
+    texts = [f"Q: {e.question}\nA: {e.answer}" for e in bench.examples(rows)] + [
+        " ".join(FILLERS)
+    ] * 9
+    tokenizer = bench.model.tokenizer.train_new_from_iterator(
+        texts, SMALL["vocab_size"], show_progress=False
+    )
+    like = bench.module.lm_head.weight
+    models = random_llama(SMALL, tokenizer, str(like.device), like.dtype)
+    return Bench.of(*models, (), bench.data, bench.seed)
+
+
 def benchmarks(bench: Bench, rows: int) -> Iterator[Benchmark]:
-    """One for each call, edit and readout. Of the peers that run the model, the best two stay."""
+    """One for each call, edit and readout. Each keeps one peer, transformers if it has that."""
     for benchmark in _all(bench, rows):
-        slower = ("lens", "nnsight") if "transformers" in benchmark.peers else ()
-        peers = {name: forms for name, forms in benchmark.peers.items() if name not in slower}
-        yield replace(benchmark, peers=peers)
+        forms = benchmark.peers.get("transformers")
+        yield replace(benchmark, peers={"transformers": forms}) if forms else benchmark
 
 
 def _all(bench: Bench, rows: int) -> Iterator[Benchmark]:
@@ -123,7 +132,7 @@ def _single_runs(bench: Bench, rows: int) -> Iterator[Benchmark]:
     yield contest("edge_saliency", saliency, batch, calls.edge_gradients, True)
     yield _intervene(bench, batch)
 
-    drawn = model, prompts, _SAMPLED_TOKENS
+    drawn = model, prompts, primitives.NEW_TOKENS
     ours = uncompared(partial(sampling.generate, *drawn, temperature=0.8))
     forms = [partial(sample, bench.module, *drawn[1:], n=1, temperature=0.8)]
     yield Benchmark("sampling", len(prompts), ours, {"transformers": forms})

@@ -23,7 +23,7 @@ _QUESTIONS, _FACTS = 5, 10
 # Small enough that its weights and activations are nothing beside a mask with 8,000² entries.
 _TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "vocab_size": 400}
 # The other libraries' loops are no faster than that of transformers, and these are slow to repeat.
-_LOOPS = ("transformers", "tuned", "float64")
+_LOOPS = ("transformers", "expert", "float64")
 _ANSWER = al.LogProb("answer")
 
 
@@ -42,7 +42,9 @@ def memory(bench: Bench, _: int | None) -> Iterator[Benchmark]:
     sizes = _TINY | {"num_hidden_layers": 3, "max_position_embeddings": MEMORY_LENGTH}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, initializer_range=0.2))
+        module = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(**sizes, initializer_range=0.2)
+        )
     module = module.to(bench.module.device).eval().requires_grad_(False)
     model = al.load_model(copy.deepcopy(module), tokenizer=bench.model.tokenizer)
     al.route(model)
@@ -113,4 +115,9 @@ def _loops(
     }
 
 
-BENCHMARKS = {"long-rows": long_rows, "memory": memory, "passages": passages, "users-hook": users_hook}
+BENCHMARKS = {
+    "long-rows": long_rows,
+    "memory": memory,
+    "passages": passages,
+    "users-hook": users_hook,
+}

@@ -6,9 +6,12 @@ their own. The rules are:
 - An operation refuses tensors from two devices, unless the one on the CPU is a scalar.
 - A tensor on the CPU may index one on the accelerator, but not the other way round.
 - A tensor on the accelerator cannot become a numpy array.
+
+`copies` counts the transfers between the host and the accelerator, each of which would block.
 """
 
 import functools
+from collections import Counter
 
 import torch
 from torch.utils._device import _device_constructors
@@ -18,12 +21,16 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend("simulated")
 DEVICE = torch.device("simulated", 0)
 aten = torch.ops.aten
+_READING = {aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default}
 _INDEXING = {
     aten.index.Tensor,
     aten.index_put.default,
     aten.index_put_.default,
     aten._index_put_impl_.default,
 }
+
+#: By operation. Reading a value counts too, and so does each index that is on the host.
+copies = Counter()
 
 
 class OnAccelerator(torch.Tensor):
@@ -44,6 +51,7 @@ class OnAccelerator(torch.Tensor):
         return f"OnAccelerator({self.host})"
 
     def tolist(self):
+        copies["tolist"] += 1
         return self.host.tolist()
 
     def data_ptr(self):
@@ -61,6 +69,7 @@ class OnAccelerator(torch.Tensor):
         stays = isinstance(args[0], cls) if func is aten.copy_.default else True
         if kwargs.get("device") is not None:
             stays, kwargs["device"] = torch.device(kwargs["device"]).type == DEVICE.type, "cpu"
+        copies[func.__name__] += _count_copies(func, args, stays)
         given = {id(x.host): x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
         args, kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
         result = func(*args, **kwargs)
@@ -70,6 +79,15 @@ class OnAccelerator(torch.Tensor):
         return tree_map_only(
             torch.Tensor, lambda x: in_place[id(x)] if id(x) in in_place else cls(x), result
         )
+
+
+def _count_copies(func, args, stays):
+    there = [isinstance(x, OnAccelerator) for x in tree_leaves(args) if torch.is_tensor(x)]
+    if func in _INDEXING:
+        return sum(torch.is_tensor(x) and not isinstance(x, OnAccelerator) for x in args[1])
+    if func is aten.copy_.default:
+        return int(there[0] != there[1])
+    return int(func in _READING or not stays)
 
 
 def _check_devices(func, args, kwargs):
@@ -92,6 +110,7 @@ def _make(operation, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
+    copies["copy"] += 1
     getattr(target, "host", target).copy_(getattr(source, "host", source))
     return target
 

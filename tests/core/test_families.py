@@ -69,6 +69,13 @@ def check_site(model, site, untouched):
 def check_generation(model):
     batch = rows()
     found = al.generate(model, batch, max_new_tokens=3)
+    # A lone row is not packed, and beside a hook the model's own KV cache is used.
+    alone = al.generate(model, batch[:1], max_new_tokens=3)
+    with model.blocks[0].register_forward_hook(lambda *_: None):
+        hooked = al.generate(model, batch, max_new_tokens=3)
+    oracle.close(
+        torch.cat(alone.logits + hooked.logits), torch.cat(found.logits[:1] + found.logits), 2e-4
+    )
     for (tokens, _), new, logits in zip(
         oracle.rows_of(batch), found.tokens, found.logits, strict=True
     ):

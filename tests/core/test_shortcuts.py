@@ -5,9 +5,15 @@ import torch
 
 from anchorlens.models import adapt
 from tests.core.oracle import close, ragged_batch
-from tests.tiny import tiny_bridge
+from tests.tiny import slow, tiny_bridge
 
 TOKENS = ragged_batch().tokens
+
+
+def shortcuts(model):
+    adapter = adapt(model)
+    adapter.fused = True
+    return adapter.shortcuts()
 
 
 def calls_of_hook_points(model, monkeypatch):
@@ -21,15 +27,16 @@ def calls_of_hook_points(model, monkeypatch):
 def test_only_attention_keeps_its_idle_hook_points(family, monkeypatch):
     model = tiny_bridge(family)
     expected, calls = model(TOKENS), calls_of_hook_points(model, monkeypatch)
-    with adapt(model).shortcuts():
+    with shortcuts(model):
         close(model(TOKENS), expected)
     inside = {name.removeprefix("blocks.1.") for name in calls if "blocks.1." in (name or "")}
     assert inside
     assert all(name.startswith("attn.hook_") for name in inside)
+    assert ("attn.hook_pattern" in inside) == (family == "gpt2")
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3", *slow("gpt2")])
 def test_a_hook_that_is_added_later_acts_as_it_always_does(family):
     model = tiny_bridge(family)
     model(TOKENS)
@@ -39,14 +46,19 @@ def test_a_hook_that_is_added_later_acts_as_it_always_does(family):
         with register():
             return model(TOKENS[:1, :4])
 
-    def halve(_, __, x):
-        return x / 2 if isinstance(x, torch.Tensor) else None
+    def change(_, __, x):
+        # A hook that depends on the axes shows if it is given them in another order.
+        return (
+            x / 2 + torch.arange(x.shape[1]).view(-1, *[1] * (x.ndim - 2)) / 9
+            if torch.is_tensor(x)
+            else None
+        )
 
     modules = points | set(model.blocks[1].modules())
     for module in sorted(modules, key=lambda m: str(vars(m).get("name"))):
-        register = lambda m=module: m.register_forward_hook(halve)  # noqa: E731
+        register = lambda m=module: m.register_forward_hook(change)  # noqa: E731
         expected = logits(register)
-        with adapt(model).shortcuts():
+        with shortcuts(model):
             close(logits(register), expected)
 
 
@@ -54,8 +66,8 @@ def test_a_hook_that_is_added_later_acts_as_it_always_does(family):
 def test_a_pass_still_stops_at_a_layer_and_calls_may_nest():
     model = tiny_bridge()
     expected = model(TOKENS, stop_at_layer=1)
-    with adapt(model).shortcuts():
-        with adapt(model).shortcuts():
+    with shortcuts(model):
+        with shortcuts(model):
             model(TOKENS)
         close(model(TOKENS, stop_at_layer=1), expected)
 
@@ -64,9 +76,10 @@ def test_an_interrupt_leaves_every_module_as_it_was():
     model = tiny_bridge()
 
     def state():
-        return {(module, type(module), *vars(module)) for module in adapt(model).all_modules}
+        modules = adapt(model).all_modules
+        return {(m, type(m), id(vars(m).get("config")), *vars(m)) for m in modules}
 
     before = state()
-    with pytest.raises(KeyboardInterrupt), adapt(model).shortcuts():
+    with pytest.raises(KeyboardInterrupt), shortcuts(model):
         raise KeyboardInterrupt
     assert state() == before

@@ -63,6 +63,12 @@ def models(on_cpu, folder):
     return al.load_model(folder), on_cpu[0]
 
 
+@pytest.fixture(scope="module")
+def by_depth(on_cpu, tmp_path_factory):
+    folders = (save_tiny(tmp_path_factory.mktemp("depth"), num_hidden_layers=n) for n in (2, 4))
+    return list(map(al.load_model, folders))
+
+
 @pytest.mark.parametrize("route", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
 def test_attention_the_lens_and_direct_shares_give_the_cpus_numbers(models, route):
     batch, difference = ragged_batch("left").to(DEVICE), al.LogitDiff(5, 9)
@@ -134,6 +140,30 @@ def test_the_primitives_give_the_cpus_numbers(models, route, place):
         assert al.route(models[0]).name == route.replace("auto", "engine")
         for found, expected in zip(*map(everything, models), strict=True):
             close(found, expected, 1e-3)
+
+
+@pytest.mark.parametrize("case", ["one row", "rows", "samples", "steered", "hooked"])
+def test_the_copies_in_a_decoding_step_do_not_grow_with_the_layers(by_depth, case):
+    batch = ragged_batch()[: 1 if case == "one row" else 5]
+    options = {
+        "samples": {"n": 2},
+        # An edit makes copies of its own at each layer that it applies to.
+        "steered": {"edit": al.Add("generated", torch.ones(32)) + al.Knockout("span"), "layers": 1},
+    }.get(case, {})
+
+    def copies(model, new_tokens):
+        accelerator.copies.clear()
+        with model.hooks([("blocks.1.hook_resid_pre", lambda x, hook: x)] * (case == "hooked")):
+            written = al.generate(model, batch, max_new_tokens=new_tokens, **options)
+        assert max(map(len, written.tokens)) == new_tokens
+        return accelerator.copies.copy()
+
+    def in_one_step(model):
+        copies(model, 2)  # The checks on first use are not counted.
+        return copies(model, 3) - copies(model, 2)
+
+    shallow, deep = map(in_one_step, by_depth)
+    assert shallow.total() == deep.total() > 0
 
 
 def test_half_precision(on_cpu, folder):

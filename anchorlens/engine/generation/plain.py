@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
 from jaxtyping import Float, Int
@@ -108,6 +109,7 @@ class OwnCacheDecoder(PlainDecoder):
 
     def _run(self, stop: int) -> Float[Tensor, "row vocab"]:
         start, self.n_cached = self.n_cached, stop
+        self.plain_pass = replace(self.plain_pass, n_cached=start)
         tokens, real = self.tokens[:, start:stop], self.real[:, :stop]
         with self._edited(range(start, stop)):
             return self.model.next_logits(tokens, real, self.cache)

@@ -121,7 +121,9 @@ def _apply_rotary(
 ) -> Float[Tensor, "sequence pos head d_head"]:
     if length > len(attn.rotary_cos):
         attn._extend_rotary_embeddings(length)
-    position = attention.position if offset else attention.key_position
+    if (key := ("positions", x.device)) not in attention.memo:
+        attention.memo[key] = attention.position.to(x.device), attention.key_position.to(x.device)
+    position = attention.memo[key][0 if offset else 1]
     rotary, rest = x.tensor_split([attn.cfg.rotary_dim], dim=-1)
     cos, sin = attn.rotary_cos[position][:, :, None], attn.rotary_sin[position][:, :, None]
     return torch.cat([rotary * cos + attn.rotate_every_two(rotary) * sin, rest], dim=-1)

@@ -76,30 +76,33 @@ def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
     for wrapper in wrappers:
         kind, parts = type(wrapper).__name__, wrapper._modules
         # What is wrapped calls the inner wrappers, so their hooks fire in any case.
-        watched = [wrapper]
+        watched: list[nn.Module] = []
         for part in parts.values():
             if part is not None:
                 (wrappers if _WRAPPED in part._modules else watched).append(part)
-        if kind not in _SHORTCUTS or not _can_be_skipped(wrapper, kind):
+        if (kind == _ATTENTION and not fused) or not _can_be_skipped(wrapper, kind):
             continue
-        if kind == _ATTENTION:
-            if not fused:
-                continue
-            watched = [m for m in watched if m is not parts["hook_in"] and m is not parts["hook_out"]]
-        for name in _ALSO_WATCHED.get(kind, ()):
-            if (part := parts.get(name)) is not None:
-                watched += part._modules.values()
-        # The bridge's own pre-hooks do nothing unless one of `_SETTINGS` is on.
-        n_idle = 0
-        for hook in wrapper._forward_pre_hooks.values():
-            n_idle += package_of(hook) == "transformer_lens"
-        yield wrapper, ([*chain.from_iterable(map(_hooks_of, watched)), *_GLOBAL_HOOKS], n_idle)
+        if kind == _ATTENTION:  # Its shortcut fires these two.
+            watched.remove(parts["hook_in"])
+            watched.remove(parts["hook_out"])
+        n_idle = _own_pre_hooks(wrapper)
+        for inner in filter(None, map(parts.get, _ALSO_WATCHED.get(kind, ()))):
+            watched += inner, *filter(None, inner._modules.values())
+            n_idle += _own_pre_hooks(inner)
+        hooks = [*_hooks_of(wrapper), *chain.from_iterable(map(_hooks_of, watched)), *_GLOBAL_HOOKS]
+        yield wrapper, (hooks, n_idle)
+
+
+def _own_pre_hooks(wrapper: nn.Module) -> int:
+    """How many pre-hooks the bridge has put there. They do nothing without one of `_SETTINGS`."""
+    hooks = wrapper._forward_pre_hooks
+    return [*map(package_of, hooks.values())].count("transformer_lens") if hooks else 0
 
 
 def _can_be_skipped(wrapper: Any, kind: str) -> bool:
     own, parts = vars(wrapper), wrapper._modules
     # An MLP without a name wraps the whole block. A watched wrapper belongs to an outer call.
-    if _WRAPPED not in parts or not own.get("name") or "_watched" in own:
+    if kind not in _SHORTCUTS or _WRAPPED not in parts or not own.get("name") or "_watched" in own:
         return False
     if kind == _ATTENTION:
         called = set(parts[_WRAPPED]._modules.values())

@@ -10,6 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from anchorlens.arguments import flag, integer, one_of
+from anchorlens.errors import reraised_as
 
 # The default for `batch_tokens`. A GPU needs more tokens than a CPU to be kept busy.
 _CUDA_TOKENS, _OTHER_TOKENS = 8192, 1024
@@ -23,6 +24,7 @@ class EngineOptions:
     batch_tokens: int | None = None
     route: Literal["auto", "plain"] = "auto"
     cpu_tuning: bool = True
+    probe_device: torch.device | None = None
 
 
 _DEFAULTS = EngineOptions()
@@ -36,6 +38,7 @@ def options(
     batch_tokens: int | None = None,
     route: Literal["auto", "plain"] | None = None,
     cpu_tuning: bool | None = None,
+    probe_device: torch.device | str | None = None,
 ) -> Iterator[None]:
     """Change how the engine runs, inside a `with` block. Results stay the same, up to rounding.
 
@@ -47,6 +50,8 @@ def options(
         route: `plain` uses the model's ordinary forward pass. `auto` is the default.
         cpu_tuning: `False` turns off all tuning for CPUs. Matrix products then use PyTorch's
             default kernels, and the memory allocator is left alone.
+        probe_device: Where probes are fitted, if the call names no device. By default that is
+            where their activations are. A study sets it to its model's device.
 
     Yields:
         Nothing. The options hold in this thread until the block ends.
@@ -68,6 +73,9 @@ def options(
         given["route"] = one_of(route, "route", ["auto", "plain"])
     if cpu_tuning is not None:
         given["cpu_tuning"] = flag(cpu_tuning, "cpu_tuning")
+    if probe_device is not None:
+        with reraised_as(f"probe_device is not a device: {probe_device!r:.80}", Exception):
+            given["probe_device"] = torch.device(probe_device)
     with assigned(current, replace(current.get(), **given)):
         yield
 

@@ -114,7 +114,7 @@ def fit_probes(
         seed: Assigns the groups to folds.
         tolerance: The fit stops when no entry of the mean loss's gradient is larger. This is
             scikit-learn's `tol`.
-        device: Where to compute. By default, where the activations are.
+        device: Where to compute. By default, where the activations are, or as `options` says.
 
     Returns:
         One probe for each layer. Call it on activations to get probabilities, or pass it to

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from anchorlens.arguments import number
 from anchorlens.arrays import as_array, as_booleans, as_numbers, require_same_order
+from anchorlens.engine import settings
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.folds import assign_folds, can_fit, group_codes, require_both_classes
 from anchorlens.probes.solver import LogisticSolver, WeightAndBias
@@ -87,7 +88,10 @@ class ProbeTrainer:
         """Fit every layer. Without `cross_validate` there are no probes of folds and no logits."""
         if not number(tolerance, "tolerance") > 0:
             raise AnchorlensError(f"The tolerance must be positive, not {tolerance}.")
-        device = getattr(self.activations, "device", "cpu") if device is None else device
+        if device is None:
+            device = settings.current.get().probe_device or getattr(
+                self.activations, "device", "cpu"
+            )
         chunks = layer_chunks(self.activations, self.rows, device)
         fits = [self._fit_chunk(*chunk, tolerance, cross_validate) for chunk in chunks]
         weight, bias, l2, logits = map(torch.cat, zip(*fits, strict=True))

@@ -84,7 +84,8 @@ def run_study(
         if workers.is_main:
             print(describe_inputs(inputs, tables, prompted), end="\n\n", file=sys.stderr)
         header = make_header(inputs.settings, prompted)
-        stack.enter_context(al.options(**inputs.settings.engine_options))
+        device = al.models.input_device(prompted.model)
+        stack.enter_context(al.options(**inputs.settings.engine_options, probe_device=device))
         hold = partial(stack.enter_context, open_run_folder(inputs.settings, header, tables))
         folder = Path(workers.broadcast_path(lambda: str(hold())))
         # Each process has loaded a model of its own, perhaps on another kind of device.

@@ -14,6 +14,7 @@ from anchorlens.study.settings import Settings
 from tests import accelerator
 from tests.accelerator import DEVICE
 from tests.core.oracle import close, ragged_batch, random_probes
+from tests.devices.study_worker import devices_of_fits
 from tests.docs.test_pages import PROGRAMS
 from tests.study import toy
 from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
@@ -167,6 +168,16 @@ def test_the_copies_in_a_decoding_step_do_not_grow_with_the_layers(by_depth, cas
 
     shallow, deep = map(in_one_step, by_depth)
     assert shallow.total() == deep.total() > 0
+
+
+@pytest.mark.slow
+def test_a_study_fits_its_probes_on_the_models_device(models, tmp_path):
+    rows = toy.with_responses(32)
+    assert devices_of_fits(models[0], rows, tmp_path / "there") == {DEVICE}
+    assert devices_of_fits(models[1], rows, tmp_path / "here") == {torch.device("cpu")}
+    toy.assert_same_tables(
+        *(al.load_study(tmp_path / name) for name in ("there", "here")), atol=1e-2
+    )
 
 
 def test_half_precision(on_cpu, folder):

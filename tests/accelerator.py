@@ -6,24 +6,30 @@ their own. The rules are:
 - An operation refuses tensors from two devices, unless the one on the CPU is a scalar.
 - A tensor on the CPU may index one on the accelerator, but not the other way round.
 - A tensor on the accelerator cannot become a numpy array.
+
+`copies` counts the transfers between the host and the accelerator, each of which would block.
 """
 
 import functools
+from collections import Counter
 
 import torch
 from torch.utils._device import _device_constructors
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("simulated")
 DEVICE = torch.device("simulated", 0)
 aten = torch.ops.aten
+_READING = {aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default}
 _INDEXING = {
     aten.index.Tensor,
     aten.index_put.default,
     aten.index_put_.default,
     aten._index_put_impl_.default,
 }
+
+#: By operation. Reading a value counts too, and so does each index that is on the host.
+copies = Counter()
 
 
 class OnAccelerator(torch.Tensor):
@@ -44,6 +50,7 @@ class OnAccelerator(torch.Tensor):
         return f"OnAccelerator({self.host})"
 
     def tolist(self):
+        copies["tolist"] += 1
         return self.host.tolist()
 
     def data_ptr(self):
@@ -61,15 +68,40 @@ class OnAccelerator(torch.Tensor):
         stays = isinstance(args[0], cls) if func is aten.copy_.default else True
         if kwargs.get("device") is not None:
             stays, kwargs["device"] = torch.device(kwargs["device"]).type == DEVICE.type, "cpu"
-        given = {id(x.host): x for x in tree_leaves((args, kwargs)) if isinstance(x, cls)}
-        args, kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
-        result = func(*args, **kwargs)
+        copies[func.__name__] += _count_copies(func, args, stays)
+        given = {id(x.host): x for x in _tensors(args, kwargs) if isinstance(x, cls)}
+        result = func(*_map(_host, args), **{name: _map(_host, x) for name, x in kwargs.items()})
         if not stays:
             return result
         in_place = given if func._schema.is_mutable else {}
-        return tree_map_only(
-            torch.Tensor, lambda x: in_place[id(x)] if id(x) in in_place else cls(x), result
-        )
+        return _map(lambda x: in_place[id(x)] if id(x) in in_place else cls(x), result)
+
+
+# An operation takes tensors and flat lists of them. Walking those with torch's general `pytree`
+# would take longer than the operation itself.
+def _tensors(args, kwargs):
+    for value in (*args, *kwargs.values()):
+        for x in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(x, torch.Tensor):
+                yield x
+
+
+def _map(change, value):
+    if isinstance(value, (list, tuple)):
+        return type(value)([_map(change, x) for x in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _host(tensor):
+    return getattr(tensor, "host", tensor)
+
+
+def _count_copies(func, args, stays):
+    if func in _INDEXING:
+        return sum(torch.is_tensor(x) and not isinstance(x, OnAccelerator) for x in args[1])
+    if func is aten.copy_.default:
+        return int(isinstance(args[0], OnAccelerator) != isinstance(args[1], OnAccelerator))
+    return int(func in _READING or not stays)
 
 
 def _check_devices(func, args, kwargs):
@@ -81,8 +113,8 @@ def _check_devices(func, args, kwargs):
                 "indices should be either on cpu or on the same device as the tensor"
             )
         args = args[2:]
-    for x in tree_leaves((args, kwargs)):
-        if isinstance(x, torch.Tensor) and not isinstance(x, OnAccelerator) and x.ndim:
+    for x in _tensors(args, kwargs):
+        if not isinstance(x, OnAccelerator) and x.ndim:
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}")
 
 
@@ -92,7 +124,8 @@ def _make(operation, *args, **kwargs):
 
 
 def _copy(source, target, non_blocking=False):
-    getattr(target, "host", target).copy_(getattr(source, "host", source))
+    copies["copy"] += 1
+    _host(target).copy_(_host(source))
     return target
 
 

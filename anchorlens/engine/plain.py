@@ -20,7 +20,8 @@ from anchorlens.engine.resuming import KEPT_VECTORS, UntouchedPass
 from anchorlens.engine.settings import assigned
 from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
-from anchorlens.models.adapters.skipping import can_pick_tokens, hooked_places, logits_at
+from anchorlens.models.adapters.checks import can_pick_tokens
+from anchorlens.models.adapters.skipping import hooked_places
 from anchorlens.readouts import LOGITS
 from anchorlens.readouts.attention import attention_paid
 from anchorlens.tokens.batch import Batch
@@ -34,12 +35,16 @@ _Recorded: TypeAlias = dict[tuple[str, str, int], Tensor]
 
 @dataclass(frozen=True)
 class PlainPass:
-    """The rows of a batch that are in a forward pass, and the batch's column for each position."""
+    """The rows of a batch that are in a forward pass, and the batch's column for each position.
+
+    The first `n_cached` positions are in the model's own KV cache, and do not run.
+    """
 
     batch: Batch
     rows: Int[Tensor, " row"]
     columns: Int[Tensor, "batch position"]
     is_donor: bool = False
+    n_cached: int = 0
 
     def layout(self, layer: int, queries: range, head: int | None = None) -> Layout:
         """The layout of the positions `queries`, which attend to all earlier ones."""
@@ -200,7 +205,7 @@ class _Passes:
         tokens, real = batch.tokens[self.rows], batch.real[self.rows]
         if masks and self.picks:
             read = torch.stack([*masks.values()]).any(0)
-            logits = logits_at(model, tokens, real, read).float()
+            logits = model.logits_at(tokens, real, read).float()
             return {n: logits if m[read].all() else logits[m[read]] for n, m in masks.items()}
         if masks or self.all_logits:
             logits = model.forward(tokens, real)

@@ -1,19 +1,23 @@
 """Tests that `test_accelerator.py` runs in a process of their own, on the simulated accelerator."""
 
-import runpy
+import shutil
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import anchorlens as al
+from anchorlens import qa
 from anchorlens.models import adapt
+from anchorlens.study.settings import Settings
 from tests import accelerator
 from tests.accelerator import DEVICE
 from tests.core.oracle import close, ragged_batch, random_probes
+from tests.devices.study_worker import devices_of_fits
 from tests.docs.test_pages import PROGRAMS
 from tests.study import toy
-from tests.tiny import save_tiny
+from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
 
 ANSWER, DONOR = al.LogProb("answer"), ragged_batch(seed=1)
 EDITS = [
@@ -61,6 +65,12 @@ def speaker_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(on_cpu, folder):
     return al.load_model(folder), on_cpu[0]
+
+
+@pytest.fixture(scope="module")
+def by_depth(on_cpu, tmp_path_factory):
+    folders = (save_tiny(tmp_path_factory.mktemp("depth"), num_hidden_layers=n) for n in (2, 4))
+    return list(map(al.load_model, folders))
 
 
 @pytest.mark.parametrize("route", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
@@ -136,6 +146,40 @@ def test_the_primitives_give_the_cpus_numbers(models, route, place):
             close(found, expected, 1e-3)
 
 
+@pytest.mark.parametrize("case", ["one row", "rows", "samples", "steered", "hooked"])
+def test_the_copies_in_a_decoding_step_do_not_grow_with_the_layers(by_depth, case):
+    batch = ragged_batch()[: 1 if case == "one row" else 5]
+    options = {
+        "samples": {"n": 2},
+        # An edit makes copies of its own at each layer that it applies to.
+        "steered": {"edit": al.Add("generated", torch.ones(32)) + al.Knockout("span"), "layers": 1},
+    }.get(case, {})
+
+    def copies(model, new_tokens):
+        accelerator.copies.clear()
+        with model.hooks([("blocks.1.hook_resid_pre", lambda x, hook: x)] * (case == "hooked")):
+            written = al.generate(model, batch, max_new_tokens=new_tokens, **options)
+        assert max(map(len, written.tokens)) == new_tokens
+        return accelerator.copies.copy()
+
+    def in_one_step(model):
+        copies(model, 2)  # The checks on first use are not counted.
+        return copies(model, 3) - copies(model, 2)
+
+    shallow, deep = map(in_one_step, by_depth)
+    assert shallow.total() == deep.total() > 0
+
+
+@pytest.mark.slow
+def test_a_study_fits_its_probes_on_the_models_device(models, tmp_path):
+    rows = toy.with_responses(32)
+    assert devices_of_fits(models[0], rows, tmp_path / "there") == {DEVICE}
+    assert devices_of_fits(models[1], rows, tmp_path / "here") == {torch.device("cpu")}
+    toy.assert_same_tables(
+        *(al.load_study(tmp_path / name) for name in ("there", "here")), atol=1e-2
+    )
+
+
 def test_half_precision(on_cpu, folder):
     model, batch = al.load_model(folder, dtype="bfloat16"), ragged_batch()
     curves = [al.sweep(m, batch, al.Knockout("span"), ANSWER) for m in (model, on_cpu[0])]
@@ -157,11 +201,41 @@ def test_a_whole_study_gives_the_cpus_tables(on_cpu, speaker_folder, tmp_path):
     np.testing.assert_allclose(*scores, atol=1e-3)
 
 
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """Narrow random models in folders that have the names of the docs' models.
+
+    A name is looked up as a folder first, so a page that runs beside these loads them.
+    """
+    folder = tmp_path_factory.mktemp("stand-ins")
+    # The pages name GPT-2's layers, heads, neurons and tokens.
+    shape = {"num_hidden_layers": 12, "num_attention_heads": 12, "hidden_size": 48}
+    tokenizer = transformers.AutoTokenizer.from_pretrained("gpt2")
+    ends = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_token_id)
+    tiny_module("gpt2", vocab_size=len(tokenizer), **shape, **ends).save_pretrained(folder / "gpt2")
+    tokenizer.save_pretrained(folder / "gpt2")
+    smol = toy.save_speaker(folder / Settings().model, max_position_embeddings=2048)
+    tiny_tokenizer(chat=True).save_pretrained(smol)
+    return folder
+
+
+def half_right(source, load=qa.load, **options):
+    """`qa.load`, but atlas brings its own responses, since a random model gets nothing right."""
+    rows = load(source, **options)
+    if not isinstance(source, str) or source != "atlas":
+        return rows
+    table = rows.to_pandas().drop(columns="excluded")
+    responses = [names[0] if n % 2 else "Atlantis" for n, names in enumerate(table["aliases"])]
+    return load(table.assign(response=responses))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, code in PROGRAMS.items() if "load_model" in code])
-def test_the_code_of_a_page_runs(on_cpu, page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_code_of_a_page_runs(on_cpu, stand_ins, page, tmp_path, monkeypatch):
+    """The rules about devices hold for any weights. `tests/docs` runs the pages on real ones."""
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "page"))
     monkeypatch.setattr("plotly.io.show", lambda *_, **__: None)
-    (script := tmp_path / f"{page}.py").write_text(PROGRAMS[page], "utf-8")
-    names = runpy.run_path(str(script), run_name="__main__")
+    monkeypatch.setattr(qa, "load", half_right)
+    # A page's assertions are about the real models, and `optimize` leaves them out.
+    exec(compile(PROGRAMS[page], page, "exec", optimize=1), names := {"__name__": "__main__"})
     assert adapt(names["model"]).device == DEVICE

@@ -143,6 +143,20 @@ class Adapter(ABC):
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos vocab"]:
         """The logits of the model's ordinary forward pass. `real` is false on padding."""
+        return self._call_model(tokens, real)
+
+    def logits_at(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        real: Bool[Tensor, "batch pos"],
+        read: Bool[Tensor, "batch pos"],
+    ) -> Float[Tensor, "token vocab"]:
+        """The ordinary forward pass, in which only the tokens that are `read` are unembedded."""
+        unembed = self.model.unembed.forward
+        with overridden({self.model.unembed: {"forward": lambda x: unembed(x[read][None])}}):
+            return self._call_model(tokens, real)[0]
+
+    def _call_model(self, tokens: Tensor, real: Tensor) -> Tensor:
         mask = real.long().to(self.device)
         # Padding may hold any id, such as -100, and it is embedded like the rest.
         tokens = tokens.to(self.device).clamp(0, self.cfg.d_vocab - 1)

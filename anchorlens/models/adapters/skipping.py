@@ -1,18 +1,14 @@
 """Runs a part of a model on only some tokens, where it treats each token on its own."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeAlias
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
-from anchorlens.errors import out_of_memory
 from anchorlens.models.adapters.base import Adapter
-from anchorlens.models.adapters.checks import centred, logits_differ, unequal_rows
 from anchorlens.models.adapters.foreign_hooks import foreign_hooks
-from anchorlens.models.modules import overridden
 
 #: Takes a part of a model, as a function of its input, and that input. Returns the part's output.
 Wrapper: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
@@ -88,47 +84,6 @@ def hooked_places(model: Adapter) -> set[int | str]:
     found = [(place, {id(h) for h, _ in foreign_hooks(_inside(m))}) for place, m in parts]
     left = left.difference(*(hooks for _, hooks in found))
     return {place for place, hooks in found if hooks} | ({"other"} if left else set())
-
-
-def logits_at(
-    model: Adapter,
-    tokens: Int[Tensor, "batch pos"],
-    real: Bool[Tensor, "batch pos"],
-    read: Bool[Tensor, "batch pos"],
-) -> Float[Tensor, "token vocab"]:
-    """The ordinary forward pass, in which only the tokens that are `read` are unembedded."""
-    unembed = model.model.unembed
-    picking = partial(_of_tokens, unembed.forward, read)
-    with overridden({unembed: {"forward": picking}}):
-        return model.forward(tokens, real)[0]
-
-
-def can_pick_tokens(model: Adapter) -> bool:
-    """Whether `logits_at` gives the model's logits, if no hook is at `logits` or `other`."""
-    if "forward" in vars(model.model):  # The user's own may look at positions.
-        return False
-    if "picks tokens" not in model.findings:
-        tokens = unequal_rows()[:, : model.cfg.n_ctx] % model.cfg.d_vocab
-        real, read = torch.ones_like(tokens, dtype=torch.bool), tokens % 3 == tokens[0, 0] % 3
-        try:
-            with model.without_foreign_hooks(), torch.no_grad():
-                whole, some = (
-                    model.forward(tokens, real)[read],
-                    logits_at(model, tokens, real, read),
-                )
-            same = whole.shape == some.shape and not logits_differ(
-                model, *map(centred, (whole, some))
-            )
-        except Exception as error:  # An unknown architecture can fail in any way.
-            if out_of_memory(error):
-                raise
-            same = False
-        model.findings["picks tokens"] = same
-    return model.findings["picks tokens"]
-
-
-def _of_tokens(forward: Callable[..., Tensor], read: Tensor, x: Tensor) -> Tensor:
-    return forward(x[read][None])
 
 
 def _inside(module: nn.Module) -> list[nn.Module]:

@@ -29,13 +29,8 @@ Work = Literal[
     "cumulative", "window", "patching", "heads", "one-row", "attribution", "generate",
     "positions", "queries", "layer-edits", "attention-edits", "held-edits", "readouts",
     "several-readouts", "sampling", "steering", "one-row-generation", "integrated", "circuits",
-<<<<<<< HEAD
-    "edges", "paths", "probes", "score", "spans", "bootstrap", "startup", "study", "calls",
-    "long-rows", "memory", "passages", "users-hook",
-=======
     "edges", "paths", "long-rows", "memory", "passages", "users-hook",
     "probes", "score", "spans", "bootstrap", "startup", "study", "calls",
->>>>>>> overhead
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",

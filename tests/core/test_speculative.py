@@ -30,7 +30,7 @@ def test_a_draft_is_what_followed_the_last_token_before(prompt, written, length,
 
 
 def guessing(patch, batch, truth, wrong=()):
-    """Make the guesses right, except at the indices in `wrong`. Returns the passes made."""
+    """Make the guesses right, except at the indices in `wrong`. Returns each pass's tokens."""
     prompts = [row[real].tolist() for row, real in zip(batch.tokens, batch.real, strict=True)]
     passes, run = [], CachedDecoder.next
 
@@ -40,7 +40,7 @@ def guessing(patch, batch, truth, wrong=()):
 
     patch.setattr(decoders, "cheap_tokens", lambda _: 8)
     patch.setattr(decoders, "draft", guess)
-    patch.setattr(CachedDecoder, "next", lambda *args: passes.append(1) or run(*args))
+    patch.setattr(CachedDecoder, "next", lambda *args: passes.append(len(args[1])) or run(*args))
     return passes
 
 
@@ -69,6 +69,13 @@ def test_right_guesses_save_passes(monkeypatch):
     passes = guessing(monkeypatch, batch, truth)
     assert al.generate(MODEL, batch, max_new_tokens=NEW).tokens == truth
     assert (len(truth[0]), len(passes)) == (NEW, 2)
+
+
+def test_a_wrong_guess_is_followed_by_a_short_one(monkeypatch):
+    batch = ragged_batch()[:1]
+    passes = guessing(monkeypatch, batch, plainly(batch).tokens, wrong={1})
+    al.generate(MODEL, batch, max_new_tokens=NEW)
+    assert passes == [8, 3, 7]
 
 
 def test_wrong_guesses_leave_nothing_for_later_reads(monkeypatch):

@@ -66,22 +66,26 @@ class _PeakMemory(threading.Thread):
 
 
 @contextmanager
-def on_our_kernels(modules: Iterable[torch.nn.Module]) -> Iterator[set[str]]:
-    """Give a peer's modules the kernels that we would use. Yields those, other than the default."""
-    used: set[str] = set()
+def on_our_kernels(modules: Iterable[torch.nn.Module]) -> Iterator[list[float]]:
+    """Give a peer's modules the kernels that we would use.
 
-    def noting(name: str, kernel: Kernel, *arguments: Any) -> torch.Tensor:
-        used.add(name)
-        return kernel(*arguments)
+    Yields a list that gains the seconds of each product that is not left to PyTorch's default.
+    """
+    spent: list[float] = []
 
-    others = {n: partial(noting, n, kernel) for n, kernel in KERNELS.items() if n != "default"}
-    widened = partial(noting, "fp32 for half precision", cpu._widened_linear)
+    def noting(kernel: Kernel, *arguments: Any) -> torch.Tensor:
+        start = time.perf_counter()
+        product = kernel(*arguments)
+        spent.append(time.perf_counter() - start)
+        return product
+
+    others = {name: partial(noting, k) for name, k in KERNELS.items() if name != "default"}
     with (
         mock.patch.dict(KERNELS, others),
-        mock.patch.object(cpu, "_widened_linear", widened),
+        mock.patch.object(cpu, "_widened_linear", partial(noting, cpu._widened_linear)),
         cpu.fast_modules(modules if cpu.has_fast_products("cpu") else ()),
     ):
-        yield used
+        yield spent
 
 
 class LinearFlops(TorchDispatchMode):

@@ -11,6 +11,8 @@ from benchmarks.measure import LinearFlops, Timing, on_our_kernels, timed
 
 #: The peers that a ratio is taken against. The others are there to explain it, or to check it.
 BASELINES = ("transformers", "lens", "nnsight", "sklearn")
+# A share of a peer's time that is less than the difference between two of its runs.
+_NEGLIGIBLE = 0.02
 Variants = Sequence[Callable[[], Any]]
 
 
@@ -69,14 +71,15 @@ class Table:
         return timing, flops.total
 
     def time_peer(self, forms: Variants) -> PeerTiming:
-        """If we would give none of a peer's products to another kernel, one timing serves twice."""
+        """If our choice of kernels hardly touches a peer, one timing serves for both."""
 
         def fastest() -> Timing:
             return min((timed(form, self.at_least) for form in forms), key=lambda t: t.seconds)
 
-        with on_our_kernels(self.multipliers) as others:
+        with on_our_kernels(self.multipliers) as in_other_kernels:
             tuned = fastest()
-        return PeerTiming(fastest() if others else tuned, tuned.seconds)
+        touched = sum(in_other_kernels) > _NEGLIGIBLE * tuned.seconds
+        return PeerTiming(fastest() if touched else tuned, tuned.seconds)
 
     def line(
         self, work: str, rows: int, ours: Timing, theirs: Mapping[str, PeerTiming], flops: float = 0

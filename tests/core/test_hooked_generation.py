@@ -7,7 +7,7 @@ import anchorlens as al
 from anchorlens.models import adapt
 from anchorlens.models.adapters.checks import own_cache_works
 from tests.core.oracle import close, ragged_batch
-from tests.tiny import slow, tiny_model
+from tests.tiny import slow, tiny_model, tiny_module, tiny_tokenizer
 
 POINT, NEW, DONOR = "blocks.1.hook_resid_pre", 5, ragged_batch(seed=1)
 EDITS = {
@@ -70,6 +70,23 @@ def test_the_cache_changes_no_number(family, side, edit):
     found = al.generate(model, batch, **options)
     assert shapes[-1] == (10, 1)
     assert_same(found, on_whole_rows(model, batch, **options))
+
+
+def test_a_hook_on_a_transformers_model_acts_as_in_its_own_generate():
+    module, prompt = tiny_module(hidden_size=256, intermediate_size=256), torch.arange(5, 14)[None]
+    model, shapes = al.load_model(module, tokenizer=tiny_tokenizer()), []
+
+    def steer(_, __, x):
+        shapes.append(x.shape[1])
+        return 3 * x
+
+    module.model.layers[1].self_attn.o_proj.register_forward_hook(steer)
+    expected = module.generate(prompt, max_new_tokens=NEW, do_sample=False)[0, 9:].tolist()
+    blocks = list(adapt(model).model.blocks)
+    found = al.generate(model, al.Batch.from_rows(prompt, {}), max_new_tokens=NEW)
+    assert found.tokens == [expected]
+    assert shapes == 2 * [9, 1, 1, 1, 1]
+    assert list(model.blocks) == blocks, "The bridge was rebuilt."
 
 
 def test_the_hooks_of_intervene_follow_a_prompt_of_one_token(model):

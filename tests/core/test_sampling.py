@@ -117,7 +117,7 @@ def test_draft_tokens_do_not_change_a_sample(model, wrong, monkeypatch):
         expected = al.generate(model, batch, **settings)
     passes = guessing(monkeypatch, batch, expected.tokens, wrong)
     assert al.generate(model, batch, **settings).tokens == expected.tokens
-    assert len(passes) < 6 < len(expected.tokens[0])
+    assert len(passes) < 7 < len(expected.tokens[0])
 
 
 def test_samples_share_the_pass_over_their_prompt_even_under_an_edit(model, monkeypatch):

@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
 from anchorlens.engine.layout import Layout
@@ -21,6 +22,7 @@ from anchorlens.engine.settings import assigned
 from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
 from anchorlens.models.adapters.checks import can_pick_tokens
+from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.models.adapters.skipping import hooked_places
 from anchorlens.readouts import LOGITS
 from anchorlens.readouts.attention import attention_paid
@@ -92,15 +94,20 @@ def run_plain(
     rows: Int[Tensor, " row"],
     steps: Sequence[int],
     advance: Callable[[float], object],
+    shortcuts: bool = False,
     resume_tokens: int = 0,
 ) -> LayerResults:
     """Run some steps on some rows. The rows keep their padding, which users' hooks expect.
 
-    With `resume_tokens`, the steps take what they do not change from the untouched run. It is the
-    `batch_tokens` that limits how much of that run is kept.
+    Only a model that has passed the self-check may be given the last two arguments. `shortcuts`
+    runs it under `cpu.fast_layers`. With `resume_tokens`, the steps take what they do not change
+    from the untouched run. It is the `batch_tokens` that limits how much of that run is kept.
     """
     model, edits = workload.model, workload.prepare(rows, steps)
     passes = _Passes(workload, rows, room=_BUDGET * resume_tokens)
+    if passes.kept and any(c.site in EDGE_SITES for edit in workload.edits for c in edit):
+        # A layer must round alike whether it is edited or not, or every later input would change.
+        model.fused = False
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 
@@ -114,21 +121,24 @@ def run_plain(
             return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
-    for run in runs:
-        step = None if run is None else workload.steps[run]
-        recorded = passes.run(step, edits[step.edit] if step else {})
-        if step is None:
-            untouched = recorded
-        for name, bound in workload.readouts.items():
-            earlier = {(site, layer): recorded[name, site, layer] for site, layer in bound.earlier}
-            for layer in bound.layers_read(step):
-                after, before = (
-                    values(recorded, name, layer),
-                    partial(values, untouched, name, layer),
-                )
-                measured = workload.measure(bound, rows, layer, after, before, earlier)
-                results[name, run].append(measured)
-        advance(1 / len(runs))
+    with cpu.fast_layers(model, unembedding=False) if shortcuts else nullcontext():
+        for run in runs:
+            step = None if run is None else workload.steps[run]
+            recorded = passes.run(step, edits[step.edit] if step else {})
+            if step is None:
+                untouched = recorded
+            for name, bound in workload.readouts.items():
+                earlier = {
+                    (site, layer): recorded[name, site, layer] for site, layer in bound.earlier
+                }
+                for layer in bound.layers_read(step):
+                    after, before = (
+                        values(recorded, name, layer),
+                        partial(values, untouched, name, layer),
+                    )
+                    measured = workload.measure(bound, rows, layer, after, before, earlier)
+                    results[name, run].append(measured)
+            advance(1 / len(runs))
     return results
 
 

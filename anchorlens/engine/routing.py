@@ -84,23 +84,19 @@ def choose_route(model: Adapter, length: int, checked_length: int | None = None)
         return Route("plain", "the model has other hooks, which may need to see whole rows")
     if length > model.stable_length:
         return Route("plain", f"positions are scaled by row length past {model.stable_length}")
-    found = _checked_route(model, checked_length or length)
-    model.fused = found.fused
-    return found
+    return _checked_route(model, checked_length or length)
 
 
-def can_resume(model: Adapter) -> bool:
-    """Whether passes on the plain route may skip blocks and tokens that are as they were.
+def can_resume(model: Adapter, length: int) -> bool:
+    """Whether the plain route may take shortcuts, and skip blocks and tokens that are as they were.
 
-    They may if the model, without the user's hooks, passes the self-check. This also tells `model`
-    whether to fuse the attention that no hook is inside.
+    It may if the model, without the user's hooks, passes the self-check at that length. This also
+    tells `model` whether to fuse the attention that no hook is inside.
     """
-    if settings.current.get().route == "plain":
+    if settings.current.get().route == "plain" or length > model.stable_length:
         return False
     with model.without_foreign_hooks():
-        found = _checked_route(model, 1)
-    model.fused = found.fused
-    return found.name == "engine"
+        return _checked_route(model, length).name == "engine"
 
 
 def _checked_route(model: Adapter, needed: int) -> Route:
@@ -115,6 +111,8 @@ def _checked_route(model: Adapter, needed: int) -> Route:
         found = _check(model, min(length, _longest_that_fits(model)), first.fused)
         # Only the short check computes logits, so only its route knows whether they are large.
         by_length[length] = replace(found, large_logits=first.large_logits)
+    # One failure counts at every length, since a batch and its shorter donor share an adapter.
+    model.fused = all(found.fused for found in by_length.values())
     return by_length[length]
 
 

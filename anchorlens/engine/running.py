@@ -21,7 +21,6 @@ from anchorlens.engine.routing import Route, can_resume, choose_route
 from anchorlens.engine.workload import LayerResults, ResultKey, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
-from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.readouts.base import UntouchedRunNeeded
 
 Loss: TypeAlias = Callable[[Tensor, Int[Tensor, " row"]], Float[Tensor, ""]]
@@ -76,21 +75,16 @@ def _run_steps(
 ) -> Iterator[tuple[Int[Tensor, " row"], dict[ResultKey, Tensor]]]:
     """The rows and the results of each micro-batch."""
     model = workload.model
-    checked = route.name == "plain" and can_resume(model)
+    checked = route.name == "plain" and can_resume(model, int(workload.batch.lengths.max()))
     # With one step, keeping the untouched run would cost about as much as it saves.
     resume = checked and len(steps) > 1 and loss is None
-    # A layer must round alike whether it is edited or not, or every later input would change.
-    on_edges = any(change.site in EDGE_SITES for change in chain(*workload.edits))
-    fused = model.fused and not (resume and on_edges)
 
     def on_route(rows: Int[Tensor, " row"], batch_tokens: int) -> LayerResults:
         def progress(share: float) -> None:
             advance(share * len(rows))
 
         if route.name == "plain":
-            model.fused = fused
-            with cpu.fast_layers(model, unembedding=False) if checked else nullcontext():
-                return run_plain(workload, rows, steps, progress, batch_tokens if resume else 0)
+            return run_plain(workload, rows, steps, progress, checked, resume * batch_tokens)
         packed = PackedRun(workload, rows, steps, batch_tokens, cache)
         return packed.run(progress, route.large_logits)
 

@@ -304,7 +304,8 @@ def test_a_model_that_the_engine_does_not_match_takes_the_plain_route():
     close(al.read(model, batch, al.LogProb("answer")), expected)
 
 
-def test_batches_shrink_when_memory_runs_out(model, monkeypatch):
+def test_batches_shrink_when_memory_runs_out(monkeypatch):
+    model = tiny_model()  # Its own, since the smaller size is remembered.
     work = [model, shared_prefix_batch(), al.Knockout("span"), al.LogProb("answer")]
     forward, most_tokens = model.blocks[1].mlp.forward, torch.inf
 

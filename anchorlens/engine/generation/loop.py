@@ -156,7 +156,8 @@ def generate(
             kind = OwnCacheDecoder if cached else PlainDecoder
             plain = kind(adapter, prompts, rows, changes, most)
             # Shortcuts are taken only where the self-check has tried them.
-            with fast_layers(adapter) if cached and can_resume(adapter) else nullcontext():
+            tried = cached and can_resume(adapter, int(prompts.lengths.max()))
+            with fast_layers(adapter) if tried else nullcontext():
                 _decode(plain, sampler, found, bar.update)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.

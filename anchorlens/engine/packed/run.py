@@ -80,13 +80,11 @@ class PackedRun:
         for stream in self.streams:
             stream.advance(layer, untouched=self.streams[0])
         max_tokens = cpu.tokens_per_call(self.batch_tokens, self.model.device)
-        edited = [
-            pair for e in (self.background, *self.edits.values()) for pair in e.get(layer, ())
-        ]
-        hooked = edited + [(recorder.site, None) for recorder in recorders]
-        fused = self.model.fused and all(
-            isinstance(f, EdgeMask) for s, f in hooked if s in EDGE_SITES
-        )
+        edits = self.background, *self.edits.values()
+        edited = [pair for edit in edits for pair in edit.get(layer, ())]
+        hooked = edited + [(recorder.site, recorder.record) for recorder in recorders]
+        on_edges = (function for site, function in hooked if site in EDGE_SITES)
+        fused = self.model.fused and all(isinstance(each, EdgeMask) for each in on_edges)
         # An edit's function is never given an activation that was not computed.
         whole = any(site in _AFTER_MLP for site, _ in edited)
         for stream in self.streams:

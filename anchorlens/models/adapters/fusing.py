@@ -26,9 +26,8 @@ _ONE_NUMBER = torch.zeros(())
 
 def stand_ins(keys: Tensor, values: Tensor, attend: Attend) -> tuple[Any, Any]:
     """Stand-ins for keys and values of the shape `[sequence, head, key, d_head]`."""
-    return _Cached(keys.shape, keys.dtype, keys, attend), _Cached(
-        values.shape, values.dtype, values
-    )
+    with_kernel = _Cached(keys.shape, keys.dtype, keys, attend)
+    return with_kernel, _Cached(values.shape, values.dtype, values)
 
 
 @cache

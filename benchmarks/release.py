@@ -50,5 +50,6 @@ def _seconds(code: Path, model: str, rows: int, sample: dict[str, int]) -> dict[
         settings = json.dumps({"limit": rows, "sample": sample, "out": out})
         # -P keeps the working directory, which may hold today's package, off the path.
         command = [sys.executable, "-P", "-c", _STUDY, model, settings]
-        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(code)})
+        path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
         return json.loads(Path(out, "study.json").read_text("utf-8"))["seconds"]

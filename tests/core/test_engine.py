@@ -109,15 +109,15 @@ def compare_random_sweep(data):
 
 @pytest.fixture
 def tokens_run(model, monkeypatch):
-    """How many tokens go through each layer's MLP."""
+    """How many tokens go through each layer's second norm."""
     counts = [0] * model.cfg.n_layers
     for layer, block in enumerate(model.blocks):
 
-        def counting(x, *args, layer=layer, forward=block.mlp.forward):
+        def counting(x, *args, layer=layer, forward=block.ln2.forward):
             counts[layer] += x.shape[0] * x.shape[1]
             return forward(x, *args)
 
-        monkeypatch.setitem(vars(block.mlp), "forward", counting)
+        monkeypatch.setitem(vars(block.ln2), "forward", counting)
     al.route(model)
     counts[:] = [0] * len(counts)
     return counts

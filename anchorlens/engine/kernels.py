@@ -120,8 +120,7 @@ def _folder() -> Path:
 def _measure(tokens: int, side: int, layout: str) -> tuple[str, bool]:
     """The name of the fastest kernel, and whether the timings settled."""
     # Constants, since drawing random numbers would advance the user's seed.
-    like = {"dtype": torch.float32, "device": "cpu"}
-    x, weight = torch.ones(tokens, side, **like), torch.ones(side, side, **like)
+    x, weight = (torch.ones(n, side, dtype=torch.float32, device="cpu") for n in (tokens, side))
     if layout != "rows":
         weight = weight.T if layout == "columns" else weight.repeat(1, 3)[:, :side].T
     # Swapping pays only where the weight's rows can be read in place.

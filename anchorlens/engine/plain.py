@@ -12,13 +12,18 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import unembed
+from anchorlens.engine.resuming import KEPT_VECTORS, UntouchedPass
 from anchorlens.engine.settings import assigned
 from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
+from anchorlens.models.adapters.checks import can_pick_tokens
+from anchorlens.models.adapters.sites import EDGE_SITES
+from anchorlens.models.adapters.skipping import hooked_places
 from anchorlens.readouts import LOGITS
 from anchorlens.readouts.attention import attention_paid
 from anchorlens.tokens.batch import Batch
@@ -32,12 +37,16 @@ _Recorded: TypeAlias = dict[tuple[str, str, int], Tensor]
 
 @dataclass(frozen=True)
 class PlainPass:
-    """The rows of a batch that are in a forward pass, and the batch's column for each position."""
+    """The rows of a batch that are in a forward pass, and the batch's column for each position.
+
+    The first `n_cached` positions are in the model's own KV cache, and do not run.
+    """
 
     batch: Batch
     rows: Int[Tensor, " row"]
     columns: Int[Tensor, "batch position"]
     is_donor: bool = False
+    n_cached: int = 0
 
     def layout(self, layer: int, queries: range, head: int | None = None) -> Layout:
         """The layout of the positions `queries`, which attend to all earlier ones."""
@@ -64,7 +73,7 @@ current_pass: ContextVar[PlainPass | None] = ContextVar("current_pass", default=
 
 
 def plain_microbatches(
-    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False
+    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False, resume: bool = False
 ) -> MicroBatches:
     """As many rows at a time as their logits and activations allow, in their own order."""
     if not batch.real[:, 0].all():
@@ -72,6 +81,8 @@ def plain_microbatches(
     width, cfg = batch.tokens.shape[1] + new_tokens, model.cfg
     # A token's logits, an estimate of one block's activations, and three copies of its attention.
     numbers = width * (cfg.d_vocab + 16 * cfg.d_model + 3 * cfg.n_heads * width)
+    if resume:
+        numbers += width * KEPT_VECTORS * model.n_layers * cfg.d_model
     budget = _BUDGET / model.n_layers if gradients else _BUDGET
     if batch.lengths.max() + new_tokens > model.stable_length:
         budget = 0  # Positions are scaled by the longest row, so each row must run alone.
@@ -83,10 +94,20 @@ def run_plain(
     rows: Int[Tensor, " row"],
     steps: Sequence[int],
     advance: Callable[[float], object],
+    shortcuts: bool = False,
+    resume_tokens: int = 0,
 ) -> LayerResults:
-    """Run some steps on some rows. The rows keep their padding, which users' hooks expect."""
-    edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
-    foreign_hooks = workload.model.has_foreign_hooks()
+    """Run some steps on some rows. The rows keep their padding, which users' hooks expect.
+
+    Only a model that has passed the self-check may be given the last two arguments. `shortcuts`
+    runs it under `cpu.fast_layers`. With `resume_tokens`, the steps take what they do not change
+    from the untouched run. It is the `batch_tokens` that limits how much of that run is kept.
+    """
+    model, edits = workload.model, workload.prepare(rows, steps)
+    passes = _Passes(workload, rows, room=_BUDGET * resume_tokens)
+    if passes.kept and any(c.site in EDGE_SITES for edit in workload.edits for c in edit):
+        # A layer must round alike whether it is edited or not, or every later input would change.
+        model.fused = False
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 
@@ -96,83 +117,111 @@ def run_plain(
             return recorded[name, site, layer]
         # Logits are wide, so those of earlier layers are computed one layer at a time. This is no
         # part of the forward pass, so a user's hook on the final norm must not see it.
-        with workload.model.without_foreign_hooks() if foreign_hooks else nullcontext():
-            return unembed(workload.model, recorded[name, "resid_post", layer])
+        with model.without_foreign_hooks() if passes.places else nullcontext():
+            return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
-    for run in runs:
-        step = None if run is None else workload.steps[run]
-        edit = edits[step.edit] if step else {}
-        # A user's hook on a later layer expects to fire.
-        recorded = _forward(workload, rows, step, edit, background, whole_model=foreign_hooks)
-        if step is None:
-            untouched = recorded
-        for name, bound in workload.readouts.items():
-            earlier = {(site, layer): recorded[name, site, layer] for site, layer in bound.earlier}
-            for layer in bound.layers_read(step):
-                after, before = (
-                    values(recorded, name, layer),
-                    partial(values, untouched, name, layer),
-                )
-                measured = workload.measure(bound, rows, layer, after, before, earlier)
-                results[name, run].append(measured)
-        advance(1 / len(runs))
+    with cpu.fast_layers(model, unembedding=False) if shortcuts else nullcontext():
+        for run in runs:
+            step = None if run is None else workload.steps[run]
+            recorded = passes.run(step, edits[step.edit] if step else {})
+            if step is None:
+                untouched = recorded
+            for name, bound in workload.readouts.items():
+                earlier = {
+                    (site, layer): recorded[name, site, layer] for site, layer in bound.earlier
+                }
+                for layer in bound.layers_read(step):
+                    after, before = (
+                        values(recorded, name, layer),
+                        partial(values, untouched, name, layer),
+                    )
+                    measured = workload.measure(bound, rows, layer, after, before, earlier)
+                    results[name, run].append(measured)
+            advance(1 / len(runs))
     return results
 
 
-def _forward(
-    workload: Workload,
-    rows: Int[Tensor, " row"],
-    step: Step | None,
-    edit: PreparedEdit,
-    background: PreparedEdit,
-    whole_model: bool,
-) -> _Recorded:
-    """One pass. It stops after the last layer that is read, unless `whole_model` is set."""
-    model, batch, recorded = workload.model, workload.batch, {}
-    positions = range(batch.tokens.shape[1])
-    columns = torch.arange(len(positions)).expand(len(batch), -1)
-    plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
+class _Passes:
+    """Forward passes on some rows. They run the layers and logits that are read, or are hooked.
 
-    def record(name: str, site: str, layer: int, activation: Tensor) -> None:
-        bound = workload.readouts[name]
-        if site == "pattern" and bound.attended is not None:
-            row, query = bound.mask[rows].nonzero(as_tuple=True)
-            values = attention_paid(activation[row, :, query], bound.attended[rows][row])
-        else:
-            values = activation[bound.mask[rows]].float()
-        recorded[name, site, layer] = values
+    Attributes:
+        places: Where the user's hooks are.
+    """
 
-    reads = [
-        (name, site, layer)
-        for name, bound in workload.readouts.items()
-        for site, layer in _places_read(bound, step, model.n_layers - 1)
-    ]
-    whole_model |= any(site == LOGITS for _, site, _ in reads)
-    hooks = []
-    depth = model.n_layers if whole_model else workload.last_layer(step) + 1
-    for layer in range(depth):
-        here = []
-        if layer in background:
-            here += site_hooks(background, plain_pass.layout(layer, positions))
-        if step and layer in step.layers:
-            here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
-        elif step and layer in workload.path_layers[step.edit]:
-            layout = plain_pass.layout(layer, positions, step.head)
-            here += site_hooks(edit, replace(layout, active=~layout.active))
-        for name, site, read_at in reads:
-            if read_at == layer and site != LOGITS:
-                here.append((site, partial(record, name, site, layer)))
-        hooks += layer_hooks(model, layer, here)
-    with plain_pass.hooked(model, hooks):
-        if not whole_model:
-            model.run_layers(batch.tokens[rows], batch.real[rows], depth)
-            return recorded
-        logits = model.forward(batch.tokens[rows], batch.real[rows])
-    for name, site, layer in reads:
-        if site == LOGITS:
-            record(name, site, layer, logits)
-    return recorded
+    def __init__(self, workload: Workload, rows: Int[Tensor, " row"], room: int) -> None:
+        self.workload, self.rows, model = workload, rows, workload.model
+        self.background = prepare(workload.background, rows)
+        self.places = places = hooked_places(model)
+        # A user's hook expects to fire, and to see every token.
+        hooked = max((k + 1 for k in places if isinstance(k, int)), default=0)
+        self.least_depth = model.n_layers if places & {"norm", "logits", "other"} else hooked
+        self.all_logits = bool(places & {"logits", "other"})
+        reads_logits = any(bound.site == LOGITS for bound in workload.readouts.values())
+        self.picks = reads_logits and not self.all_logits and can_pick_tokens(model)
+        self.kept = None
+        if room and workload.untouched and "other" not in places:
+            end = (workload.start + workload.end)[rows, None]
+            needed = torch.arange(workload.batch.tokens.shape[1]) < end
+            altered = {*places, *self.background}
+            self.kept = UntouchedPass(model, altered, self.least_depth, needed, room)
+
+    def run(self, step: Step | None, edit: PreparedEdit) -> _Recorded:
+        """The pass of a step or, without one, the untouched pass, which must come first."""
+        workload, rows, recorded = self.workload, self.rows, {}
+        model, batch = workload.model, workload.batch
+        positions = range(batch.tokens.shape[1])
+        columns = torch.arange(len(positions)).expand(len(batch), -1)
+        plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
+
+        def record(name: str, site: str, layer: int, activation: Tensor) -> None:
+            bound = workload.readouts[name]
+            if site == "pattern" and bound.attended is not None:
+                row, query = bound.mask[rows].nonzero(as_tuple=True)
+                values = attention_paid(activation[row, :, query], bound.attended[rows][row])
+            else:
+                values = activation[bound.mask[rows]].float()
+            recorded[name, site, layer] = values
+
+        reads = [
+            (name, site, layer)
+            for name, bound in workload.readouts.items()
+            for site, layer in _places_read(bound, step, model.n_layers - 1)
+        ]
+        hooks = []
+        depth = max(self.least_depth, workload.last_layer(step) + 1)
+        for layer in range(depth):
+            here = []
+            if layer in self.background:
+                here += site_hooks(self.background, plain_pass.layout(layer, positions))
+            if step and layer in step.layers:
+                here += site_hooks(edit, plain_pass.layout(layer, positions, step.head))
+            elif step and layer in workload.path_layers[step.edit]:
+                layout = plain_pass.layout(layer, positions, step.head)
+                here += site_hooks(edit, replace(layout, active=~layout.active))
+            for name, site, read_at in reads:
+                if read_at == layer and site != LOGITS:
+                    here.append((site, partial(record, name, site, layer)))
+            hooks += layer_hooks(model, layer, here)
+        masks = {n: workload.readouts[n].mask[rows] for n, site, _ in reads if site == LOGITS}
+        resuming = self.kept and (self.kept.reusing() if step else self.kept.recording())
+        with resuming or nullcontext(), plain_pass.hooked(model, hooks):
+            logits = self._forward(depth, masks)
+        return recorded | {(name, LOGITS, model.n_layers - 1): logits[name] for name in masks}
+
+    def _forward(self, depth: int, masks: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Run the model, and return the logits at each of some masks."""
+        model, batch = self.workload.model, self.workload.batch
+        tokens, real = batch.tokens[self.rows], batch.real[self.rows]
+        if masks and self.picks:
+            read = torch.stack([*masks.values()]).any(0)
+            logits = model.logits_at(tokens, real, read).float()
+            return {n: logits if m[read].all() else logits[m[read]] for n, m in masks.items()}
+        if masks or self.all_logits:
+            logits = model.forward(tokens, real)
+            return {name: logits[mask].float() for name, mask in masks.items()}
+        model.run_layers(tokens, real, depth)
+        return {}
 
 
 def _places_read(bound: BoundReadout, step: Step | None, last: int) -> list[tuple[str, int]]:

@@ -109,15 +109,15 @@ def compare_random_sweep(data):
 
 @pytest.fixture
 def tokens_run(model, monkeypatch):
-    """How many tokens go through each layer's MLP."""
+    """How many tokens go through each layer's second norm."""
     counts = [0] * model.cfg.n_layers
     for layer, block in enumerate(model.blocks):
 
-        def counting(x, *args, layer=layer, forward=block.mlp.forward):
+        def counting(x, *args, layer=layer, forward=block.ln2.forward):
             counts[layer] += x.shape[0] * x.shape[1]
             return forward(x, *args)
 
-        monkeypatch.setitem(vars(block.mlp), "forward", counting)
+        monkeypatch.setitem(vars(block.ln2), "forward", counting)
     al.route(model)
     counts[:] = [0] * len(counts)
     return counts
@@ -223,9 +223,10 @@ def test_wide_models_keep_their_numbers_and_gradients_through_fast_products():
             close(found.effect, plain.effect)
 
 
-@pytest.mark.skipif(not cpu._has_avx512(), reason="fp32 goes to oneDNN only with AVX-512")
+@pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "compatibility"])
-def test_no_large_product_misses_the_fast_kernel(family):
+def test_no_large_product_misses_the_fast_kernel(family, monkeypatch):
+    monkeypatch.setattr("anchorlens.engine.kernels._choice", lambda *_: "onednn")
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
     model = (tiny_bridge if family == "compatibility" else tiny_model)(
         family.replace("compatibility", "llama"), **shape, initializer_range=0.05
@@ -303,7 +304,8 @@ def test_a_model_that_the_engine_does_not_match_takes_the_plain_route():
     close(al.read(model, batch, al.LogProb("answer")), expected)
 
 
-def test_batches_shrink_when_memory_runs_out(model, monkeypatch):
+def test_batches_shrink_when_memory_runs_out(monkeypatch):
+    model = tiny_model()  # Its own, since the smaller size is remembered.
     work = [model, shared_prefix_batch(), al.Knockout("span"), al.LogProb("answer")]
     forward, most_tokens = model.blocks[1].mlp.forward, torch.inf
 

@@ -1,6 +1,7 @@
-"""Computes the next token's logits for rows that grow, on either route."""
+"""Computes the next token's logits for rows that grow, on the packed route."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,21 +12,24 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens.engine import cpu
-from anchorlens.engine.batching import MicroBatches
+from anchorlens.engine.batching import MicroBatches, within_free_memory
 from anchorlens.engine.changes import Change, first_touched
 from anchorlens.engine.generation.speculative import cheap_tokens, draft
-from anchorlens.engine.hooks import SiteHook, layer_hooks, prepare, site_hooks
+from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
+from anchorlens.engine.packed.attention import kernel_for
 from anchorlens.engine.packed.blocks import embed, run_layer, unembed
 from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
 from anchorlens.engine.packed.packing import BlockCall, PackedBatch
 from anchorlens.engine.packed.prefix_tree import PrefixTree, sort_by_prefix
-from anchorlens.engine.plain import PlainPass
 from anchorlens.engine.workload import first_column
-from anchorlens.models import Adapter
+from anchorlens.models import Adapter, Attention
+from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.tokens.batch import Batch, ragged
 
 # The bytes that a micro-batch may hold for each of `batch_tokens`: 1.5 GB in all on a CPU.
 _CACHE_BYTES = 1.5 * 2**20
+# On fewer keys, a step's attention takes less time than handing it to the fused kernel does.
+_FEW_KEYS = 128
 
 
 def cached_microbatches(
@@ -39,7 +43,7 @@ def cached_microbatches(
     # Each slot also holds int64 indices into its row, and each row three fp32 copies of its logits.
     cost = slots * (slot_bytes + 8 * batch.lengths[:, None]) + 3 * 4 * model.cfg.d_vocab
     samples = order[:, None] * n + torch.arange(n)
-    return MicroBatches(samples.flatten(), cost.flatten(), _CACHE_BYTES)
+    return MicroBatches(samples.flatten(), cost.flatten(), within_free_memory(_CACHE_BYTES, model))
 
 
 class CachedDecoder:
@@ -71,9 +75,11 @@ class CachedDecoder:
         slots = len(tree) + torch.arange(new_tokens * len(rows)).view(new_tokens, len(rows)).T
         self.paths = pad(tree.paths[self.prompt_of], (0, new_tokens), value=-1)
         self.paths.scatter_(1, self.lengths[:, None] + torch.arange(new_tokens), slots)
-        self.columns = _columns(batch, first_column(batch), self.paths.shape[1])
+        self.columns = batch_columns(batch, first_column(batch), self.paths.shape[1])
         self.edit = prepare(changes, distinct)
         self.run_block = model.block_runner(min(self.paths.shape[1], model.cfg.n_ctx))
+        on_edges = (site in EDGE_SITES for hooks in self.edit.values() for site, _ in hooks)
+        self.fused = model.fused and not any(on_edges)
         self.cheap_tokens = cheap_tokens(model)
         n_slots = len(tree) + slots.numel()
         self.layers = [LayerCache(n_slots, zeroed=False) for _ in range(depth)]
@@ -98,6 +104,8 @@ class CachedDecoder:
     ) -> Float[Tensor, "token vocab"]:
         """The logits after some tokens. `index` is each one's place among its row's new tokens."""
         position = self.lengths[row] + index
+        if len(self.rows) == 1:
+            return unembed(self.model, self._run_alone(position, token))
         # A draft token's slot may be written again, so no other sample can rely on it.
         if len(self.first_sample) == len(self.rows) or len(row.unique()) < len(row):
             return unembed(self.model, self._run(row, position, token))
@@ -118,12 +126,31 @@ class CachedDecoder:
 
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         packed = PackedBatch(self.paths[:, : int(position.max()) + 1], row, position)
-        calls = packed.calls(range(len(packed)), self.max_tokens)
+        calls = packed.calls(range(len(packed)), self.max_tokens, self.fused)
+        # Left on the host, these indices would be copied to the device again in every layer.
+        device = self.model.device
+        calls = [replace(c, slot=c.slot.to(device), keys=c.keys.to(device)) for c in calls]
         hidden = embed(self.model, tokens[packed.index], packed.position)
         for layer, cache in enumerate(self.layers):
             hooks = partial(self._hooks, packed, layer)
             hidden = run_layer(self.model, self.run_block, layer, hidden, calls, cache, hooks)
         return hidden.flatten(0, 1)[: len(tokens)]
+
+    def _run_alone(
+        self, position: Int[Tensor, " token"], tokens: Int[Tensor, " token"]
+    ) -> Float[Tensor, "token d_model"]:
+        """`_run` for a lone row. Its slots are its positions, so nothing is packed or gathered."""
+        if self.edit:
+            return self._run(torch.zeros_like(position), position, tokens)
+        new = slice(int(position[0]), int(position[-1]) + 1)
+        keys = torch.arange(new.stop)[None]
+        attention = Attention(position[None], keys, (keys <= position[:, None])[None])
+        if self.fused and new.stop > _FEW_KEYS:
+            attention = replace(attention, attend=kernel_for(attention, []))
+        hidden = self.model.embed(tokens, position)[None]
+        for layer, cache in enumerate(self.layers):
+            hidden = self.run_block(layer, hidden, attention, partial(_append, cache, new))
+        return hidden[0]
 
     def _hooks(self, packed: PackedBatch, layer: int, call: BlockCall) -> list[SiteHook]:
         if layer not in self.edit:
@@ -131,49 +158,14 @@ class CachedDecoder:
         return site_hooks(self.edit, packed.layout(call, layer, self.rows, self.columns))
 
 
-class PlainDecoder:
-    """Runs whole rows again for every token."""
-
-    def __init__(
-        self,
-        model: Adapter,
-        batch: Batch,
-        rows: Int[Tensor, " row"],
-        changes: Sequence[Change],
-        new_tokens: int,
-    ) -> None:
-        self.model, self.prompt_width = model, batch.tokens.shape[1]
-        self.tokens = pad(batch.tokens[rows], (0, new_tokens))
-        self.real = pad(batch.real[rows], (0, new_tokens))
-        self.end = (first_column(batch) + batch.lengths)[rows]
-        columns = _columns(batch, torch.zeros_like(batch.lengths), self.real.shape[1])
-        self.plain_pass = PlainPass(batch, rows, columns)
-        self.edit = prepare(changes, rows.unique_consecutive())
-
-    def draft(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
-        """No drafts: on this route a later token can change how positions are scaled."""
-        return []
-
-    def first(self) -> Float[Tensor, "row vocab"]:
-        """The logits after each row as it stands."""
-        width, hooks = max(int(self.end.max()), self.prompt_width), []
-        for layer in self.edit:
-            layout = self.plain_pass.layout(layer, range(width))
-            hooks += layer_hooks(self.model, layer, site_hooks(self.edit, layout))
-        with self.plain_pass.hooked(self.model, hooks):
-            logits = self.model.forward(self.tokens[:, :width], self.real[:, :width])
-        return logits[torch.arange(len(logits)), self.end - 1]
-
-    def next(
-        self, row: Int[Tensor, " token"], _: Int[Tensor, " token"], token: Int[Tensor, " token"]
-    ) -> Float[Tensor, "token vocab"]:
-        """Add one token to each of some rows, and return the logits after it."""
-        self.tokens[row, self.end[row]], self.real[row, self.end[row]] = token, True
-        self.end[row] += 1
-        return self.first()[row]
+def _append(cache: LayerCache, new: slice, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Store a lone row's new keys and values, and return views of all that it has."""
+    all_keys, all_values = cache.tensors
+    all_keys[new], all_values[new] = keys, values
+    return all_keys[None, : new.stop], all_values[None, : new.stop]
 
 
-def _columns(
+def batch_columns(
     batch: Batch, start: Int[Tensor, " batch"], n_positions: int
 ) -> Int[Tensor, "batch position"]:
     """The batch's column for each position after `start`. New tokens get the one past its last."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
@@ -15,13 +16,14 @@ from anchorlens.arguments import integer
 from anchorlens.engine import settings
 from anchorlens.engine.changes import Context, EditLike, Layers, bind, edited_layers
 from anchorlens.engine.cpu import fast_layers
-from anchorlens.engine.generation.decoders import CachedDecoder, PlainDecoder, cached_microbatches
+from anchorlens.engine.generation.decoders import CachedDecoder, cached_microbatches
+from anchorlens.engine.generation.plain import OwnCacheDecoder, PlainDecoder, can_use_own_cache
 from anchorlens.engine.generation.prompts import Prompts, as_prompts
 from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
 from anchorlens.engine.packed.kv_cache import current_cache
 from anchorlens.engine.plain import plain_microbatches
-from anchorlens.engine.routing import Route, choose_route
+from anchorlens.engine.routing import Route, can_resume, choose_route
 from anchorlens.engine.running import ready_to_run
 from anchorlens.engine.workload import checked_batch
 from anchorlens.errors import AnchorlensError
@@ -33,6 +35,9 @@ StopRule: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
 # A sample seldom follows a draft unless the model is copying, which shows in a likely last token.
 # Drafts after every token would make open-ended text a tenth slower.
 _LEAST_LOG_PROB_TO_DRAFT = math.log(0.5)
+# After a draft of which nothing was right, the next is this short. On questions and answers, that
+# halves the number of long drafts, and adds at most one pass in thirty.
+_CAUTIOUS_DRAFT = 2
 
 
 @dataclass
@@ -47,6 +52,7 @@ class _Continuation:
     logits: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finished: bool = False
+    last_draft_failed: bool = False
 
     @property
     def tokens(self) -> list[int]:
@@ -58,6 +64,8 @@ class _Continuation:
 
     def extend(self, choices: Sequence[ScoredToken], draft: Sequence[int]) -> None:
         """Take the first choice, and one more for as long as the draft agrees with the choices."""
+        if draft:
+            self.last_draft_failed = choices[0][0] != draft[0]
         for (token, logit, log_prob), drafted in zip_longest(choices, draft):
             self.chosen.append(token)
             if token not in self.end_tokens:
@@ -87,6 +95,10 @@ def generate(
     A sample's random draws depend only on `seed`, its prompt's tokens and its number among the `n`.
     They are the same in any batch and under any edit. Equal prompts therefore get equal samples:
     for different ones, use `n`.
+
+    Hooks of your own see what they see in the model's own `generate`: the prompts, padded on the
+    left, and then one token of each row at a time. Under `options(route="plain")` they see whole
+    rows for every token.
 
     Args:
         model: The model.
@@ -146,7 +158,13 @@ def generate(
         starts = zip(limits[rows].tolist(), samples.tolist(), strict=True)
         found = [_Continuation(limit, seeds[at], ends, should_stop) for limit, at in starts]
         if route.name == "plain":
-            _decode(PlainDecoder(adapter, prompts, rows, changes, most), sampler, found, bar.update)
+            cached = can_use_own_cache(adapter, prompts, most)
+            kind = OwnCacheDecoder if cached else PlainDecoder
+            plain = kind(adapter, prompts, rows, changes, most)
+            # Shortcuts are taken only where the self-check has tried them.
+            tried = cached and can_resume(adapter, int(prompts.lengths.max()))
+            with fast_layers(adapter) if tried else nullcontext():
+                _decode(plain, sampler, found, bar.update)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.
         if cache := None if changes else current_cache(adapter):
@@ -168,7 +186,7 @@ def generate(
         done: dict[int, _Continuation] = {}
         with settings.progress_bar("Generating", len(prompt_of)) as bar:
             work = partial(continue_samples, route, bar)
-            for samples, found in microbatches.run(work, adapter.device):
+            for samples, found in microbatches.run(work, adapter):
                 done.update(zip(samples.tolist(), found, strict=True))
         return [done[sample] for sample in range(len(prompt_of))]
 
@@ -232,6 +250,7 @@ def _decode(
             written = len(row.chosen)
             unsure = sampler.temperature and row.log_probs[-1] < _LEAST_LOG_PROB_TO_DRAFT
             room = 0 if unsure else row.limit - written - 1
+            room = min(room, _CAUTIOUS_DRAFT) if row.last_draft_failed else room
             drafts[at] = decoder.draft(at, row.chosen, len(growing), room)
             numbered = enumerate([row.chosen[-1], *drafts[at]], written - 1)
             inputs += [(at, index, token) for index, token in numbered]

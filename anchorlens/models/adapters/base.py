@@ -31,6 +31,11 @@ _WHY_LACKING = {
 }
 
 
+#: A fused kernel for attention: `(queries, keys, values, additive mask, scale) -> z`. The heads are
+#: on the second axis, and keys and values may have fewer of them.
+Attend: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]
+
+
 @dataclass(frozen=True)
 class Attention:
     """The positions and the attention mask for one call of a `BlockRunner`.
@@ -40,6 +45,9 @@ class Attention:
         key_position: The position of each key.
         visible: Which keys each query attends to. A sliding window is applied on top of this.
         memo: The masks and rotary tables that an adapter derives from these. All layers share them.
+        consecutive: Whether the queries follow each other in one row, and the keys are that row's
+            tokens from the last query backwards. A mask is then the same along each diagonal.
+        attend: If given, it takes the place of the block's scores and pattern, and of their hooks.
 
     Example:
         >>> position = torch.arange(3)[None]
@@ -52,6 +60,8 @@ class Attention:
     key_position: Int[Tensor, "sequence key"]
     visible: Bool[Tensor, "sequence query key"]
     memo: dict[Any, Any] = field(default_factory=dict)
+    consecutive: bool = False
+    attend: Attend | None = None
 
 
 #: An entry of `fwd_hooks`.
@@ -84,6 +94,7 @@ class Adapter(ABC):
         needs_trials: Whether its hook points must be tested before they can be trusted.
         edits_edges: Whether an edit to attention scores takes effect.
         reads_patterns: Whether attention patterns can be read.
+        fused: Whether the self-check has shown that its blocks can use a fused kernel.
 
     Example:
         >>> adapter, shapes = al.models.adapt(model), []
@@ -93,7 +104,7 @@ class Adapter(ABC):
         [torch.Size([12, 64])]
     """
 
-    needs_trials = False
+    needs_trials = fused = False
     edits_edges = reads_patterns = True
 
     def __init__(self, model: Model) -> None:
@@ -132,6 +143,20 @@ class Adapter(ABC):
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch pos vocab"]:
         """The logits of the model's ordinary forward pass. `real` is false on padding."""
+        return self._call_model(tokens, real)
+
+    def logits_at(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        real: Bool[Tensor, "batch pos"],
+        read: Bool[Tensor, "batch pos"],
+    ) -> Float[Tensor, "token vocab"]:
+        """The ordinary forward pass, in which only the tokens that are `read` are unembedded."""
+        unembed = self.model.unembed.forward
+        with overridden({self.model.unembed: {"forward": lambda x: unembed(x[read][None])}}):
+            return self._call_model(tokens, real)[0]
+
+    def _call_model(self, tokens: Tensor, real: Tensor) -> Tensor:
         mask = real.long().to(self.device)
         # Padding may hold any id, such as -100, and it is embedded like the rest.
         tokens = tokens.to(self.device).clamp(0, self.cfg.d_vocab - 1)
@@ -142,13 +167,44 @@ class Adapter(ABC):
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"], depth: int
     ) -> None:
         """Run the ordinary forward pass through the first `depth` layers, to fire their hooks."""
+        with self.stopped_after(depth):
+            self.forward(tokens, real)
+
+    @contextmanager
+    def stopped_after(self, depth: int) -> Iterator[None]:
+        """End this block as soon as a forward pass in it has run the first `depth` layers."""
 
         def stop(*_: Any, **__: Any) -> None:
             raise StopForward
 
         following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
         with overridden({following: {"forward": stop}}), suppress(StopForward):
-            self.forward(tokens, real)
+            yield
+
+    def next_logits(
+        self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch pos"], cache: Any
+    ) -> Float[Tensor, "batch vocab"]:
+        """A pass as the model's own `generate` makes it, which unembeds only the last position.
+
+        `cache` comes from `new_cache`, and gains the new tokens. `real` covers the old ones too.
+        """
+        tokens = tokens.clamp(0, self.cfg.d_vocab - 1).to(self.device)
+        arguments = self._cache_arguments(cache, real.long().to(self.device), tokens.shape[1])
+        with self.head_in_float32():
+            unembed = self.model.unembed.forward
+            at_last = {"forward": lambda hidden, **kwargs: unembed(hidden[:, -1:], **kwargs)}
+            with overridden({self.model.unembed: at_last}):
+                return self.model(tokens, **arguments)[:, -1]
+
+    @abstractmethod
+    def new_cache(self, n_rows: int) -> Any:
+        """An empty KV cache of the model's own kind, which keeps every position."""
+
+    @abstractmethod
+    def _cache_arguments(
+        self, cache: Any, mask: Int[Tensor, "batch pos"], n_new: int
+    ) -> dict[str, Any]:
+        """The arguments of a pass over the last `n_new` positions of `mask`."""
 
     def _position_arguments(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         """The arguments that make positions count from each row's first real token."""
@@ -253,6 +309,10 @@ class Adapter(ABC):
         head = (getattr(self.model, name, None) for name in ("ln_final", "unembed"))
         return float32_from([module for module in head if module is not None])
 
+    def shortcuts(self) -> AbstractContextManager[None]:
+        """Go past wrappers that no hook is inside, in this block. Only a bridge has wrappers."""
+        return nullcontext()
+
     def evaluating(self) -> AbstractContextManager[None]:
         """Switch dropout off inside this block."""
         return overridden({m: {"training": False} for m in self.all_modules if m.training})
@@ -319,10 +379,8 @@ class Adapter(ABC):
     @cached_property
     def multipliers(self) -> set[nn.Module]:
         """The modules whose own `forward` multiplies by a weight matrix."""
-        return {module for module in self.all_modules if self._multiplies(module)}
-
-    def _multiplies(self, module: nn.Module) -> bool:
-        return any(w is not None and w.ndim > 1 for w in module._parameters.values())
+        owners = (module for module in self.all_modules if module._parameters)
+        return {m for m in owners for w in m._parameters.values() if w is not None and w.ndim > 1}
 
     @property
     def _inner_model(self) -> Any:

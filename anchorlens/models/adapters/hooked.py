@@ -2,6 +2,7 @@
 
 Its attention works both out from the shape of its input, in `apply_rotary` and `apply_causal_mask`.
 While a block runs, those two methods are replaced by ones that use the engine's positions and mask.
+For fused attention, so are the two that multiply by the keys and by the values.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.base import Adapter, Attention, BlockRunner, CacheUpdate, Hook
+from anchorlens.models.adapters.masks import additive_mask
 from anchorlens.models.modules import overridden
 
 # Attention passes the length of the cached keys to `apply_rotary` with its queries, and 0 with its
@@ -53,6 +55,8 @@ class HookedAdapter(Adapter):
                 "apply_rotary": partial(_apply_rotary, block.attn, attention, length),
                 "apply_causal_mask": partial(_apply_mask, block.attn, attention),
             }
+            if attention.attend:
+                methods |= _fused_methods(block.attn, attention)
             with overridden({block.attn: methods}):
                 return block(hidden.to(block.attn.b_O.device), past_kv_cache_entry=cache)
 
@@ -62,6 +66,16 @@ class HookedAdapter(Adapter):
         normed = self.model.ln_final(hidden[None]) if self.cfg.normalization_type else hidden[None]
         logits, cap = self.model.unembed(normed)[0], self.cfg.output_logits_soft_cap or 0
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def new_cache(self, n_rows: int) -> Any:
+        from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+
+        return TransformerLensKeyValueCache.init_cache(self.cfg, self.cfg.device, n_rows)
+
+    def _cache_arguments(
+        self, cache: Any, mask: Int[Tensor, "batch pos"], n_new: int
+    ) -> dict[str, Any]:
+        return {"attention_mask": mask[:, -n_new:], "past_kv_cache": cache}
 
     def check_site(self, site: str, layers: Sequence[int] | None = None) -> None:
         if self.cfg.attn_only and site in ("resid_mid", "mlp_in", "mlp_post", "mlp_out"):
@@ -107,7 +121,9 @@ def _apply_rotary(
 ) -> Float[Tensor, "sequence pos head d_head"]:
     if length > len(attn.rotary_cos):
         attn._extend_rotary_embeddings(length)
-    position = attention.position if offset else attention.key_position
+    if (key := ("positions", x.device)) not in attention.memo:
+        attention.memo[key] = attention.position.to(x.device), attention.key_position.to(x.device)
+    position = attention.memo[key][0 if offset else 1]
     rotary, rest = x.tensor_split([attn.cfg.rotary_dim], dim=-1)
     cos, sin = attn.rotary_cos[position][:, :, None], attn.rotary_sin[position][:, :, None]
     return torch.cat([rotary * cos + attn.rotate_every_two(rotary) * sin, rest], dim=-1)
@@ -116,10 +132,32 @@ def _apply_rotary(
 def _apply_mask(
     attn: Any, attention: Attention, scores: Float[Tensor, "sequence head query key"], *_: Any
 ) -> Float[Tensor, "sequence head query key"]:
+    return scores.masked_fill(_mask(attn, attention, scores) < 0, -torch.inf)
+
+
+def _mask(attn: Any, attention: Attention, like: Tensor) -> Float[Tensor, "sequence 1 query key"]:
     window = attn.cfg.window_size if attn.attn_type == "local" else None
-    if (key := (window, scores.device)) not in attention.memo:
-        masked = ~attention.visible
-        if window:
-            masked |= attention.position[:, :, None] - attention.key_position[:, None] >= window
-        attention.memo[key] = masked[:, None].to(scores.device)
-    return scores.masked_fill(attention.memo[key], -torch.inf)
+    return additive_mask(attention, window, like.dtype, like.device)
+
+
+def _fused_methods(attn: Any, attention: Attention) -> dict[str, Any]:
+    """Methods that keep the queries and keys, and give them to the kernel with the values."""
+    if (attn.cfg.attn_scores_soft_cap or 0) > 0 or getattr(attn.cfg, "use_attention_sinks", False):
+        raise NotImplementedError("its scores are capped, or it has attention sinks")
+    kept: list[Tensor] = []
+
+    def keep(q: Tensor, k: Tensor) -> Tensor:
+        kept.extend((q, k))
+        return q.new_zeros(1, 1, 1, 1)
+
+    def attend(v: Tensor, _: Tensor) -> Tensor:
+        assert attention.attend
+        q, k, v = (x.transpose(1, 2) for x in (*kept, v))
+        z = attention.attend(q, k, v, _mask(attn, attention, q), 1 / float(attn.attn_scale))
+        return attn.hook_z(z.transpose(1, 2).to(v.dtype))
+
+    return {
+        "calculate_attention_scores": keep,
+        "apply_causal_mask": lambda scores, *_: scores,
+        "calculate_z_scores": attend,
+    }

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.changes import Change, first_touched
+from anchorlens.engine.generation.projection import Projector
 from anchorlens.engine.generation.speculative import cheap_tokens, draft
 from anchorlens.engine.hooks import SiteHook, layer_hooks, prepare, site_hooks
 from anchorlens.engine.packed.blocks import embed, run_layer, unembed
@@ -49,6 +50,8 @@ class CachedDecoder:
     and their new tokens for as long as those agree.
     """
 
+    projector: Projector | None = None
+
     def __init__(
         self,
         model: Adapter,
@@ -77,6 +80,7 @@ class CachedDecoder:
         self.cheap_tokens = cheap_tokens(model)
         n_slots = len(tree) + slots.numel()
         self.layers = [LayerCache(n_slots, zeroed=False) for _ in range(depth)]
+        self._projected: Float[Tensor, "slot function"] | None = None
 
     def prefill(self) -> Float[Tensor, "prompt d_model"]:
         """Run the prompts. Returns the last layer's output at the end of each distinct one."""
@@ -116,6 +120,11 @@ class CachedDecoder:
                 node = nodes.setdefault((node, token), slot)
         cache.nodes, cache.layers = nodes, self.layers
 
+    def projected(self, row: int, n_new: int) -> Float[Tensor, "pos function"]:
+        """What `projector` found at a row's prompt and its first `n_new` tokens."""
+        assert self._projected is not None
+        return self._projected[self.paths[row, : self.lengths[row] + n_new]]
+
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         packed = PackedBatch(self.paths[:, : int(position.max()) + 1], row, position)
         calls = packed.calls(range(len(packed)), self.max_tokens)
@@ -123,6 +132,11 @@ class CachedDecoder:
         for layer, cache in enumerate(self.layers):
             hooks = partial(self._hooks, packed, layer)
             hidden = run_layer(self.model, self.run_block, layer, hidden, calls, cache, hooks)
+        if self.projector:
+            found = self.projector.take()
+            if self._projected is None:
+                self._projected = found.new_empty(self.layers[0].n_slots + 1, found.shape[1])
+            self._projected[packed.slot.flatten()] = found
         return hidden.flatten(0, 1)[: len(tokens)]
 
     def _hooks(self, packed: PackedBatch, layer: int, call: BlockCall) -> list[SiteHook]:
@@ -133,6 +147,8 @@ class CachedDecoder:
 
 class PlainDecoder:
     """Runs whole rows again for every token."""
+
+    projector: Projector | None = None
 
     def __init__(
         self,
@@ -162,7 +178,13 @@ class PlainDecoder:
             hooks += layer_hooks(self.model, layer, site_hooks(self.edit, layout))
         with self.plain_pass.hooked(self.model, hooks):
             logits = self.model.forward(self.tokens[:, :width], self.real[:, :width])
+        if self.projector:
+            self._projected = self.projector.take().unflatten(0, (-1, width))
         return logits[torch.arange(len(logits)), self.end - 1]
+
+    def projected(self, row: int, _: int) -> Float[Tensor, "pos function"]:
+        """What `projector` found at a row's tokens, in the last pass."""
+        return self._projected[row][self.real[row, : self._projected.shape[1]].cpu()]
 
     def next(
         self, row: Int[Tensor, " token"], _: Int[Tensor, " token"], token: Int[Tensor, " token"]

@@ -16,6 +16,7 @@ from anchorlens.engine import settings
 from anchorlens.engine.changes import Context, EditLike, Layers, bind, edited_layers
 from anchorlens.engine.cpu import fast_layers
 from anchorlens.engine.generation.decoders import CachedDecoder, PlainDecoder, cached_microbatches
+from anchorlens.engine.generation.projection import Projection, Projector
 from anchorlens.engine.generation.prompts import Prompts, as_prompts
 from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
@@ -47,6 +48,7 @@ class _Continuation:
     logits: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finished: bool = False
+    projected: Tensor | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -81,6 +83,7 @@ def generate(
     top_k: int | None = None,
     n: int = 1,
     seed: int = 0,
+    project: Projection | None = None,
 ) -> Generation:
     """Continue each prompt, greedily or by sampling, with a KV cache.
 
@@ -107,6 +110,8 @@ def generate(
         top_k: Sample from this many of the likeliest tokens.
         n: How many samples to draw for each prompt. They share one pass over the prompt.
         seed: Seeds the draws.
+        project: Linear functions of the activations, to compute at each token as it runs. A
+            `Detector` reads its probes this way.
 
     Returns:
         The new tokens of each sample, with their text and their scores. Its `batch` can be swept.
@@ -145,15 +150,23 @@ def generate(
         rows, ends = prompt_of[samples], adapter.end_tokens()
         starts = zip(limits[rows].tolist(), samples.tolist(), strict=True)
         found = [_Continuation(limit, seeds[at], ends, should_stop) for limit, at in starts]
+
+        def run(decoder: CachedDecoder | PlainDecoder) -> None:
+            projector = decoder.projector = Projector(project) if project else None
+            with adapter.attached(projector.hooks(adapter) if projector else []):
+                _decode(decoder, sampler, found, bar.update)
+            for at, row in enumerate(found if projector else []):
+                row.projected = decoder.projected(at, len(row.chosen) - 1)
+
         if route.name == "plain":
-            _decode(PlainDecoder(adapter, prompts, rows, changes, most), sampler, found, bar.update)
+            run(PlainDecoder(adapter, prompts, rows, changes, most))
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.
         if cache := None if changes else current_cache(adapter):
             cache.clear()
         decoder = CachedDecoder(adapter, prompts, rows, changes, most, batch_tokens, depth)
         with fast_layers(adapter):
-            _decode(decoder, sampler, found, bar.update)
+            run(decoder)
         if cache:
             decoder.save(cache, [row.chosen[:-1] for row in found])
         return found
@@ -193,6 +206,7 @@ def generate(
         finished=[row.finished for row in rows],
         route=route,
         prompts=repeated,
+        projected=[row.projected for row in rows if row.projected is not None],
     )
 
 

@@ -31,6 +31,8 @@ class Generation:
         finished: Whether the row ended by itself or by `stop`, rather than at the length limit.
         route: How the model was run.
         prompts: The prompt of each row. All samples of a prompt have its number in `prompts.rows`.
+        projected: With `project`, its values at the prompt's tokens and the new ones. The last
+            token that the model chose, which may be an end-of-text token, is never run.
 
     Example:
         >>> written = al.generate(model, batch.keep("answer.before"), max_new_tokens=2)
@@ -48,6 +50,7 @@ class Generation:
     finished: list[bool]
     route: Route = field(repr=False)
     prompts: Batch = field(repr=False, compare=False)
+    projected: list[Float[Tensor, "_pos function"]] = field(default_factory=list, repr=False)
 
     @cached_property
     def batch(self) -> Batch:

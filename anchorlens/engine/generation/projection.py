@@ -1,0 +1,50 @@
+"""Reads activations along fixed directions while a model generates, with no pass of its own."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from anchorlens.models import Adapter, Hook
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Linear functions of a token's activations at one site: each sums over layers and features.
+
+    Attributes:
+        site: Where to read.
+        weight: The weights of each function.
+    """
+
+    site: str
+    weight: Float[Tensor, "layer d_model function"]
+
+
+class Projector:
+    """Computes a projection for the tokens that run. It keeps no activation."""
+
+    def __init__(self, projection: Projection) -> None:
+        self.site, self._weights = projection.site, list(projection.weight.float())
+        self._terms: dict[int, list[Tensor]] = defaultdict(list)
+
+    def hooks(self, model: Adapter) -> list[Hook]:
+        """The hooks that pass each layer's activations to `add`."""
+        layers = range(len(self._weights))
+        model.token_site(self.site, layers)
+        return [hook for at in layers for hook in model.hooks(self.site, at, partial(self.add, at))]
+
+    def add(self, layer: int, activation: Tensor) -> None:
+        """Project a layer's activations. A pass may bring its tokens in several calls, in order."""
+        weight = self._weights[layer] = self._weights[layer].to(activation.device)
+        self._terms[layer].append(activation.reshape(-1, len(weight)).float() @ weight)
+
+    def take(self) -> Float[Tensor, "token function"]:
+        """The result for the tokens of the pass that has just ended."""
+        terms, self._terms = self._terms.values(), defaultdict(list)
+        parts = [part for calls in terms for part in calls]
+        joined = torch.cat([part.to(parts[0].device) for part in parts])
+        return joined.unflatten(0, (len(terms), -1)).sum(0).cpu()

@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from anchorlens.arguments import instance
-from anchorlens.engine import read
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.qa import annotation, responses
@@ -16,8 +15,7 @@ from anchorlens.qa.annotation import to_frame, to_rows, update, update_each, usa
 from anchorlens.qa.judge import Judge
 from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.prompts import Prompt, choose_prompt
-from anchorlens.qa.responses import GENERATED, TOO_LONG, has_response, passage
-from anchorlens.readouts import TokenScores
+from anchorlens.qa.responses import GENERATED, TOO_LONG, Runner, has_response, passage
 from anchorlens.tokens.batch import Batch
 from anchorlens.tokens.encoding import Example, encode
 from anchorlens.tokens.templates import CONTEXT
@@ -54,7 +52,12 @@ class Answers:
 
 
 def answer(
-    model: Model, rows: Any, prompt: Prompt | None = None, judge: Judge | None = None
+    model: Model,
+    rows: Any,
+    prompt: Prompt | None = None,
+    judge: Judge | None = None,
+    *,
+    runner: Runner | None = None,
 ) -> Answers:
     """Answer questions, find their anchors, and grade the responses.
 
@@ -64,6 +67,7 @@ def answer(
             responses, labels, subjects and spans in it are used as they are.
         prompt: How to ask. By default it is that of `choose_prompt`.
         judge: A language model to find spans and grade, in place of the built-in rules.
+        runner: Runs the model. A `Detector` passes its own, which reads probes in the same passes.
 
     Returns:
         A table of all rows, and a batch of those that can be used.
@@ -83,11 +87,11 @@ def answer(
     instance(prompt, "prompt", Prompt, "Make one with qa.choose_prompt.")
     table = to_frame(rows)
     rows = prepare(to_rows(table), tokenizer, prompt, judge)
-    generate = partial(responses.generate_responses, model, prompt)
+    generate = partial(responses.generate_responses, model, prompt, runner=runner)
     rows = update(rows, generate, where=lambda row: not has_response(row))
     rows = annotation.mark_responses(rows, judge)
     rows, batch = _encode_fitting(model, rows, prompt)
-    rows = update(rows, partial(_token_scores, model, batch))
+    rows = update(rows, partial(_token_scores, model, batch, runner or Runner()))
     return Answers(_with_added_columns(table, rows), batch)
 
 
@@ -168,12 +172,12 @@ def _token_problems(batch: Batch, n_ctx: int) -> Iterator[Row]:
             yield {"excluded": None if has_tokens else "subject has no token"}
 
 
-def _token_scores(model: Model, batch: Batch, rows: list[Row]) -> Iterator[Row]:
+def _token_scores(model: Model, batch: Batch, runner: Runner, rows: list[Row]) -> Iterator[Row]:
     """The logits and log-probabilities of each response. Only given responses need a pass."""
     given_scores = {}
     if given := [i for i, row in enumerate(rows) if GENERATED not in row]:
         part = batch[given]
-        results = zip(read(model, part, TokenScores("answer")), part.mask("answer"), strict=True)
+        results = zip(runner.token_scores(model, part), part.mask("answer"), strict=True)
         given_scores = dict(zip(given, (scores[mask] for scores, mask in results), strict=True))
     whole, exact = batch.mask("answer"), batch.mask("exact_answer")
     for i, (row, length) in enumerate(zip(rows, batch.lengths.tolist(), strict=True)):

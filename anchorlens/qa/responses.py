@@ -6,12 +6,16 @@ from functools import partial
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from anchorlens.engine import generate
+from anchorlens.engine import Generation, generate, read
 from anchorlens.models import Model, describe, tokenizer_of
 from anchorlens.models.chat_templates import RefusedChatError
 from anchorlens.qa.loading.cells import Row
 from anchorlens.qa.prompts import Prompt, first_line, response_marks
+from anchorlens.readouts import TokenScores
+from anchorlens.tokens.batch import Batch
 from anchorlens.tokens.encoding import Example, encode
 from anchorlens.tokens.templates import PromptRenderer
 from anchorlens.tokens.thoughts import after_thought, without_opening
@@ -26,6 +30,18 @@ _ENDLESS_THOUGHT = "thought never ended"
 _MIN_FREE_TOKENS = 16
 
 
+class Runner:
+    """The two ways in which answering runs a model. A subclass may read more from those passes."""
+
+    def generate(self, model: Model, prompts: Batch, **options: Any) -> Generation:
+        """Write the responses that the rows lack."""
+        return generate(model, prompts, **options)
+
+    def token_scores(self, model: Model, batch: Batch) -> Float[Tensor, "row pos 2"]:
+        """The logits and log-probabilities of the responses that the rows bring."""
+        return read(model, batch, TokenScores("answer"))
+
+
 def passage(row: Row) -> str | None:
     """A row's passage, if it has one."""
     context = row.get("context")
@@ -37,7 +53,9 @@ def has_response(row: Row) -> bool:
     return row.get("response") is not None
 
 
-def generate_responses(model: Model, prompt: Prompt, rows: Sequence[Row]) -> list[Row]:
+def generate_responses(
+    model: Model, prompt: Prompt, rows: Sequence[Row], runner: Runner | None = None
+) -> list[Row]:
     """The cells of the greedy response to each row. It is the first line after any thought."""
     # A label or span that came without a response describes some other response.
     empty = {"response": "", "response_tokens": None, "correct": None, "answer_span": None}
@@ -49,7 +67,7 @@ def generate_responses(model: Model, prompt: Prompt, rows: Sequence[Row]) -> lis
     if not (fitting := [i for i, start in enumerate(starts) if start <= last_start]):
         return cells
     marks = response_marks(prompt, tokenizer_of(model))
-    generated = generate(
+    generated = (runner or Runner()).generate(
         model,
         batch[fitting],
         max_new_tokens=prompt.max_new_tokens,

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import pandas as pd
 from anchorlens import qa
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import describe, input_device, load_model
+from anchorlens.qa.loading.sources import name_sources
 from anchorlens.study.collection import PromptedModel
 from anchorlens.study.settings import ModelOptions, Settings, locate, make_settings
 from anchorlens.study.storage.shards import index_rows
@@ -47,13 +47,13 @@ class Inputs:
         if isinstance(values.get("prompt"), qa.Prompt | Template):
             prompt, values["prompt"] = values["prompt"], "custom"
         if "data" in values:
-            sources = _name_sources(values["data"])
+            sources = name_sources(values["data"])
             values["data"] = [
                 str(source) if isinstance(source, str | Path) else name
                 for name, source in sources.items()
             ]
         settings = make_settings(config, **values)
-        return cls(settings, sources or _name_sources(settings.data), model, prompt)
+        return cls(settings, sources or name_sources(settings.data), model, prompt)
 
     def tables(self) -> dict[str, pd.DataFrame]:
         """Each data set's sampled rows, indexed by their digests.
@@ -108,20 +108,3 @@ def _check_dtype_and_device(model: Any, values: Mapping[str, Any]) -> None:
                 f"The model that you hold has {name} {value}, not {asked}. Leave {name} "
                 "out, or call model.to(...) first."
             )
-
-
-def _name_sources(data: Any) -> dict[str, Any]:
-    """The sources by name, from one source, a list of them, or a dict that already names them."""
-    # A DatasetDict is a dict too, but it holds the splits of one source.
-    if type(data) is dict:
-        return {str(name): source for name, source in data.items()}
-    named: dict[str, Any] = {}
-    # A list of dicts is the rows of one source.
-    several = isinstance(data, list | tuple) and not any(type(row) is dict for row in data)
-    for source in data if several else [data]:
-        if isinstance(source, str) and source in [s for s in named.values() if isinstance(s, str)]:
-            raise AnchorlensError(f"{source} is given twice as data. Give it once.")
-        stem = qa.dataset_name(source)
-        names = (stem if n == 1 else f"{stem}-{n}" for n in count(1))
-        named[next(name for name in names if name not in named)] = source
-    return named

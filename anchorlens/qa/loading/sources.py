@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -137,6 +138,23 @@ def dataset_name(source: DataSource) -> str:
         return getattr(getattr(source, "info", None), "dataset_name", None) or "data"
     path = Path(source)
     return path.stem if path.suffix.lower() in SUFFIXES else path.name.strip(":").replace(":", "-")
+
+
+def name_sources(data: Any) -> dict[str, Any]:
+    """The sources by name, from one source, a list of them, or a dict that already names them."""
+    # A DatasetDict is a dict too, but it holds the splits of one source.
+    if type(data) is dict:
+        return {str(name): source for name, source in data.items()}
+    named: dict[str, Any] = {}
+    # A list of dicts is the rows of one source.
+    several = isinstance(data, list | tuple) and not any(type(row) is dict for row in data)
+    for source in data if several else [data]:
+        if isinstance(source, str) and source in [s for s in named.values() if isinstance(s, str)]:
+            raise AnchorlensError(f"{source} is given twice as data. Give it once.")
+        stem = dataset_name(source)
+        names = (stem if n == 1 else f"{stem}-{n}" for n in count(1))
+        named[next(name for name in names if name not in named)] = source
+    return named
 
 
 def _read(source: Any, named: NamedColumns) -> RawTable:

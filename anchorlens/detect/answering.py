@@ -1,7 +1,7 @@
 """From questions to answers and their activations, a chunk of rows at a time."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from anchorlens.detect.features import collect
 from anchorlens.engine.settings import progress_bar
 from anchorlens.errors import AnchorlensError
 from anchorlens.probes.stored import Stored, to_float32
+from anchorlens.qa.responses import Runner
 
 # `reuse` keeps the KV cache of about this many short rows. With no more rows than that, reading
 # the activations does not run the prompts again.
@@ -52,14 +53,20 @@ def question_table(questions: Any, responses: str | Sequence[str] | None = None)
 
 
 def answer_in_chunks(
-    model: Any, rows: pd.DataFrame, prompt: qa.Prompt, judge: "qa.Judge | None"
+    model: Any,
+    rows: pd.DataFrame,
+    prompt: qa.Prompt,
+    judge: "qa.Judge | None",
+    read: Callable[[Any, al.Batch], Mapping[str, Stored]] = collect,
+    runner: Runner | None = None,
 ) -> Iterator[AnswersAndArrays]:
-    """Answer and grade the rows, and read the activations that the detector needs."""
+    """Answer and grade the rows, and `read` what the detector needs of the usable ones."""
     with progress_bar("Answering", len(rows)) as bar:
         for start in range(0, len(rows), CHUNK_ROWS):
-            with al.reuse(model), al.options(progress=False):
-                answers = qa.answer(model, rows.iloc[start : start + CHUNK_ROWS], prompt, judge)
-                arrays = collect(model, answers.batch) if len(answers.batch) else {}
+            chunk = rows.iloc[start : start + CHUNK_ROWS]
+            with al.reuse(model, fixed_weights=True), al.options(progress=False):
+                answers = qa.answer(model, chunk, prompt, judge, runner=runner)
+                arrays = read(model, answers.batch) if len(answers.batch) else {}
             bar.update(len(answers.table))
             yield answers.table, arrays
 

@@ -21,7 +21,8 @@ from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.probing import ProbeData
 
 SEEDS: tuple[int, ...] = (0, 1, 2)
-# The methods that are fitted on train, apart from `default`.
+_OURS = ("one_pass", "default")
+# The other methods that are fitted on train.
 TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "answer_length": baselines.answer_length,
     "question_only": baselines.question_only,
@@ -32,7 +33,7 @@ TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "mixture_no_split": mixture.mixture_no_split,
 }
 # The methods whose score is a P(correct), and which therefore get a calibration error.
-_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", "default"} - {"answer_length"}
+_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", *_OURS} - {"answer_length"}
 _ONE_CLASS_NOTE = "the scored test rows are not both right and wrong"
 
 
@@ -107,7 +108,7 @@ def compare(
     if not isinstance(given, Mapping | pd.DataFrame | None):
         raise AnchorlensError('given is a dict of scores by method, such as {"mine": scores}.')
     given, tokens = {} if given is None else dict(given), baselines.token_scores(evidence.table)
-    if taken := given.keys() & {*tokens, *TRAINED, "default"}:
+    if taken := given.keys() & {*tokens, *TRAINED, *_OURS}:
         raise AnchorlensError(f"{min(taken)!r} is built in. Give your method a name of its own.")
 
     untrained = {**given, **tokens}
@@ -167,7 +168,9 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
 def _fit_methods(data: ProbeData) -> tuple[dict[str, MethodScores], Scorer]:
     scorer = Scorer.fit(data)
     fits = {name: method(data) for name, method in TRAINED.items()}
-    return fits | {"default": MethodScores(scorer.p_correct(data.examples, data.arrays))}, scorer
+    for name, score in zip(_OURS, (scorer.for_one_pass(), scorer), strict=True):
+        fits[name] = MethodScores(score.p_correct(data.examples, data.arrays))
+    return fits, scorer
 
 
 def _by_seed(

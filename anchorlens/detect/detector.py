@@ -1,30 +1,28 @@
 """A fitted detector: it answers a question and says how far to trust the answer."""
 
 import json
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from html import escape
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from anchorlens import Template, qa
-from anchorlens.arguments import integer, number
+from anchorlens.arguments import flag, integer, number
 from anchorlens.detect import storage
-from anchorlens.detect.answering import answer_in_chunks, concat_on_disk, question_table
-from anchorlens.detect.evidence import CONFIDENCE_COLUMNS, Evidence
+from anchorlens.detect.answering import answer_in_chunks, question_table
+from anchorlens.detect.evidence import CONFIDENCE_COLUMNS
+from anchorlens.detect.fitting import fit_scorer
+from anchorlens.detect.one_pass import Recorder
+from anchorlens.detect.own_generate import OwnGenerate
 from anchorlens.detect.provenance import Provenance
 from anchorlens.detect.scorer import Scorer
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import tokenizer_of
-from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
-from anchorlens.pathways.tables import usable
-from anchorlens.probes import Stored
 
 _LEADING_COLUMNS = ["question", "response", "exact_answer", "p_correct", "pathway"]
 _HIDDEN_COLUMNS = ["response_tokens", *CONFIDENCE_COLUMNS]
@@ -60,7 +58,7 @@ class Detector:
     def fit(
         cls,
         model: Any,
-        data: Any,
+        data: Any = None,
         *,
         prompt: qa.Prompt | Template | str = "auto",
         judge: "qa.Judge | None" = None,
@@ -70,7 +68,8 @@ class Detector:
 
         Args:
             model: The model whose answers are to be scored.
-            data: Anything that `qa.load` takes. Every row is trained on.
+            data: Anything that `qa.load` takes, or a list or dict of such sources. Every row is
+                trained on. Without it, the model is asked the built-in questions.
             prompt: Anything that `qa.choose_prompt` takes.
             judge: A language model to find spans and grade, in place of the built-in rules.
             seed: Assigns the rows to cross-validation folds.
@@ -83,9 +82,7 @@ class Detector:
         """
         seed = integer(seed, "seed", 0)
         prompt = qa.choose_prompt(tokenizer_of(model), prompt)
-        with TemporaryDirectory() as folder:
-            chunks = answer_in_chunks(model, question_table(qa.load(data)), prompt, judge)
-            scorer, excluded = _fit_scorer(*concat_on_disk(chunks, Path(folder)), seed)
+        scorer, excluded = fit_scorer(model, data, prompt, judge, seed)
         return cls(scorer, prompt, Provenance.of(model, prompt), excluded)
 
     def score(
@@ -95,6 +92,8 @@ class Detector:
         responses: str | Sequence[str] | None = None,
         *,
         threshold: float | None = None,
+        pathway: bool = True,
+        generate: Callable[..., Any] | None = None,
         prompt: qa.Prompt | Template | str | None = None,
         judge: "qa.Judge | None" = None,
     ) -> pd.DataFrame:
@@ -108,6 +107,11 @@ class Detector:
                 response in the table, the old response's span, tokens and grade are discarded.
             threshold: A P(correct) from 0 to 1, such as `Abstention.threshold`. It adds the column
                 `answered`, which says whether a row reaches it.
+            pathway: Whether to run the knockout. Without it, `p_correct` is read from the passes in
+                which the model answers, and the column `pathway` is empty.
+            generate: The `generate` method of the transformers model that you hold, or a `partial`
+                of it, to write the responses. It is given `input_ids`, `attention_mask`,
+                `max_new_tokens` and `stopping_criteria`. It needs `pathway=False`.
             prompt: The prompt that you expect. The detector always uses its own, and raises an
                 error if this one differs.
             judge: As for `fit`.
@@ -131,9 +135,15 @@ class Detector:
                 "This detector was fitted under another template. Leave out `prompt` to use its "
                 "own, or fit a new detector."
             )
+        if generate is not None and (pathway or not callable(generate)):
+            raise AnchorlensError("Pass generate=model.generate together with pathway=False.")
         self.provenance.check(model, self.prompt)
-        chunks = answer_in_chunks(model, rows, self.prompt, judge)
-        table = pd.concat([self._add_scores(*chunk) for chunk in chunks])
+        if flag(pathway, "pathway"):
+            chunks = answer_in_chunks(model, rows, self.prompt, judge)
+        else:
+            recorder = self._recorder(generate)
+            chunks = answer_in_chunks(model, rows, self.prompt, judge, recorder.terms, recorder)
+        table = pd.concat([self._add_scores(*chunk, pathway) for chunk in chunks])
         if threshold is not None:
             table["answered"] = table["p_correct"] >= threshold
         table = table.astype(dict.fromkeys(["exact_answer", "pathway"], "string"))
@@ -168,18 +178,28 @@ class Detector:
         except (LookupError, TypeError) as error:
             raise AnchorlensError(f"The detector in {folder} is incomplete: {error}.") from error
 
-    def _add_scores(self, table: pd.DataFrame, arrays: Mapping[str, Stored]) -> pd.DataFrame:
+    def _add_scores(
+        self, table: pd.DataFrame, found: Mapping[str, Any], pathway: bool
+    ) -> pd.DataFrame:
+        """`found` holds the usable rows' activations, or without `pathway` a recorder's terms."""
         kept = table["excluded"].isna().to_numpy()
         p_correct = np.full(len(table), np.nan)
-        exact, pathway = np.full((2, len(table)), None)
-        if kept.any():
-            p_correct[kept] = self.scorer.p_correct(rows := table[kept], arrays)
+        exact, pathways = np.full((2, len(table)), None)
+        if len(rows := table[kept]):
+            if pathway:
+                p_correct[kept] = self.scorer.p_correct(rows, found)
+                pathways[kept] = np.where(self.scorer.q_anchored(found), Q_ANCHORED, A_ANCHORED)
+            else:
+                p_correct[kept] = self.scorer.for_one_pass().combine(rows, found)
             if np.isnan(p_correct[kept]).any():
                 raise AnchorlensError("Some activations are not finite. Use bfloat16 or float32.")
-            pathway[kept] = np.where(self.scorer.q_anchored(arrays), Q_ANCHORED, A_ANCHORED)
             spans = zip(rows["response"], rows["answer_span"], strict=True)
             exact[kept] = [response[start:end] for response, (start, end) in spans]
-        return table.assign(exact_answer=exact, p_correct=p_correct, pathway=pathway)
+        return table.assign(exact_answer=exact, p_correct=p_correct, pathway=pathways)
+
+    def _recorder(self, generate: Callable[..., Any] | None) -> Recorder:
+        weights = self.scorer.for_one_pass().weights
+        return Recorder(weights) if generate is None else OwnGenerate(weights, generate)
 
     def __repr__(self) -> str:
         return f"Detector({self.provenance.model}, pathway at layer {self.scorer.layer})"
@@ -197,13 +217,3 @@ class Detector:
         cells = (cell(escape(name)) + cell(escape(str(value))) for name, value in facts.items())
         rows = "".join(f"<tr>{pair}</tr>" for pair in cells)
         return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
-
-
-def _fit_scorer(
-    table: pd.DataFrame, arrays: Mapping[str, Stored], seed: int
-) -> tuple[Scorer, dict[str, int]]:
-    excluded, kept = dict(Counter(table["excluded"].dropna())), usable(table)
-    if kept.empty:
-        raise AnchorlensError(f"No row can be used to fit a detector: {excluded}.")
-    kept = kept.assign(dataset="", group=split_by_subject(kept)["group"], split="train")
-    return Scorer.fit(Evidence(kept, arrays).blind(seed)), excluded

@@ -16,6 +16,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION, POSITIONS, read_knockout
 from anchorlens.probes.stored import Stored, to_float32
 
+SITE = "mlp_out"
 KNOCKED_OUT = f"knockout/{DEFAULT_POSITION}"
 # These inputs were chosen by nested cross-validation on train rows of PopQA, TriviaQA and HotpotQA,
 # with SmolLM2. Attention outputs, entropies and products of question and answer activations add no
@@ -23,7 +24,7 @@ KNOCKED_OUT = f"knockout/{DEFAULT_POSITION}"
 UNTOUCHED = {
     DEFAULT_POSITION: POSITIONS[DEFAULT_POSITION],
     "mlp_out/final": POSITIONS["mlp_out/final"],
-    "mlp_out/subject": Activations("mlp_out", Anchor("subject").last),
+    "mlp_out/subject": Activations(SITE, Anchor("subject").last),
 }
 # A view is an input that gets a probe at every layer. Each is a signed sum of named activations:
 # every array by itself, and then what the knockout takes away.

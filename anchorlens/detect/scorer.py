@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
@@ -19,8 +18,16 @@ from torch import Tensor
 
 from anchorlens import Probes
 from anchorlens.arguments import instance
-from anchorlens.detect.evidence import require_same_rows
-from anchorlens.detect.features import KNOCKED_OUT, VIEWS, SignedSum, confidence_features, get_array
+from anchorlens.detect.features import (
+    KNOCKED_OUT,
+    UNTOUCHED,
+    VIEWS,
+    SignedSum,
+    confidence_features,
+    get_array,
+)
+from anchorlens.detect.linear import LinearScore, linear_fields, with_prefix
+from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION, flipped, probes_at
 from anchorlens.pathways.probing import ProbeData
 from anchorlens.probes import Stored, apply_probes, fit_probes
@@ -34,11 +41,11 @@ PROBE_TOLERANCE = 1e-3
 TEMPERATURE = 0.025
 # The L2 strength of the stacking regression, whose inputs are strongly correlated.
 STACK_STRENGTH = 6.0
-_WEIGHT_PREFIX = "weight/"
+_ONE_PASS_PREFIX = "one_pass/"
 
 
 @dataclass(frozen=True, eq=False)
-class Scorer:
+class Scorer(LinearScore):
     """The fitted parameters of the method `default`. It scores stored activations, with no model.
 
     It also holds the probe whose flip under knockout defines an answer's pathway.
@@ -50,6 +57,7 @@ class Scorer:
         bias: The intercept.
         probes: The study's probes at the default position.
         layer: The layer of those probes that cross-validation chose.
+        one_pass: The method `one_pass`, which reads no knockout. Format 1 did not have it.
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
@@ -61,11 +69,9 @@ class Scorer:
         ((16,), dtype('bool'))
     """
 
-    weights: Mapping[str, Float[Tensor, "layer d_model"]]
-    confidence_weight: Float[Tensor, " feature"]
-    bias: Float[Tensor, ""]
     probes: Probes
     layer: int
+    one_pass: LinearScore | None = None
 
     @classmethod
     def fit(cls, data: ProbeData) -> "Scorer":
@@ -77,32 +83,8 @@ class Scorer:
         """
         instance(data, "data", ProbeData, "Pass evidence.blind().")
         averages = [_average_probe(data, signs) for signs in VIEWS]
-        view_weights, view_biases, view_logits = zip(*averages, strict=True)
-        inputs = torch.column_stack([*view_logits, confidence_features(data.examples[data.train])])
-        labels, groups = data.correct[data.train], data.examples["group"][data.train]
-        stack = fit_probes(inputs[:, None], labels, groups=groups, l2=STACK_STRENGTH)
-        coefficients, confidence_weight = stack.weight[0].tensor_split([len(VIEWS)])
-        weights: dict[str, Tensor] = {}
-        for signs, coefficient, weight in zip(VIEWS, coefficients, view_weights, strict=True):
-            for name, sign in signs.items():
-                weights[name] = weights.get(name, 0) + sign * coefficient * weight
-        bias = stack.bias[0] + coefficients @ torch.stack(view_biases)
-        probe = data.probe
-        return cls(weights, confidence_weight.clone(), bias, probe.probes, probe.best_layer)
-
-    def p_correct(
-        self, table: pd.DataFrame, arrays: Mapping[str, Stored]
-    ) -> Float[np.ndarray, " example"]:
-        """Returns the chance that each answer is right.
-
-        `table` holds rows of `qa.Answers.table`, and `arrays` their activations from `collect`.
-        """
-        require_same_rows(table, {name: get_array(arrays, name) for name in self.weights})
-        logits = confidence_features(table) @ self.confidence_weight + self.bias
-        for name, weight in sorted(self.weights.items()):
-            probes = Probes(weight, weight.new_zeros(len(weight)))
-            logits += apply_probes(probes, get_array(arrays, name)).sum(1)
-        return logits.double().sigmoid().numpy()
+        one_pass = LinearScore(*_stack(data, averages[: len(UNTOUCHED)]))
+        return cls(*_stack(data, averages), data.probe.probes, data.probe.best_layer, one_pass)
 
     def q_anchored(self, arrays: Mapping[str, Stored]) -> Bool[np.ndarray, " example"]:
         """Returns whether each answer is Q-Anchored, given its `arrays` from `collect`.
@@ -112,27 +94,46 @@ class Scorer:
         runs = (get_array(arrays, name) for name in (DEFAULT_POSITION, KNOCKED_OUT))
         return flipped(*(apply_probes(self.probes, run)[:, self.layer].sigmoid() for run in runs))
 
+    def for_one_pass(self) -> LinearScore:
+        """Returns `one_pass`, or raises `AnchorlensError` if this scorer has none."""
+        if self.one_pass is None:
+            raise AnchorlensError(
+                "This detector has format 1, which always needs the knockout pass. For "
+                "pathway=False, fit it again, or run `anchorlens analyse` on its run."
+            )
+        return self.one_pass
+
     def tensors(self) -> dict[str, Tensor]:
         """Returns every parameter by name, as safetensors stores them."""
-        return {_WEIGHT_PREFIX + name: weight for name, weight in self.weights.items()} | {
-            "confidence_weight": self.confidence_weight,
-            "bias": self.bias,
+        one_pass = self.one_pass.tensors() if self.one_pass else {}
+        return super().tensors() | {
             "probe_weight": self.probes.weight,
             "probe_bias": self.probes.bias,
             "layer": torch.tensor(self.layer),
+            **{_ONE_PASS_PREFIX + name: tensor for name, tensor in one_pass.items()},
         }
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Scorer":
         """Returns the scorer whose `tensors()` these are."""
-        weights = {
-            name.removeprefix(_WEIGHT_PREFIX): tensor
-            for name, tensor in tensors.items()
-            if name.startswith(_WEIGHT_PREFIX)
-        }
         probes = probes_at(DEFAULT_POSITION, tensors["probe_weight"], tensors["probe_bias"])
-        layer = int(tensors["layer"])
-        return cls(weights, tensors["confidence_weight"], tensors["bias"], probes, layer)
+        of_one_pass = with_prefix(tensors, _ONE_PASS_PREFIX)
+        one_pass = LinearScore(*linear_fields(of_one_pass)) if of_one_pass else None
+        return cls(*linear_fields(tensors), probes, int(tensors["layer"]), one_pass)
+
+
+def _stack(data: ProbeData, averages: list) -> tuple:
+    view_weights, view_biases, view_logits = zip(*averages, strict=True)
+    inputs = torch.column_stack([*view_logits, confidence_features(data.examples[data.train])])
+    labels, groups = data.correct[data.train], data.examples["group"][data.train]
+    stack = fit_probes(inputs[:, None], labels, groups=groups, l2=STACK_STRENGTH)
+    coefficients, confidence_weight = stack.weight[0].tensor_split([len(averages)])
+    weights: dict[str, Tensor] = {}
+    for signs, coefficient, weight in zip(VIEWS, coefficients, view_weights, strict=False):
+        for name, sign in signs.items():
+            weights[name] = weights.get(name, 0) + sign * coefficient * weight
+    bias = stack.bias[0] + coefficients @ torch.stack(view_biases)
+    return weights, confidence_weight.clone(), bias
 
 
 def _average_probe(

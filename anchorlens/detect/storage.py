@@ -16,7 +16,8 @@ from torch import Tensor
 from anchorlens.errors import AnchorlensError
 from anchorlens.files import atomic
 
-FORMAT = 1
+# Format 2 added the parameters of `one_pass`. The others mean what they meant in format 1.
+FORMAT = 2
 SETTINGS = "detector.json"
 WEIGHTS = "detector.safetensors"
 
@@ -50,10 +51,10 @@ def _read_settings(folder: Path) -> dict[str, Any]:
         version = settings["format"]
     except (ValueError, LookupError, TypeError) as error:
         raise AnchorlensError(f"{folder / SETTINGS} does not describe a detector.") from error
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise AnchorlensError(
-            f"The detector in {folder} has format {version}, and this anchorlens reads format "
-            f"{FORMAT}. Upgrade anchorlens, or use another folder."
+            f"The detector in {folder} has format {version}, and this anchorlens reads formats "
+            f"up to {FORMAT}. Upgrade anchorlens, or use another folder."
         )
     return settings
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from anchorlens import Template, detect, pathways, qa
+from anchorlens import Detector, Template, detect, pathways, qa
 
 PROMPT = qa.Prompt(Template("Q: {question}\nA:"), max_new_tokens=4)
 
@@ -43,3 +43,11 @@ def evidence(model, answers):
     table = answers.table.assign(dataset="toy").join(pathways.split_by_subject(answers.table))
     arrays = pathways.read_untouched(model, answers.batch, [pathways.DEFAULT_POSITION])
     return detect.Evidence(table, arrays | detect.collect(model, answers.batch, have=arrays))
+
+
+@pytest.fixture(scope="session")
+def detector(model, rows, prompt):
+    unusable = rows[:1].assign(
+        question="What is the capital of Peru?", subject="Peru", response="I don't know."
+    )
+    return Detector.fit(model, pd.concat([rows, unusable]), prompt=prompt)

@@ -20,14 +20,6 @@ QUESTIONS = ["What is the capital of Peru?", "In what country is Łódź?"]
 RESPONSES = ["Lima", "Paris"]
 
 
-@pytest.fixture(scope="module")
-def detector(model, rows, prompt):
-    unusable = rows[:1].assign(
-        question="What is the capital of Peru?", subject="Peru", response="I don't know."
-    )
-    return Detector.fit(model, pd.concat([rows, unusable]), prompt=prompt)
-
-
 @pytest.fixture
 def saved(detector, tmp_path):
     detector.save(tmp_path / "detector")
@@ -129,11 +121,11 @@ def test_another_template_is_refused(model, detector):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_untouched(detector, saved):
-    (saved / "detector.json").write_text('{"format": 2}')
+    (saved / "detector.json").write_text('{"format": 3}')
     for use in (Detector.load, detector.save):
-        with pytest.raises(AnchorlensError, match=r"has format 2.*reads format 1"):
+        with pytest.raises(AnchorlensError, match=r"has format 3.*formats up to 2"):
             use(saved)
-    assert (saved / "detector.json").read_text() == '{"format": 2}'
+    assert (saved / "detector.json").read_text() == '{"format": 3}'
 
 
 @pytest.mark.parametrize(

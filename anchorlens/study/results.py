@@ -52,13 +52,24 @@ class Study(SavedRun):
         return Detector.load(detector_folder(self.folder, self.detector_dataset(dataset)))
 
     def abstention(
-        self, error_rate: float, dataset: str | None = None, *, confidence: float = 0.9
+        self,
+        error_rate: float,
+        dataset: str | None = None,
+        *,
+        confidence: float = 0.9,
+        pathway: bool = True,
     ) -> "Abstention":
-        """The threshold for `detector(dataset)` that keeps wrong answers within `error_rate`."""
+        """The threshold for `detector(dataset)` that keeps wrong answers within `error_rate`.
+
+        It holds for the scores that `Detector.score` gives with the same `pathway`.
+        """
         from anchorlens.detect import abstention
 
         name, scores = self.detector_dataset(dataset), self.scores
-        rows = scores[(scores["dataset"] == name) & (scores["method"] == "default")]
+        method = "default" if flag(pathway, "pathway") else "one_pass"
+        rows = scores[(scores["dataset"] == name) & (scores["method"] == method)]
+        if rows.empty:
+            raise AnchorlensError(f"This run lacks {method}. Run `anchorlens analyse` on it.")
         # The largest subject may have fallen among the train rows.
         usable = self.examples[
             (self.examples["dataset"] == name) & self.examples["excluded"].isna()

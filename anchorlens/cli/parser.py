@@ -75,7 +75,8 @@ def _report_arguments(parser: ArgumentParser) -> None:
 
 def _score_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="A run folder, or a detector's.")
+    where = "A run folder, or a detector's. Without it, a detector is fitted for --model."
+    add("folder", nargs="?", metavar="DIR", help=where)
     one_of = parser.add_mutually_exclusive_group(required=True).add_argument
     one_of("--data", metavar="FILE", help="Questions, with or without responses.")
     one_of("--question", nargs="+", action="extend", metavar="TEXT", help="Questions to answer.")
@@ -83,7 +84,10 @@ def _score_arguments(parser: ArgumentParser) -> None:
     add("--dataset", help="Whose detector to use (default: the run's first).")
     rate = "Mark which answers to give so that at most this share of them is wrong, such as 0.1."
     add("--max-error", type=float, metavar="RATE", help=rate)
-    add("--model", help="Where the detector's model is, if it has moved.")
+    add("--model", help="The model. With DIR, it is needed only if the model has moved.")
+    add("--save", type=Path, metavar="DIR", help="Keep the detector in this new or empty folder.")
+    quick = "Skip the knockout, and score from the passes in which the model answers."
+    add("--no-pathway", dest="pathway", action="store_false", help=quick)
     _add_settings(parser, ["columns"])
 
 

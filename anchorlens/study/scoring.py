@@ -1,9 +1,10 @@
-"""The parts of `anchorlens score`: score new questions with a saved detector, and write a file."""
+"""The parts of `anchorlens score`: score new questions with a detector, and write a file."""
 
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import anchorlens as al
 from anchorlens import qa
 from anchorlens.detect import Abstention, Detector, storage
 from anchorlens.errors import AnchorlensError
-from anchorlens.files import atomic
+from anchorlens.files import atomic, writing
 from anchorlens.qa.printing import printable
 from anchorlens.study.destinations import check_writable, real_path
 from anchorlens.study.inputs import open_model
@@ -32,7 +33,7 @@ _FIRST_BLOCK_BYTES = 2**20
 
 
 def score_questions(
-    folder: str | Path,
+    folder: str | Path | None = None,
     data: Any = None,
     question: Sequence[str] = (),
     *,
@@ -40,20 +41,25 @@ def score_questions(
     max_error: float | None = None,
     model: str | None = None,
     columns: Mapping[str, str] | None = None,
+    pathway: bool = True,
+    save: str | Path | None = None,
     **loading: Any,
 ) -> tuple[pd.DataFrame, Abstention | None]:
-    """Load a saved detector and its model, and score questions with them.
+    """Load a model and its detector, or fit one, and score questions with them.
 
     Args:
-        folder: A run folder, or the folder of a saved `Detector`.
+        folder: A run folder, or the folder of a saved `Detector`. Without it, one is fitted for
+            `model` on the built-in questions.
         data: The questions, as anything that `qa.load` takes. Gold answers are not needed. Where
             a row has a response, that is scored. Otherwise the model answers.
         question: A list of questions, used if `data` is not given.
         dataset: Which of a run's detectors to use. The default is the first.
         max_error: Adds the column `answered`. It marks the answers that can be given while at most
             this share of them is wrong.
-        model: The model's name or folder, if it has moved since the detector was fitted.
+        model: The model's name or folder. A saved detector needs it only if the model has moved.
         columns: Which column of `data` holds what, as for `qa.load`.
+        pathway: Whether to run the knockout, as for `Detector.score`.
+        save: A new or empty folder in which to save the detector.
         **loading: The settings that load a model, such as `device` and `device_map`.
 
     Returns:
@@ -70,16 +76,23 @@ def score_questions(
         >>> table["p_correct"].between(0, 1).tolist(), abstention
         ([True], None)
     """
-    folder = Path(os.path.expanduser(folder))
-    detector, abstention, revision = _load_detector(folder, dataset, max_error)
-    fitted = {"dtype": detector.provenance.dtype, "revision": revision}
-    options = validated(ModelOptions, fitted | loading)
+    detector, abstention, revision = _load_detector(folder, dataset, max_error, pathway)
+    if detector:
+        model = model or detector.provenance.model
+        loading = {"dtype": detector.provenance.dtype, "revision": revision} | loading
+    if not model:
+        raise AnchorlensError("Name a run or a detector as DIR, or a model with --model.")
+    if save is not None:
+        _check_new_folder(real_path(save))
+    options = validated(ModelOptions, loading)
     source = pd.DataFrame({"question": question}) if data is None else data
     rows = qa.load(source, columns=columns, need_answers=False).to_pandas()
-    loaded = open_model(model or detector.provenance.model, options)
+    loaded, threshold = open_model(model, options), abstention.threshold if abstention else None
     with al.options(batch_tokens=options.batch_tokens):
-        table = detector.score(loaded, rows, threshold=abstention.threshold if abstention else None)
-    return table, abstention
+        detector = detector or Detector.fit(loaded)
+        if save is not None:
+            detector.save(save)
+        return detector.score(loaded, rows, threshold=threshold, pathway=pathway), abstention
 
 
 def format_scores(table: pd.DataFrame, aligned: bool = False, separator: str = ",") -> str:
@@ -167,16 +180,29 @@ _WRITERS: dict[str, Callable[[pd.DataFrame, Path], Any]] = {
 
 
 def _load_detector(
-    folder: Path, dataset: str | None, max_error: float | None
-) -> tuple[Detector, Abstention | None, str | None]:
-    """The detector, its threshold if one is asked for, and the revision of its model."""
-    if (folder / INFO).exists() or not folder.is_dir():
-        study = load_study(folder)
-        abstention = None if max_error is None else study.abstention(max_error, dataset)
-        return study.detector(dataset), abstention, study.info["settings"]["revision"]
+    folder: str | Path | None, dataset: str | None, max_error: float | None, pathway: bool
+) -> tuple[Detector | None, Abstention | None, str | None]:
+    """The saved detector, its threshold if one is asked for, and the revision of its model."""
+    path = None if folder is None else Path(os.path.expanduser(folder))
+    if path and ((path / INFO).exists() or not path.is_dir()):
+        study = load_study(path)
+        detector, abstention = study.detector(dataset), None
+        if not pathway:
+            detector.scorer.for_one_pass()  # A format-1 detector is refused before its model loads.
+        if max_error is not None:
+            abstention = study.abstention(max_error, dataset, pathway=pathway)
+        return detector, abstention, study.info["settings"]["revision"]
     if max_error is not None or dataset is not None:
         raise AnchorlensError("--max-error and --dataset need the whole run folder as DIR.")
-    return Detector.load(folder), None, None
+    return Detector.load(path) if path else None, None, None
+
+
+def _check_new_folder(folder: Path) -> None:
+    """Refuse a folder that holds anything, or cannot be written, before a detector is fitted."""
+    with writing(folder):
+        if folder.exists() and any(folder.iterdir()):
+            raise AnchorlensError(f"{folder} is not empty. Name another folder with --save.")
+        TemporaryFile(dir=next(at for at in (folder, *folder.parents) if at.exists())).close()
 
 
 def _holds_scores(path: Path) -> bool:

@@ -18,10 +18,12 @@ class Projection:
     Attributes:
         site: Where to read.
         weight: The weights of each function.
+        of_layer: A layer, and further functions that read it alone. Their results come last.
     """
 
     site: str
     weight: Float[Tensor, "layer d_model function"]
+    of_layer: tuple[int, Float[Tensor, "d_model further"]] | None = None
 
 
 class Projector:
@@ -30,6 +32,9 @@ class Projector:
     def __init__(self, projection: Projection) -> None:
         self.site, self._weights = projection.site, list(projection.weight.float())
         self._terms: dict[int, list[Tensor]] = defaultdict(list)
+        self._n_functions = projection.weight.shape[-1]
+        self._layer, further = projection.of_layer or (0, self._weights[0][:, :0])
+        self._weights[self._layer] = torch.cat([self._weights[self._layer], further], 1)
 
     def hooks(self, model: Adapter) -> list[Hook]:
         """The hooks that pass each layer's activations to `add`."""
@@ -44,7 +49,8 @@ class Projector:
 
     def take(self) -> Float[Tensor, "token function"]:
         """The result for the tokens of the pass that has just ended."""
-        terms, self._terms = self._terms.values(), defaultdict(list)
-        parts = [part for calls in terms for part in calls]
+        terms, self._terms, n = self._terms, defaultdict(list), self._n_functions
+        parts = [part[:, :n] for calls in terms.values() for part in calls]
         joined = torch.cat([part.to(parts[0].device) for part in parts])
-        return joined.unflatten(0, (len(terms), -1)).sum(0).cpu()
+        summed = joined.unflatten(0, (len(terms), -1)).sum(0)
+        return torch.cat([summed.cpu(), torch.cat(terms[self._layer])[:, n:].cpu()], 1)

@@ -13,6 +13,7 @@ from anchorlens.arguments import instance, integers
 from anchorlens.arrays import as_numbers, as_probabilities, require_same_order
 from anchorlens.detect import baselines, mixture
 from anchorlens.detect.baselines import MethodScores
+from anchorlens.detect.coverage import unfamiliar
 from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.risk import calibration_error
 from anchorlens.detect.scorer import Scorer
@@ -48,6 +49,7 @@ class Comparison:
             minus `plain_probe`'s, and `lead` is `default`'s minus the method's. Both have paired
             bands. `ece` is the expected calibration error.
         scores: A table of each method's score for each test row, from the first seed.
+            `unfamiliar` marks the rows that `default` finds unlike its train rows.
         scorer: The method `default`, as fitted with the first seed.
 
     Example:
@@ -57,7 +59,7 @@ class Comparison:
         >>> arrays |= al.pathways.read_untouched(model, answers.batch, [])  # question_only
         >>> evidence = al.detect.Evidence(answers.table, arrays)
         >>> list(al.detect.compare(evidence, seeds=[0]).scores)
-        ['id', 'dataset', 'correct', 'group', 'method', 'score']
+        ['id', 'dataset', 'correct', 'group', 'unfamiliar', 'method', 'score']
     """
 
     detectors: pd.DataFrame
@@ -119,6 +121,7 @@ def compare(
     rows = evidence.table[test][["id", "dataset", "correct", "group"]].astype({"correct": bool})
     layers = [None] * len(untrained) + [method.layer for method in fits[0].values()]
     detectors = _metrics(rows, scores).assign(layer=pd.array(layers, "Int64"))
+    rows = rows.assign(unfamiliar=unfamiliar(scorers[0], evidence.table, evidence.arrays)[test])
     by_method = [rows.assign(method=name, score=values[:, 0]) for name, values in scores.items()]
     return Comparison(detectors, pd.concat(by_method, ignore_index=True), scorers[0])
 

@@ -12,12 +12,13 @@ import pandas as pd
 
 from anchorlens import Template, qa
 from anchorlens.arguments import flag, integer, number
-from anchorlens.detect import storage
+from anchorlens.detect import coverage, storage
 from anchorlens.detect.answering import answer_in_chunks, question_table
 from anchorlens.detect.evidence import CONFIDENCE_COLUMNS
 from anchorlens.detect.fitting import fit_scorer
 from anchorlens.detect.one_pass import Recorder
 from anchorlens.detect.own_generate import OwnGenerate
+from anchorlens.detect.passage import passage_dependence
 from anchorlens.detect.provenance import Provenance
 from anchorlens.detect.scorer import Scorer
 from anchorlens.errors import AnchorlensError
@@ -107,8 +108,9 @@ class Detector:
                 response in the table, the old response's span, tokens and grade are discarded.
             threshold: A P(correct) from 0 to 1, such as `Abstention.threshold`. It adds the column
                 `answered`, which says whether a row reaches it.
-            pathway: Whether to run the knockout. Without it, `p_correct` is read from the passes in
-                which the model answers, and the column `pathway` is empty.
+            pathway: Whether to run the knockout, and the pass without a row's passage. Without
+                them, `p_correct` is read from the passes in which the model answers, and the
+                columns `pathway` and `passage_dependence` are empty.
             generate: The `generate` method of the transformers model that you hold, or a `partial`
                 of it, to write the responses. It is given `input_ids`, `attention_mask`,
                 `max_new_tokens` and `stopping_criteria`. It needs `pathway=False`.
@@ -120,13 +122,16 @@ class Detector:
             Every input row, in order, with `response`, `exact_answer`, `p_correct`, `pathway` and
             the anchors as character spans: `subject_spans`, `relation_spans`,
             `exact_question_spans` and `answer_span`. A row that cannot be scored has no
-            `p_correct`, and its reason in `excluded`.
+            `p_correct`, and its reason in `excluded`. So has one whose response says more than its
+            exact answer, or whose question is unlike those of the fit. `raw_score` is the score
+            before those two checks. With a `context` column, `passage_dependence` is how much the
+            passage raises the probability of the exact answer's tokens, on average.
 
         Raises:
             AnchorlensError: If the model's weights, their processing or the template are not those
                 that the detector was fitted with.
         """
-        rows = question_table(questions, responses)
+        rows = coverage.without_verdicts(question_table(questions, responses))
         # `abstention` gives an infinite threshold when no finite one is safe.
         if threshold is not None and threshold != np.inf:
             threshold = number(threshold, "threshold", 0, 1)
@@ -144,6 +149,9 @@ class Detector:
             recorder = self._recorder(generate)
             chunks = answer_in_chunks(model, rows, self.prompt, judge, recorder.terms, recorder)
         table = pd.concat([self._add_scores(*chunk, pathway) for chunk in chunks])
+        if "context" in table:
+            found = passage_dependence(model, table, self.prompt) if pathway else np.nan
+            table["passage_dependence"] = found
         if threshold is not None:
             table["answered"] = table["p_correct"] >= threshold
         table = table.astype(dict.fromkeys(["exact_answer", "pathway"], "string"))
@@ -185,6 +193,7 @@ class Detector:
         kept = table["excluded"].isna().to_numpy()
         p_correct = np.full(len(table), np.nan)
         exact, pathways = np.full((2, len(table)), None)
+        excluded = table["excluded"].to_numpy(object, copy=True)
         if len(rows := table[kept]):
             if pathway:
                 p_correct[kept] = self.scorer.p_correct(rows, found)
@@ -195,11 +204,20 @@ class Detector:
                 raise AnchorlensError("Some activations are not finite. Use bfloat16 or float32.")
             spans = zip(rows["response"], rows["answer_span"], strict=True)
             exact[kept] = [response[start:end] for response, (start, end) in spans]
-        return table.assign(exact_answer=exact, p_correct=p_correct, pathway=pathways)
+            unfamiliar = coverage.unfamiliar(self.scorer, rows, found)
+            excluded[kept] = coverage.withheld(rows, p_correct[kept], unfamiliar)
+        covered = pd.isna(excluded)
+        return table.assign(
+            exact_answer=exact,
+            p_correct=np.where(covered, p_correct, np.nan),
+            pathway=np.where(covered, pathways, None),
+            excluded=pd.Series(excluded, table.index, object),
+            raw_score=p_correct,
+        )
 
     def _recorder(self, generate: Callable[..., Any] | None) -> Recorder:
-        weights = self.scorer.for_one_pass().weights
-        return Recorder(weights) if generate is None else OwnGenerate(weights, generate)
+        reads = self.scorer.for_one_pass().weights, self.scorer.familiarity
+        return Recorder(*reads) if generate is None else OwnGenerate(*reads, generate)
 
     def __repr__(self) -> str:
         return f"Detector({self.provenance.model}, pathway at layer {self.scorer.layer})"

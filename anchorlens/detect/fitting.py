@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,7 +31,7 @@ def fit_scorer(
     model: Any, data: Any, prompt: qa.Prompt, judge: "qa.Judge | None", seed: int
 ) -> tuple[Scorer, dict[str, int]]:
     """The scorer for `Detector.fit`, and how many rows were left out for each reason."""
-    if data is None:
+    if built_in := data is None:
         data = qa.load(qa.DEFAULT_SOURCE, limit=BUILT_IN_ROWS)
     # Every source is read before any is answered, so that a bad one is refused at once.
     tables = {name: question_table(qa.load(source)) for name, source in name_sources(data).items()}
@@ -47,7 +48,9 @@ def fit_scorer(
         excluded, kept = dict(Counter(table["excluded"].dropna())), usable(table)
         if kept.empty:
             raise AnchorlensError(f"No row can be used to fit a detector: {excluded}.")
-        return Scorer.fit(Evidence(pooled(kept), arrays).blind(seed)), excluded
+        scorer = Scorer.fit(Evidence(pooled(kept), arrays).blind(seed))
+    # A detector without data is for any factual question, and most are unlike the built-in ones.
+    return replace(scorer, familiarity=None) if built_in else scorer, excluded
 
 
 def pooled(table: pd.DataFrame) -> pd.DataFrame:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import Batch, Generation, Route
+from anchorlens.detect.familiarity import Familiarity
 from anchorlens.detect.one_pass import Recorder
 from anchorlens.engine.generation.projection import Projector
 from anchorlens.errors import AnchorlensError
@@ -30,8 +31,13 @@ _ONE_TOKEN = (
 class OwnGenerate(Recorder):
     """A `Recorder` that has `function` write the responses. It is called as `model.generate` is."""
 
-    def __init__(self, weights: Mapping[str, Tensor], function: Callable[..., Any]) -> None:
-        super().__init__(weights)
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        familiarity: Familiarity | None,
+        function: Callable[..., Any],
+    ) -> None:
+        super().__init__(weights, familiarity)
         self.function = function
 
     def _generate(self, model: Any, prompts: Batch, **options: Any) -> Generation:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from anchorlens import Probes
 from anchorlens.arguments import instance
+from anchorlens.detect.familiarity import Familiarity
 from anchorlens.detect.features import (
     KNOCKED_OUT,
     UNTOUCHED,
@@ -42,6 +43,7 @@ TEMPERATURE = 0.025
 # The L2 strength of the stacking regression, whose inputs are strongly correlated.
 STACK_STRENGTH = 6.0
 _ONE_PASS_PREFIX = "one_pass/"
+_FAMILIARITY_PREFIX = "familiarity/"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +60,7 @@ class Scorer(LinearScore):
         probes: The study's probes at the default position.
         layer: The layer of those probes that cross-validation chose.
         one_pass: The method `one_pass`, which reads no knockout. Format 1 did not have it.
+        familiarity: Tells the rows that are unlike those it was fitted on. Without it, none is.
 
     Example:
         >>> rows = al.load_study("runs/example").examples.query("excluded.isna()")
@@ -72,6 +75,7 @@ class Scorer(LinearScore):
     probes: Probes
     layer: int
     one_pass: LinearScore | None = None
+    familiarity: Familiarity | None = None
 
     @classmethod
     def fit(cls, data: ProbeData) -> "Scorer":
@@ -84,7 +88,8 @@ class Scorer(LinearScore):
         instance(data, "data", ProbeData, "Pass evidence.blind().")
         averages = [_average_probe(data, signs) for signs in VIEWS]
         one_pass = LinearScore(*_stack(data, averages[: len(UNTOUCHED)]))
-        return cls(*_stack(data, averages), data.probe.probes, data.probe.best_layer, one_pass)
+        probe, familiarity = data.probe, Familiarity.fit(data)
+        return cls(*_stack(data, averages), probe.probes, probe.best_layer, one_pass, familiarity)
 
     def q_anchored(self, arrays: Mapping[str, Stored]) -> Bool[np.ndarray, " example"]:
         """Returns whether each answer is Q-Anchored, given its `arrays` from `collect`.
@@ -106,11 +111,13 @@ class Scorer(LinearScore):
     def tensors(self) -> dict[str, Tensor]:
         """Returns every parameter by name, as safetensors stores them."""
         one_pass = self.one_pass.tensors() if self.one_pass else {}
+        familiarity = self.familiarity.tensors() if self.familiarity else {}
         return super().tensors() | {
             "probe_weight": self.probes.weight,
             "probe_bias": self.probes.bias,
             "layer": torch.tensor(self.layer),
             **{_ONE_PASS_PREFIX + name: tensor for name, tensor in one_pass.items()},
+            **{_FAMILIARITY_PREFIX + name: tensor for name, tensor in familiarity.items()},
         }
 
     @classmethod
@@ -119,7 +126,8 @@ class Scorer(LinearScore):
         probes = probes_at(DEFAULT_POSITION, tensors["probe_weight"], tensors["probe_bias"])
         of_one_pass = with_prefix(tensors, _ONE_PASS_PREFIX)
         one_pass = LinearScore(*linear_fields(of_one_pass)) if of_one_pass else None
-        return cls(*linear_fields(tensors), probes, int(tensors["layer"]), one_pass)
+        familiarity = Familiarity.from_tensors(with_prefix(tensors, _FAMILIARITY_PREFIX))
+        return cls(*linear_fields(tensors), probes, int(tensors["layer"]), one_pass, familiarity)
 
 
 def _stack(data: ProbeData, averages: list) -> tuple:

@@ -58,7 +58,7 @@ def test_a_generated_answer_scores_as_it_does_when_read_afresh(model, detector, 
     with al.options(route="plain"):
         arrays = detect.collect(model, answers.batch)
     expected = detector.scorer.p_correct(answers.table[answers.table.excluded.isna()], arrays)
-    np.testing.assert_allclose(scores.p_correct.dropna(), expected, atol=1e-4)
+    np.testing.assert_allclose(scores.raw_score.dropna(), expected, atol=1e-4)
 
 
 def test_rows_keep_their_order_and_columns_whatever_the_chunks(model, detector, rows, monkeypatch):

@@ -66,7 +66,7 @@ def test_it_gives_the_scores_of_activations_read_afresh(detector, route, respons
     with al.options(route=route):
         scores = detector.score(model, QUESTIONS, responses, pathway=False)
     wanted = expected(model, detector, QUESTIONS, responses)
-    np.testing.assert_allclose(scores.p_correct.dropna(), wanted, atol=1e-4)
+    np.testing.assert_allclose(scores.raw_score.dropna(), wanted, atol=1e-4)
     assert scores.pathway.isna().all()
     assert scores.excluded.iloc[2] == "empty question"
 
@@ -83,7 +83,7 @@ def test_a_response_that_the_model_ends_takes_no_further_pass(detector, reads):
     ours = detector.score(bridge, QUESTIONS[0], pathway=False)
     own = detector.score(bridge, QUESTIONS[0], pathway=False, generate=module.generate)
     assert reads == []
-    assert own.p_correct.item() == pytest.approx(ours.p_correct.item(), abs=1e-4)
+    assert own.raw_score.item() == pytest.approx(ours.raw_score.item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", *slow("gemma2", "gpt2", "gpt_neox", "mixtral")])
@@ -92,7 +92,7 @@ def test_the_models_own_generate_gives_the_same_table(detector, family):
     own = detector.score(bridge, QUESTIONS, pathway=False, generate=module.generate)
     assert own.response.tolist() == detector.score(bridge, QUESTIONS).response.tolist()
     wanted = expected(bridge, detector, QUESTIONS)
-    np.testing.assert_allclose(own.p_correct.dropna(), wanted, atol=1e-4)
+    np.testing.assert_allclose(own.raw_score.dropna(), wanted, atol=1e-4)
     assert not any(part._forward_hooks for part in module.modules())
 
 

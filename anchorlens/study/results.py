@@ -64,6 +64,7 @@ class Study(SavedRun):
         It holds for the scores that `Detector.score` gives with the same `pathway`.
         """
         from anchorlens.detect import abstention
+        from anchorlens.detect.coverage import withheld
 
         name, scores = self.detector_dataset(dataset), self.scores
         method = "default" if flag(pathway, "pathway") else "one_pass"
@@ -74,6 +75,11 @@ class Study(SavedRun):
         usable = self.examples[
             (self.examples["dataset"] == name) & self.examples["excluded"].isna()
         ]
+        # The detector never answers a row whose score it withholds, so those do not count.
+        answers = usable.set_index("id").loc[rows["id"]]
+        rows = rows[withheld(answers, rows["score"], rows.get("unfamiliar")).isna().to_numpy()]
+        if rows.empty:
+            raise AnchorlensError("No test row has a score that covers its whole response.")
         return abstention(
             rows["score"],
             rows["correct"],

@@ -24,7 +24,9 @@ from anchorlens.study.storage.folder import INFO, is_run_file
 
 # A spreadsheet takes a cell that starts with one of these for a formula.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "＝", "＋", "－", "＠")
-_TERMINAL_COLUMNS = ["question", "response", "p_correct", "pathway", "answered", "excluded"]
+_TERMINAL_COLUMNS = [
+    "question", "response", "p_correct", "pathway", "passage_dependence", "answered", "excluded",
+]  # fmt: skip
 # Every file of scores starts with these columns. An existing file is recognised by them, in a
 # first block that is large enough to hold a whole JSON record.
 _FIRST_COLUMNS = ["question", "response", "exact_answer", "p_correct", "pathway"]

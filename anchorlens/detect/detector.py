@@ -64,26 +64,32 @@ class Detector:
         prompt: qa.Prompt | Template | str = "auto",
         judge: "qa.Judge | None" = None,
         seed: int = 0,
+        built_in: int | None = None,
     ) -> "Detector":
         """Have the model answer questions with known answers, and learn when it is right.
 
         Args:
             model: The model whose answers are to be scored.
             data: Anything that `qa.load` takes, or a list or dict of such sources. Every row is
-                trained on. Without it, the model is asked the built-in questions.
+                trained on. Without it, the detector rests on the model's own confidence and on the
+                built-in questions.
             prompt: Anything that `qa.choose_prompt` takes.
             judge: A language model to find spans and grade, in place of the built-in rules.
             seed: Assigns the rows to cross-validation folds.
+            built_in: How many built-in questions to ask first. By default 256, or none if `data`
+                has that many usable rows.
 
         Returns:
             A detector for this model and prompt.
 
         Raises:
-            AnchorlensError: If too few answers are right, or too few are wrong.
+            AnchorlensError: If no row can be used. Without built-in questions, also if too few
+                answers are right, or too few are wrong.
         """
         seed = integer(seed, "seed", 0)
+        built_in = None if built_in is None else integer(built_in, "built_in", 0)
         prompt = qa.choose_prompt(tokenizer_of(model), prompt)
-        scorer, excluded = fit_scorer(model, data, prompt, judge, seed)
+        scorer, excluded = fit_scorer(model, data, prompt, judge, seed, built_in)
         return cls(scorer, prompt, Provenance.of(model, prompt), excluded)
 
     def score(
@@ -197,9 +203,10 @@ class Detector:
         if len(rows := table[kept]):
             if pathway:
                 p_correct[kept] = self.scorer.p_correct(rows, found)
-                pathways[kept] = np.where(self.scorer.q_anchored(found), Q_ANCHORED, A_ANCHORED)
             else:
-                p_correct[kept] = self.scorer.for_one_pass().combine(rows, found)
+                p_correct[kept] = self.scorer.for_one_pass().combine(rows, found).double().sigmoid()
+            if pathway and self.scorer.probes is not None:
+                pathways[kept] = np.where(self.scorer.q_anchored(found), Q_ANCHORED, A_ANCHORED)
             if np.isnan(p_correct[kept]).any():
                 raise AnchorlensError("Some activations are not finite. Use bfloat16 or float32.")
             spans = zip(rows["response"], rows["answer_span"], strict=True)
@@ -220,7 +227,12 @@ class Detector:
         return Recorder(*reads) if generate is None else OwnGenerate(*reads, generate)
 
     def __repr__(self) -> str:
-        return f"Detector({self.provenance.model}, pathway at layer {self.scorer.layer})"
+        return f"Detector({self.provenance.model}, {self._pathway})"
+
+    @property
+    def _pathway(self) -> str:
+        layer = self.scorer.layer
+        return "no pathway" if layer is None else f"pathway at layer {layer}"
 
     def _repr_html_(self) -> str:
         facts = {
@@ -228,7 +240,7 @@ class Detector:
             "Weights": self.provenance.weights,
             "Template": ("chat: " if self.prompt.template.chat else "") + self.prompt.template.text,
             "Reads": ", ".join(sorted(self.scorer.weights)) + ", log-probabilities",
-            "Pathway": f"from the probe at layer {self.scorer.layer}",
+            "Gives": self._pathway,
             **{f"Left out of the fit: {reason}": n for reason, n in self.excluded.items()},
         }
         cell = '<td style="text-align:left;white-space:pre-wrap">{}</td>'.format

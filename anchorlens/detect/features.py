@@ -1,7 +1,7 @@
 """What the default detector reads: activations from two passes, and the model's own confidence."""
 
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,20 +18,29 @@ from anchorlens.probes.stored import Stored, to_float32
 
 SITE = "mlp_out"
 KNOCKED_OUT = f"knockout/{DEFAULT_POSITION}"
-# These inputs were chosen by nested cross-validation on train rows of PopQA, TriviaQA and HotpotQA,
-# with SmolLM2. Attention outputs, entropies and products of question and answer activations add no
-# more than about 0.005 AUROC there. Nor, on PopQA, do kernels over all layers or appended tokens.
 UNTOUCHED = {
     DEFAULT_POSITION: POSITIONS[DEFAULT_POSITION],
     "mlp_out/final": POSITIONS["mlp_out/final"],
     "mlp_out/subject": Activations(SITE, Anchor("subject").last),
 }
-# A view is an input that gets a probe at every layer. Each is a signed sum of named activations:
-# every array by itself, and then what the knockout takes away.
-VIEWS: tuple[Mapping[str, int], ...] = (
-    *({name: 1} for name in (*UNTOUCHED, KNOCKED_OUT)),
-    {DEFAULT_POSITION: 1, KNOCKED_OUT: -1},
+
+
+class View(NamedTuple):
+    """An input of the detector: a signed sum of named activations, and its weight in the prior."""
+
+    signs: Mapping[str, int]
+    share: float
+
+
+# These were chosen by cross-validation on train rows, with SmolLM2-360M. No view of attention
+# outputs, the residual stream, neurons or other tokens was more than 0.005 AUROC better there.
+ONE_PASS_VIEWS = (
+    View({DEFAULT_POSITION: 1}, 1.0),
+    View({"mlp_out/final": 1}, 1.0),
+    View({"mlp_out/subject": 1}, 0.5),
 )
+# `default` also reads what the knockout takes away.
+VIEWS = (*ONE_PASS_VIEWS, View({DEFAULT_POSITION: 1, KNOCKED_OUT: -1}, 0.5))
 # Surprisal is held within about this range, in nats, so that its logarithm is finite even for a
 # probability of 1 or 0. Saved detectors depend on both numbers.
 MIN_SURPRISAL, MAX_SURPRISAL = 1e-3, 1e4

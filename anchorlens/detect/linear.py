@@ -1,12 +1,13 @@
 """A score that is linear in some activations and in the model's own confidence."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from anchorlens import Probes
@@ -40,25 +41,40 @@ class LinearScore:
         `table` holds rows of `qa.Answers.table`, and `arrays` their activations from `collect`.
         """
         require_same_rows(table, {name: get_array(arrays, name) for name in self.weights})
-        terms = {
-            name: apply_probes(Probes(weight, weight.new_zeros(len(weight))), arrays[name]).sum(1)
-            for name, weight in self.weights.items()
-        }
+        return self.logits(table, arrays).double().sigmoid().numpy()
+
+    def logits(
+        self, table: pd.DataFrame, arrays: Mapping[str, Stored], rows: ArrayLike | None = None
+    ) -> Float[Tensor, " example"]:
+        """Returns the log-odds for a `table`, whose activations are those `rows` of `arrays`."""
+        terms = {}
+        for name, weight in self.weights.items():
+            probes = Probes(weight, weight.new_zeros(len(weight)))
+            terms[name] = apply_probes(probes, get_array(arrays, name), rows).sum(1)
         return self.combine(table, terms)
 
     def combine(
-        self, table: pd.DataFrame, terms: Mapping[str, Float[Tensor, " example"]]
-    ) -> Float[np.ndarray, " example"]:
-        """Returns `p_correct` for a `table` from its `terms`: each array times its weights."""
+        self, table: pd.DataFrame, terms: Mapping[str, Tensor]
+    ) -> Float[Tensor, " example"]:
+        """Returns the log-odds for a `table` from its `terms`: each array times its weights."""
         logits = confidence_features(table) @ self.confidence_weight + self.bias
         for name in sorted(self.weights):
             logits += terms[name]
-        return logits.double().sigmoid().numpy()
+        return logits
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns every parameter by name, as safetensors stores them."""
         weights = {_WEIGHT_PREFIX + name: weight for name, weight in self.weights.items()}
         return weights | {"confidence_weight": self.confidence_weight, "bias": self.bias}
+
+
+def weighted_sum(scores: Sequence[LinearScore], factors: Sequence[float]) -> LinearScore:
+    """The score whose log-odds are the sum of those of `scores`, each times its factor."""
+    total: dict[str, Tensor] = {}
+    for score, factor in zip(scores, factors, strict=True):
+        for name, tensor in score.tensors().items():
+            total[name] = total.get(name, 0) + factor * tensor
+    return LinearScore(*linear_fields(total))
 
 
 def linear_fields(tensors: Mapping[str, Tensor]) -> tuple[Any, ...]:

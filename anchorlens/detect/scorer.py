@@ -1,47 +1,40 @@
-"""The method `default`: a stacked ensemble of probes over layers, tokens and the knockout.
+"""The methods `default` and `one_pass`, which differ only in whether they read the knockout.
 
-1. Fit a probe at every layer of each view of the activations (`features.VIEWS`).
-2. Average each view's probes over layers, with more weight where the out-of-fold loss is lower.
-3. Stack: fit a logistic regression on those averages and on the model's own confidence. Its inputs
-   come from probes that did not see the row, so its output is calibrated.
-4. Every step is linear, so multiply them out into one weight for each activation.
+1. Start from a fixed score of the model's own confidence, which needs no label.
+2. If the built-in questions were asked, let them move it a little.
+3. Let the user's labels move it, the further the more of them there are.
+
+Steps 2 and 3 are each one logistic regression on all layers at once (`regression`).
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 
 from anchorlens import Probes
 from anchorlens.arguments import instance
 from anchorlens.detect.familiarity import Familiarity
-from anchorlens.detect.features import (
-    KNOCKED_OUT,
-    UNTOUCHED,
-    VIEWS,
-    SignedSum,
-    confidence_features,
-    get_array,
-)
+from anchorlens.detect.features import KNOCKED_OUT, ONE_PASS_VIEWS, VIEWS, View, get_array
 from anchorlens.detect.linear import LinearScore, linear_fields, with_prefix
+from anchorlens.detect.regression import update
 from anchorlens.errors import AnchorlensError
 from anchorlens.pathways import DEFAULT_POSITION, flipped, probes_at
 from anchorlens.pathways.probing import ProbeData
-from anchorlens.probes import Stored, apply_probes, fit_probes
+from anchorlens.probes import Stored, apply_probes
+from anchorlens.probes.folds import can_fit, require_both_classes
 
-# The probes' L2 strength, as a multiple of their width. Averaging over layers removes enough noise
-# that a search for the strength does no better.
-PROBE_STRENGTH = 1 / 4
-# Looser than the default, to save steps. What error is left in each probe is averaged over layers.
-PROBE_TOLERANCE = 1e-3
-# In nats per row. A layer whose loss is this much higher gets 1/e of the weight.
-TEMPERATURE = 0.025
-# The L2 strength of the stacking regression, whose inputs are strongly correlated.
-STACK_STRENGTH = 6.0
+# The constants here and in `regression` were chosen by cross-validation on train rows, with
+# SmolLM2-360M. The first score weighs three log-surprisals of `confidence_features` equally: of the
+# exact answer's least likely token, of the exact answer, and of the response.
+CONFIDENCE = LinearScore({}, -0.45 * torch.eye(12)[[1, 3, 5]].sum(0), torch.tensor(-1.3))
+# In squared logits. It is small because little of what the built-in questions teach carries over.
+BUILT_IN_VARIANCE = 0.4
+# The variance for a user's labels is this multiple of the square root of their number.
+VARIANCE_GROWTH = 1 / 3
 _ONE_PASS_PREFIX = "one_pass/"
 _FAMILIARITY_PREFIX = "familiarity/"
 
@@ -57,7 +50,8 @@ class Scorer(LinearScore):
         confidence_weight: The weights for the summaries of the answer's logits and
             log-probabilities.
         bias: The intercept.
-        probes: The study's probes at the default position.
+        probes: The study's probes at the default position. There are none if the model got too few
+            of the built-in questions right, or too few wrong.
         layer: The layer of those probes that cross-validation chose.
         one_pass: The method `one_pass`, which reads no knockout. Format 1 did not have it.
         familiarity: Tells the rows that are unlike those it was fitted on. Without it, none is.
@@ -72,30 +66,49 @@ class Scorer(LinearScore):
         ((16,), dtype('bool'))
     """
 
-    probes: Probes
-    layer: int
+    probes: Probes | None
+    layer: int | None
     one_pass: LinearScore | None = None
     familiarity: Familiarity | None = None
 
     @classmethod
-    def fit(cls, data: ProbeData) -> "Scorer":
+    def fit(cls, data: ProbeData, built_in: Bool[np.ndarray, " example"] | None = None) -> "Scorer":
         """Returns a scorer fitted on the train rows of `data`, which is from `Evidence.blind`.
 
+        `built_in` marks the rows that are built-in questions, and not of the kind to be scored.
+
         Raises:
-            AnchorlensError: If activations are missing, or train has too few right or wrong
-                answers.
+            AnchorlensError: If activations are missing. Without built-in questions, also if train
+                has too few right or wrong answers.
         """
         instance(data, "data", ProbeData, "Pass evidence.blind().")
-        averages = [_average_probe(data, signs) for signs in VIEWS]
-        one_pass = LinearScore(*_stack(data, averages[: len(UNTOUCHED)]))
-        probe, familiarity = data.probe, Familiarity.fit(data)
-        return cls(*_stack(data, averages), probe.probes, probe.best_layer, one_pass, familiarity)
+        general = data.train & (False if built_in is None else built_in)
+        labels, groups = data.correct[data.train], data.examples["group"][data.train]
+        if not general.any():
+            require_both_classes(labels, groups)
+        own = data.train & ~general
+        default, one_pass = (
+            from_labels(from_built_in(data, general, views), data, own, views)
+            for views in (VIEWS, ONE_PASS_VIEWS)
+        )
+        probe = (
+            (data.probe.probes, data.probe.best_layer) if can_fit(labels, groups) else (None, None)
+        )
+        # The built-in questions do not say what the user's will be like.
+        own_rows = data.examples.assign(split=np.where(own, "train", "test"))
+        familiarity = Familiarity.fit(replace(data, examples=own_rows))
+        return cls(*linear_fields(default.tensors()), *probe, one_pass, familiarity)
 
     def q_anchored(self, arrays: Mapping[str, Stored]) -> Bool[np.ndarray, " example"]:
         """Returns whether each answer is Q-Anchored, given its `arrays` from `collect`.
 
         It is Q-Anchored if knocking out the exact question tokens flips the probe's verdict.
+
+        Raises:
+            AnchorlensError: If this scorer has no `probes`.
         """
+        if self.probes is None:
+            raise AnchorlensError("A pathway needs a fit on both right and wrong answers.")
         runs = (get_array(arrays, name) for name in (DEFAULT_POSITION, KNOCKED_OUT))
         return flipped(*(apply_probes(self.probes, run)[:, self.layer].sigmoid() for run in runs))
 
@@ -110,49 +123,43 @@ class Scorer(LinearScore):
 
     def tensors(self) -> dict[str, Tensor]:
         """Returns every parameter by name, as safetensors stores them."""
-        one_pass = self.one_pass.tensors() if self.one_pass else {}
-        familiarity = self.familiarity.tensors() if self.familiarity else {}
-        return super().tensors() | {
-            "probe_weight": self.probes.weight,
-            "probe_bias": self.probes.bias,
-            "layer": torch.tensor(self.layer),
-            **{_ONE_PASS_PREFIX + name: tensor for name, tensor in one_pass.items()},
-            **{_FAMILIARITY_PREFIX + name: tensor for name, tensor in familiarity.items()},
-        }
+        tensors = super().tensors()
+        if self.probes is not None:
+            tensors |= {"probe_weight": self.probes.weight, "probe_bias": self.probes.bias}
+            tensors["layer"] = torch.tensor(self.layer)
+        parts = {_ONE_PASS_PREFIX: self.one_pass, _FAMILIARITY_PREFIX: self.familiarity}
+        for prefix, part in parts.items():
+            tensors |= {prefix + name: t for name, t in part.tensors().items()} if part else {}
+        return tensors
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> "Scorer":
         """Returns the scorer whose `tensors()` these are."""
-        probes = probes_at(DEFAULT_POSITION, tensors["probe_weight"], tensors["probe_bias"])
+        probes = layer = None
+        if "layer" in tensors:
+            probes = probes_at(DEFAULT_POSITION, tensors["probe_weight"], tensors["probe_bias"])
+            layer = int(tensors["layer"])
         of_one_pass = with_prefix(tensors, _ONE_PASS_PREFIX)
         one_pass = LinearScore(*linear_fields(of_one_pass)) if of_one_pass else None
         familiarity = Familiarity.from_tensors(with_prefix(tensors, _FAMILIARITY_PREFIX))
-        return cls(*linear_fields(tensors), probes, int(tensors["layer"]), one_pass, familiarity)
+        return cls(*linear_fields(tensors), probes, layer, one_pass, familiarity)
 
 
-def _stack(data: ProbeData, averages: list) -> tuple:
-    view_weights, view_biases, view_logits = zip(*averages, strict=True)
-    inputs = torch.column_stack([*view_logits, confidence_features(data.examples[data.train])])
-    labels, groups = data.correct[data.train], data.examples["group"][data.train]
-    stack = fit_probes(inputs[:, None], labels, groups=groups, l2=STACK_STRENGTH)
-    coefficients, confidence_weight = stack.weight[0].tensor_split([len(averages)])
-    weights: dict[str, Tensor] = {}
-    for signs, coefficient, weight in zip(VIEWS, coefficients, view_weights, strict=False):
-        for name, sign in signs.items():
-            weights[name] = weights.get(name, 0) + sign * coefficient * weight
-    bias = stack.bias[0] + coefficients @ torch.stack(view_biases)
-    return weights, confidence_weight.clone(), bias
+def from_built_in(
+    data: ProbeData, rows: Bool[np.ndarray, " example"], views: Sequence[View]
+) -> LinearScore:
+    """The score before any label of the user's. `rows` are the built-in questions, if any."""
+    if not rows.any():
+        return CONFIDENCE
+    # Calibrating on them would make it too sure of questions of other kinds.
+    return update(CONFIDENCE, data, np.flatnonzero(rows), views, BUILT_IN_VARIANCE, calibrate=False)
 
 
-def _average_probe(
-    data: ProbeData, signs: Mapping[str, int]
-) -> tuple[Float[Tensor, "layer d_model"], Float[Tensor, ""], Float[Tensor, " row"]]:
-    """One view's probes averaged over layers: weight, bias, and the train rows' held-out logits."""
-    view = SignedSum(data.arrays, signs)
-    l2 = PROBE_STRENGTH * view.shape[-1]
-    fit = data.fit(view, data.correct, l2=l2, tolerance=PROBE_TOLERANCE)
-    logits = fit.logits(view)[np.flatnonzero(data.train)]
-    label_signs = torch.tensor(np.where(data.correct[data.train], 1, -1))
-    log_loss = F.softplus(-label_signs[:, None] * logits).mean(0)
-    share = (-log_loss / TEMPERATURE).softmax(0)
-    return share[:, None] * fit.probes.weight, share @ fit.probes.bias, logits @ share
+def from_labels(
+    prior: LinearScore, data: ProbeData, rows: Bool[np.ndarray, " example"], views: Sequence[View]
+) -> LinearScore:
+    """The score after the labels of `rows`, if any."""
+    if not rows.any():
+        return prior
+    variance = VARIANCE_GROWTH * float(np.sqrt(rows.sum()))
+    return update(prior, data, np.flatnonzero(rows), views, variance)

@@ -16,9 +16,11 @@ from anchorlens.engine.batching import MicroBatches
 from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import unembed
+from anchorlens.engine.resuming import KEPT_VECTORS, UntouchedPass
 from anchorlens.engine.settings import assigned
 from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
+from anchorlens.models.adapters.skipping import can_pick_tokens, hooked_places, logits_at
 from anchorlens.readouts import LOGITS
 from anchorlens.readouts.attention import attention_paid
 from anchorlens.tokens.batch import Batch
@@ -32,12 +34,16 @@ _Recorded: TypeAlias = dict[tuple[str, str, int], Tensor]
 
 @dataclass(frozen=True)
 class PlainPass:
-    """The rows of a batch that are in a forward pass, and the batch's column for each position."""
+    """The rows of a batch that are in a forward pass, and the batch's column for each position.
+
+    The first `n_cached` positions are in the model's own KV cache, and do not run.
+    """
 
     batch: Batch
     rows: Int[Tensor, " row"]
     columns: Int[Tensor, "batch position"]
     is_donor: bool = False
+    n_cached: int = 0
 
     def layout(self, layer: int, queries: range, head: int | None = None) -> Layout:
         """The layout of the positions `queries`, which attend to all earlier ones."""
@@ -64,7 +70,7 @@ current_pass: ContextVar[PlainPass | None] = ContextVar("current_pass", default=
 
 
 def plain_microbatches(
-    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False
+    model: Adapter, batch: Batch, new_tokens: int = 0, gradients: bool = False, resume: bool = False
 ) -> MicroBatches:
     """As many rows at a time as their logits and activations allow, in their own order."""
     if not batch.real[:, 0].all():
@@ -72,6 +78,8 @@ def plain_microbatches(
     width, cfg = batch.tokens.shape[1] + new_tokens, model.cfg
     # A token's logits, an estimate of one block's activations, and three copies of its attention.
     numbers = width * (cfg.d_vocab + 16 * cfg.d_model + 3 * cfg.n_heads * width)
+    if resume:
+        numbers += width * KEPT_VECTORS * model.n_layers * cfg.d_model
     budget = _BUDGET / model.n_layers if gradients else _BUDGET
     if batch.lengths.max() + new_tokens > model.stable_length:
         budget = 0  # Positions are scaled by the longest row, so each row must run alone.
@@ -83,10 +91,25 @@ def run_plain(
     rows: Int[Tensor, " row"],
     steps: Sequence[int],
     advance: Callable[[float], object],
+    resume_tokens: int = 0,
 ) -> LayerResults:
-    """Run some steps on some rows. The rows keep their padding, which users' hooks expect."""
+    """Run some steps on some rows. The rows keep their padding, which users' hooks expect.
+
+    With `resume_tokens`, the steps take what they do not change from the untouched run. It is the
+    `batch_tokens` that limits how much of that run is kept.
+    """
     edits, background = workload.prepare(rows, steps), prepare(workload.background, rows)
-    foreign_hooks = workload.model.has_foreign_hooks()
+    model, places = workload.model, hooked_places(workload.model)
+    # A user's hook expects to fire, so every layer below it runs.
+    watched = max((k + 1 for k in places if isinstance(k, int)), default=0)
+    watched = model.n_layers if places & {"norm", "logits", "other"} else watched
+    all_logits, kept = bool(places & {"logits", "other"}), None
+    if resume_tokens and workload.untouched and "other" not in places:
+        end = (workload.start + workload.end)[rows, None]
+        needed = torch.arange(workload.batch.tokens.shape[1]) < end
+        kept = UntouchedPass(
+            model, {*places, *background}, watched, needed, _BUDGET * resume_tokens
+        )
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 
@@ -96,15 +119,15 @@ def run_plain(
             return recorded[name, site, layer]
         # Logits are wide, so those of earlier layers are computed one layer at a time. This is no
         # part of the forward pass, so a user's hook on the final norm must not see it.
-        with workload.model.without_foreign_hooks() if foreign_hooks else nullcontext():
-            return unembed(workload.model, recorded[name, "resid_post", layer])
+        with model.without_foreign_hooks() if places else nullcontext():
+            return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
     for run in runs:
         step = None if run is None else workload.steps[run]
         edit = edits[step.edit] if step else {}
-        # A user's hook on a later layer expects to fire.
-        recorded = _forward(workload, rows, step, edit, background, whole_model=foreign_hooks)
+        with nullcontext() if kept is None else kept.reusing() if step else kept.recording():
+            recorded = _forward(workload, rows, step, edit, background, watched, all_logits)
         if step is None:
             untouched = recorded
         for name, bound in workload.readouts.items():
@@ -126,9 +149,10 @@ def _forward(
     step: Step | None,
     edit: PreparedEdit,
     background: PreparedEdit,
-    whole_model: bool,
+    least_depth: int,
+    all_logits: bool,
 ) -> _Recorded:
-    """One pass. It stops after the last layer that is read, unless `whole_model` is set."""
+    """One pass. Unless `all_logits` is set, it computes only the layers and logits that it must."""
     model, batch, recorded = workload.model, workload.batch, {}
     positions = range(batch.tokens.shape[1])
     columns = torch.arange(len(positions)).expand(len(batch), -1)
@@ -148,9 +172,9 @@ def _forward(
         for name, bound in workload.readouts.items()
         for site, layer in _places_read(bound, step, model.n_layers - 1)
     ]
-    whole_model |= any(site == LOGITS for _, site, _ in reads)
+    logit_masks = {name: workload.readouts[name].mask[rows] for name, s, _ in reads if s == LOGITS}
     hooks = []
-    depth = model.n_layers if whole_model else workload.last_layer(step) + 1
+    depth = max(least_depth, workload.last_layer(step) + 1)
     for layer in range(depth):
         here = []
         if layer in background:
@@ -164,14 +188,19 @@ def _forward(
             if read_at == layer and site != LOGITS:
                 here.append((site, partial(record, name, site, layer)))
         hooks += layer_hooks(model, layer, here)
+    tokens, real = batch.tokens[rows], batch.real[rows]
+    picks = bool(logit_masks) and not all_logits and can_pick_tokens(model)
+    read = torch.stack([*logit_masks.values()]).any(0) if picks else torch.ones_like(real)
     with plain_pass.hooked(model, hooks):
-        if not whole_model:
-            model.run_layers(batch.tokens[rows], batch.real[rows], depth)
-            return recorded
-        logits = model.forward(batch.tokens[rows], batch.real[rows])
-    for name, site, layer in reads:
-        if site == LOGITS:
-            record(name, site, layer, logits)
+        if picks:
+            logits = logits_at(model, tokens, real, read)
+        elif logit_masks or all_logits:
+            logits = model.forward(tokens, real).flatten(0, 1)
+        else:
+            model.run_layers(tokens, real, depth)
+    for name, mask in logit_masks.items():
+        own = logits if mask[read].all() else logits[mask[read]]
+        recorded[name, LOGITS, model.n_layers - 1] = own.float()
     return recorded
 
 

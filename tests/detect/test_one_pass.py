@@ -116,13 +116,20 @@ def test_generate_needs_a_transformers_model(model, detector):
         detector.score(model, QUESTIONS, pathway=False, generate=model.generate)
 
 
-@pytest.mark.parametrize("options", [{}, {"n": 3, "top_k": 2}])
-def test_generate_projects_every_token_that_it_runs(model, options):
+@pytest.mark.parametrize("case", ["batch", "one row", "samples", "a user's hook"])
+def test_generate_projects_every_token_that_it_runs(model, case):
     weight = torch.randn(3, 32, 2, generator=torch.Generator().manual_seed(0))
     prompts = ["Lima Rome Lima Rome Lima", "Lima Rome", "What is the capital of Peru?"]
-    written = al.generate(
-        model, prompts, max_new_tokens=9, project=one_pass.Projection("mlp_out", weight), **options
-    )
+    options = {"n": 3, "top_k": 2} if case == "samples" else {}
+    hooks = [("blocks.0.hook_resid_post", lambda x, hook: x)] if case == "a user's hook" else []
+    with model.hooks(fwd_hooks=hooks):
+        written = al.generate(
+            model,
+            prompts[:1] if case == "one row" else prompts,
+            max_new_tokens=9,
+            project=one_pass.Projection("mlp_out", weight),
+            **options,
+        )
     for tokens, projected in zip(written.batch.to_rows()[0], written.projected, strict=True):
         _, cache = model.run_with_cache(torch.tensor([tokens]))
         wanted = sum(cache[f"blocks.{at}.hook_mlp_out"][0] @ weight[at] for at in range(3))

@@ -14,6 +14,7 @@ from anchorlens.study.settings import Settings
 from tests import accelerator
 from tests.accelerator import DEVICE
 from tests.core.oracle import close, ragged_batch, random_probes
+from tests.devices.study_worker import devices_of_fits
 from tests.docs.test_pages import PROGRAMS
 from tests.study import toy
 from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
@@ -64,6 +65,12 @@ def speaker_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(on_cpu, folder):
     return al.load_model(folder), on_cpu[0]
+
+
+@pytest.fixture(scope="module")
+def by_depth(on_cpu, tmp_path_factory):
+    folders = (save_tiny(tmp_path_factory.mktemp("depth"), num_hidden_layers=n) for n in (2, 4))
+    return list(map(al.load_model, folders))
 
 
 @pytest.mark.parametrize("route", ["auto", pytest.param("plain", marks=pytest.mark.slow)])
@@ -137,6 +144,40 @@ def test_the_primitives_give_the_cpus_numbers(models, route, place):
         assert al.route(models[0]).name == route.replace("auto", "engine")
         for found, expected in zip(*map(everything, models), strict=True):
             close(found, expected, 1e-3)
+
+
+@pytest.mark.parametrize("case", ["one row", "rows", "samples", "steered", "hooked"])
+def test_the_copies_in_a_decoding_step_do_not_grow_with_the_layers(by_depth, case):
+    batch = ragged_batch()[: 1 if case == "one row" else 5]
+    options = {
+        "samples": {"n": 2},
+        # An edit makes copies of its own at each layer that it applies to.
+        "steered": {"edit": al.Add("generated", torch.ones(32)) + al.Knockout("span"), "layers": 1},
+    }.get(case, {})
+
+    def copies(model, new_tokens):
+        accelerator.copies.clear()
+        with model.hooks([("blocks.1.hook_resid_pre", lambda x, hook: x)] * (case == "hooked")):
+            written = al.generate(model, batch, max_new_tokens=new_tokens, **options)
+        assert max(map(len, written.tokens)) == new_tokens
+        return accelerator.copies.copy()
+
+    def in_one_step(model):
+        copies(model, 2)  # The checks on first use are not counted.
+        return copies(model, 3) - copies(model, 2)
+
+    shallow, deep = map(in_one_step, by_depth)
+    assert shallow.total() == deep.total() > 0
+
+
+@pytest.mark.slow
+def test_a_study_fits_its_probes_on_the_models_device(models, tmp_path):
+    rows = toy.with_responses(32)
+    assert devices_of_fits(models[0], rows, tmp_path / "there") == {DEVICE}
+    assert devices_of_fits(models[1], rows, tmp_path / "here") == {torch.device("cpu")}
+    toy.assert_same_tables(
+        *(al.load_study(tmp_path / name) for name in ("there", "here")), atol=1e-2
+    )
 
 
 def test_half_precision(on_cpu, folder):

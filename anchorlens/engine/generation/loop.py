@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice, zip_longest
@@ -15,14 +16,15 @@ from anchorlens.arguments import integer
 from anchorlens.engine import settings
 from anchorlens.engine.changes import Context, EditLike, Layers, bind, edited_layers
 from anchorlens.engine.cpu import fast_layers
-from anchorlens.engine.generation.decoders import CachedDecoder, PlainDecoder, cached_microbatches
+from anchorlens.engine.generation.decoders import CachedDecoder, cached_microbatches
+from anchorlens.engine.generation.plain import OwnCacheDecoder, PlainDecoder, can_use_own_cache
 from anchorlens.engine.generation.projection import Projection, Projector
 from anchorlens.engine.generation.prompts import Prompts, as_prompts
 from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
 from anchorlens.engine.packed.kv_cache import current_cache
 from anchorlens.engine.plain import plain_microbatches
-from anchorlens.engine.routing import Route, choose_route
+from anchorlens.engine.routing import Route, can_resume, choose_route
 from anchorlens.engine.running import ready_to_run
 from anchorlens.engine.workload import checked_batch
 from anchorlens.errors import AnchorlensError
@@ -91,6 +93,10 @@ def generate(
     They are the same in any batch and under any edit. Equal prompts therefore get equal samples:
     for different ones, use `n`.
 
+    Hooks of your own see what they see in the model's own `generate`: the prompts, padded on the
+    left, and then one token of each row at a time. Under `options(route="plain")` they see whole
+    rows for every token.
+
     Args:
         model: The model.
         batch: Any number of prompts: a `Batch`, strings or chats as for `encode_text`, or examples
@@ -155,11 +161,18 @@ def generate(
             projector = decoder.projector = Projector(project) if project else None
             with adapter.attached(projector.hooks(adapter) if projector else []):
                 _decode(decoder, sampler, found, bar.update)
-            for at, row in enumerate(found if projector else []):
-                row.projected = decoder.projected(at, len(row.chosen) - 1)
+            if projector:
+                for at, row in enumerate(found):
+                    n_run = int(prompts.lengths[rows[at]]) + len(row.chosen) - 1
+                    row.projected = projector.kept[decoder.slots(at)[:n_run]]
 
         if route.name == "plain":
-            run(PlainDecoder(adapter, prompts, rows, changes, most))
+            cached = can_use_own_cache(adapter, prompts, most)
+            kind = OwnCacheDecoder if cached else PlainDecoder
+            plain = kind(adapter, prompts, rows, changes, most)
+            # Shortcuts are taken only where the self-check has tried them.
+            with fast_layers(adapter) if cached and can_resume(adapter) else nullcontext():
+                run(plain)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.
         if cache := None if changes else current_cache(adapter):
@@ -181,7 +194,7 @@ def generate(
         done: dict[int, _Continuation] = {}
         with settings.progress_bar("Generating", len(prompt_of)) as bar:
             work = partial(continue_samples, route, bar)
-            for samples, found in microbatches.run(work, adapter.device):
+            for samples, found in microbatches.run(work, adapter):
                 done.update(zip(samples.tolist(), found, strict=True))
         return [done[sample] for sample in range(len(prompt_of))]
 

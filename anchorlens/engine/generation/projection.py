@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.models import Adapter, Hook
@@ -29,6 +29,8 @@ class Projection:
 class Projector:
     """Computes a projection for the tokens that run. It keeps no activation."""
 
+    kept: Float[Tensor, "slot function"]
+
     def __init__(self, projection: Projection) -> None:
         self.site, self._weights = projection.site, list(projection.weight.float())
         self._terms: dict[int, list[Tensor]] = defaultdict(list)
@@ -46,6 +48,13 @@ class Projector:
         """Project a layer's activations. A pass may bring its tokens in several calls, in order."""
         weight = self._weights[layer] = self._weights[layer].to(activation.device)
         self._terms[layer].append(activation.reshape(-1, len(weight)).float() @ weight)
+
+    def keep(self, slots: Int[Tensor, "..."], n_slots: int) -> None:
+        """Put what `take` gives in some slots of `kept`. A spare one, -1, is for filler tokens."""
+        found = self.take()
+        if not hasattr(self, "kept"):
+            self.kept = found.new_empty(n_slots + 1, found.shape[1])
+        self.kept[slots.flatten()] = found
 
     def take(self) -> Float[Tensor, "token function"]:
         """The result for the tokens of the pass that has just ended."""

@@ -6,31 +6,39 @@ from the recorded masks and rotary tables, and puts the engine's KV cache in pla
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.base import (
     Adapter,
+    Attend,
     Attention,
     BlockRunner,
     CacheUpdate,
     Hook,
     StopForward,
 )
+from anchorlens.models.adapters.checks import recurrent_layers
+from anchorlens.models.adapters.fusing import stand_ins
+from anchorlens.models.adapters.masks import additive_mask, allowed, only_last_rows, window_of
+from anchorlens.models.adapters.shortcuts import past_idle_wrappers
 from anchorlens.models.adapters.sites import EDGE_SITES, hook_name
 from anchorlens.models.modules import Model, overridden
 
 
 class BridgeAdapter(Adapter):
     """The adapter for `TransformerBridge`."""
+
+    # Set once a recorded pass has shown that `embed` need not start a pass of its own.
+    _only_looks_up = False
 
     def __init__(self, model: Model) -> None:
         if "blocks" not in model._modules:
@@ -70,6 +78,8 @@ class BridgeAdapter(Adapter):
     def embed(
         self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]
     ) -> Float[Tensor, "token d_model"]:
+        if self._only_looks_up:
+            return self._inner_model.get_input_embeddings()(tokens[None].to(self.device))[0]
         inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
         hidden, *_ = self._record_arguments(1, inputs, use_cache=False)[0][0]
         return hidden[:, 0]
@@ -81,7 +91,9 @@ class BridgeAdapter(Adapter):
         real[1, 0] = 0
         positions = torch.arange(length)[None]
         inputs = {"input_ids": real, "attention_mask": real, "position_ids": positions}
-        recorded = self._record_arguments(self.n_layers, inputs, use_cache=True)
+        with only_last_rows(self._inner_model):
+            recorded = self._record_arguments(self.n_layers, inputs, use_cache=True)
+        self._only_looks_up = self._is_lookup(real, recorded[0][0][0])
         blocks = list(self.model.blocks)
         # TransformerLens 3.9 looks for the cache under the name that transformers used to give it.
         needs_layer_past = not hasattr(blocks[0].attn, "_kv_cache_from_kwargs")
@@ -92,7 +104,7 @@ class BridgeAdapter(Adapter):
 
         def run(layer: int, hidden: Tensor, attention: Attention, update: CacheUpdate) -> Tensor:
             (_, *args), kwargs = recorded[layer]
-            cache = _transformers_cache(update)
+            cache = _transformers_cache(update, attention.attend)
             for_call = partial(_argument_for_call, length, attention, hidden.dtype, cache)
             kwargs = {name: for_call(value) for name, value in kwargs.items()}
             if needs_layer_past and "past_key_values" not in kwargs:
@@ -102,6 +114,12 @@ class BridgeAdapter(Adapter):
             return output if isinstance(output, Tensor) else output[0]
 
         return run
+
+    def _is_lookup(self, tokens: Int[Tensor, "row pos"], hidden: Tensor) -> bool:
+        """Whether the first block's input is just the tokens' embeddings, with nothing added."""
+        found = self._inner_model.get_input_embeddings()(tokens.to(self.device))
+        alike = (found.dtype, found.device) == (hidden.dtype, hidden.device)
+        return alike and torch.equal(found, hidden) and bool(found[0, -1].any())
 
     def _record_arguments(
         self, n_blocks: int, inputs: dict[str, Tensor], use_cache: bool
@@ -124,6 +142,20 @@ class BridgeAdapter(Adapter):
     def unembed(self, hidden: Float[Tensor, "token d_model"]) -> Float[Tensor, "token vocab"]:
         logits = self.model.unembed(self.model.ln_final(hidden[None]))[0]
         return self.model.adapter.apply_output_logits_transform(logits)
+
+    def new_cache(self, n_rows: int) -> Any:
+        from transformers import DynamicCache
+
+        # Given the config, it has room for recurrent states, but drops keys outside a window.
+        config = self._inner_model.config if recurrent_layers(self) else None
+        return DynamicCache(config=config)
+
+    def _cache_arguments(
+        self, cache: Any, mask: Int[Tensor, "batch pos"], n_new: int
+    ) -> dict[str, Any]:
+        positions = self._position_arguments(mask)["position_ids"][:, -n_new:]
+        cached = {"past_key_values": cache, "use_cache": True}
+        return {"attention_mask": mask, "position_ids": positions, **cached}
 
     def _position_arguments(self, mask: Int[Tensor, "batch pos"]) -> dict[str, Tensor]:
         return {"position_ids": (mask.cumsum(-1) - 1).clamp(min=0)}
@@ -180,9 +212,15 @@ class BridgeAdapter(Adapter):
             *super().hooks("attn_out", layer, change_attn_out),
         ]
 
-    def _multiplies(self, module: nn.Module) -> bool:
-        # In compatibility mode, a gated MLP reads its linear layers' weights and never calls them.
-        return super()._multiplies(module) or vars(module).get("_use_processed_weights", False)
+    def shortcuts(self) -> AbstractContextManager[None]:
+        return past_idle_wrappers(self.model, self.fused)
+
+    @cached_property
+    def multipliers(self) -> set[nn.Module]:
+        # With processed weights, a gated MLP reads its linear layers' weights and never calls them.
+        mlps = (block._modules.get("mlp") for block in self.model.blocks)
+        processed = {mlp for mlp in mlps if mlp and vars(mlp).get("_use_processed_weights")}
+        return super().multipliers | processed
 
 
 def _computes_attention(attention: Any) -> bool:
@@ -191,12 +229,13 @@ def _computes_attention(attention: Any) -> bool:
     return getattr(attention, "computes_attention_itself", by_class)
 
 
-def _transformers_cache(update_cache: CacheUpdate) -> Any:
+def _transformers_cache(update_cache: CacheUpdate, attend: Attend | None) -> Any:
     """An object that serves as transformers' cache, whose keys are `[batch, head, pos, d_head]`."""
 
     def update(keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         keys, values = update_cache(keys.transpose(1, 2), values.transpose(1, 2))
-        return keys.transpose(1, 2), values.transpose(1, 2)
+        keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+        return stand_ins(keys, values, attend) if attend else (keys, values)
 
     return SimpleNamespace(update=update)
 
@@ -209,31 +248,16 @@ def _argument_for_call(
         return cache
     if isinstance(value, tuple):
         return tuple(_argument_for_call(length, attention, dtype, cache, item) for item in value)
-    if not isinstance(value, Tensor) or value.ndim < 2 or length not in value.shape[1:3]:
+    if not isinstance(value, Tensor) or value.ndim < 2 or length not in value.shape[1:]:
         return value
     # What is left is a mask, or a table with an entry for each position, such as rotary angles.
     if id(value) not in attention.memo:
-        rows = _mask(value, attention, dtype) if value.ndim == 4 else value[0][attention.position]
-        attention.memo[id(value)] = rows
+        attention.memo[id(value)] = (
+            additive_mask(attention, window_of(value), dtype, value.device)
+            if value.ndim == 4
+            else value[0][attention.position]
+        )
     return attention.memo[id(value)]
-
-
-def _mask(
-    recorded: Shaped[Tensor, "_ _ _ _"], attention: Attention, dtype: torch.dtype
-) -> Float[Tensor, "sequence 1 query key"]:
-    """The additive mask for a call: the visible keys that lie within this layer's window."""
-    allowed = _allowed(recorded[0, 0])
-    visible = attention.visible.to(allowed.device)
-    has_window = not allowed[-1].all()
-    if has_window:
-        visible = visible & allowed[attention.position[:, :, None], attention.key_position[:, None]]
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-    return mask[:, None]
-
-
-def _allowed(mask: Shaped[Tensor, " *shape"]) -> Shaped[Tensor, " *shape"]:
-    """A boolean or additive mask as a boolean one."""
-    return mask if mask.dtype == torch.bool else mask == 0
 
 
 def _move_neo_window_to_mask(block: nn.Module, kwargs: dict[str, Any]) -> dict[nn.Module, Any]:
@@ -243,8 +267,8 @@ def _move_neo_window_to_mask(block: nn.Module, kwargs: dict[str, Any]) -> dict[n
     """
     attention: Any = next(m for m in block.modules() if type(m).__name__ == "GPTNeoSelfAttention")
     mask = kwargs["attention_mask"]
-    window = attention.bias[..., : mask.shape[-1], : mask.shape[-1]].to(mask.device)
-    kwargs["attention_mask"] = window & _allowed(mask)
+    window = attention.bias[..., mask.shape[-1] - 1, None, : mask.shape[-1]].to(mask.device)
+    kwargs["attention_mask"] = window & allowed(mask)
     return {attention: {"bias": _AllTrueMask()}}
 
 

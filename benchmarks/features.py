@@ -45,7 +45,7 @@ def probes(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
 def score(bench: Bench, rows: int | None) -> Iterator[Benchmark]:
     """Answering and scoring, beside answering alone."""
     # The cost of scoring does not depend on how many rows the detector was fitted on.
-    detector = al.Detector.fit(bench.model, qa.load(GRADED, limit=96))
+    detector = al.Detector.fit(bench.model, qa.load(GRADED, limit=96), built_in=0)
     questions, prompt = list(bench.questions(rows or 64).question), detector.prompt
     prompts = al.encode(bench.model, list(map(al.Example, questions)), template=prompt.template)
     ends = generation.line_ends(bench.model.tokenizer)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
 
 from anchorlens import pathways
-from anchorlens.detect import baselines, features, scorer
+from anchorlens.detect import baselines, features, regression, scorer
 from anchorlens.detect.comparison import SEEDS
 from anchorlens.pathways.experiments.stability import OTHER_SEEDS
 from anchorlens.pathways.positions import DEFAULT_POSITION, POSITIONS
@@ -45,14 +47,18 @@ def probes(given: Given) -> Iterator[Stage]:
 
 
 def detectors(given: Given) -> Iterator[Stage]:
-    """For each seed: the default's five views, our two other probes, and the published one."""
-    names = {name for signs in features.VIEWS for name in signs} | {"question_only"}
+    """For each seed: `default` and `one_pass`, our two other probes, and the published one."""
+    names = {name for view in features.VIEWS for name in view.signs} | {"question_only"}
     arrays, correct = {name: given.array(name) for name in names}, given.probed.correct
 
     def one_seed(seed: int) -> Float[np.ndarray, "row layer"]:
-        for signs in features.VIEWS:
-            view = sum(sign * arrays[name] for name, sign in signs.items())
-            _fit(given, view, correct, seed, strengths=[scorer.PROBE_STRENGTH], tolerance=1e-3)
+        train = given.probed.train
+        for views in (features.VIEWS, features.ONE_PASS_VIEWS):
+            parts = [sum(k * arrays[name][train] for name, k in v.signs.items()) for v in views]
+            first = int(regression.SKIPPED_DEPTH * parts[0].shape[1])
+            inputs = scale(np.hstack([part[:, first:].reshape(len(part), -1) for part in parts]))
+            variance = scorer.VARIANCE_GROWTH * np.sqrt(len(inputs)) / inputs.shape[1]
+            LogisticRegression(C=variance).fit(inputs, correct[train])
         baselines.plain_probe(given.stages.evidence().blind(seed))
         _fit(given, arrays["question_only"], correct, seed)
         return _fit(given, arrays[DEFAULT_POSITION], correct, seed)

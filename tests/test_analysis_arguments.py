@@ -239,7 +239,7 @@ RESPONSES = ["Lima", "Paris"] * 6
 @pytest.fixture(scope="module")
 def detector(model):
     rows = pd.DataFrame({"question": QUESTIONS, "response": RESPONSES, "correct": [1, 0] * 6})
-    return Detector.fit(model, rows, prompt="Q: {question}\nA:")
+    return Detector.fit(model, rows, prompt="Q: {question}\nA:", built_in=0)
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,8 @@ def _update(
     calibrate: bool,
 ) -> LinearScore:
     table, total = data.examples.iloc[rows], sum(view.share for view in views)
-    confidence = confidence_features(data.examples)[:, None]
-    inputs = [_Input(confidence, rows, variance * CONFIDENCE_SHARE)]
+    confidence = confidence_features(table)[:, None]
+    inputs = [_Input(confidence, np.arange(len(rows)), variance * CONFIDENCE_SHARE)]
     for view in views:
         inputs.append(
             _Input(SignedSum(data.arrays, view.signs), rows, variance * view.share / total)

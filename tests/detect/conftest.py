@@ -50,4 +50,4 @@ def detector(model, rows, prompt):
     unusable = rows[:1].assign(
         question="What is the capital of Peru?", subject="Peru", response="I don't know."
     )
-    return Detector.fit(model, pd.concat([rows, unusable]), prompt=prompt)
+    return Detector.fit(model, pd.concat([rows, unusable]), prompt=prompt, built_in=0)

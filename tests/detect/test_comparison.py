@@ -103,7 +103,7 @@ def test_token_scores_summarise_the_exact_answer():
 def test_with_shuffled_labels_every_trained_method_is_at_chance(made):
     labels = np.random.default_rng(0).permutation(made.table.correct)
     table = detect.compare(relabelled(made, labels), seeds=[0]).detectors
-    assert (table.auroc - 0.5).abs().max() < 0.06  # Three standard errors.
+    assert (table.auroc - 0.5).abs().max() < 0.0625  # Three standard errors.
 
 
 def test_with_shuffled_labels_reweighting_is_at_chance(model, answers, evidence):

@@ -41,7 +41,7 @@ def test_it_gives_the_anchors(model, detector):
 
 def test_scores_and_pathways_are_the_studys(model, rows, prompt, evidence):
     comparison = detect.compare(evidence, seeds=[0])
-    fitted = Detector.fit(model, rows[~evidence.test], prompt=prompt)
+    fitted = Detector.fit(model, rows[~evidence.test], prompt=prompt, built_in=0)
     scores = fitted.score(model, rows[evidence.test])
     expected = comparison.scores.query("method == 'default'").score
     np.testing.assert_allclose(scores.p_correct, expected, atol=5e-3)
@@ -178,7 +178,7 @@ def test_bad_questions_are_named(model, detector, questions, responses, message)
 
 def test_too_few_right_answers_are_named(model, rows, prompt):
     with pytest.raises(AnchorlensError, match="0 right, 8 wrong"):
-        Detector.fit(model, rows[:8].assign(correct=False), prompt=prompt)
+        Detector.fit(model, rows[:8].assign(correct=False), prompt=prompt, built_in=0)
 
 
 def test_the_notebook_view_shows_text_as_text(detector):

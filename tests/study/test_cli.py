@@ -239,3 +239,18 @@ def test_escape_codes_in_errors_and_scores_are_shown_as_text(capsys, study, tmp_
     assert_shown_as_text(run(capsys, *ask, "--out", tmp_path / f"{ESCAPE}.csv")[1])
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert_shown_as_text(run(capsys, *ask)[1])
+
+
+def test_score_fits_a_detector_for_a_model_and_keeps_it(
+    capsys, speaker_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("anchorlens.detect.fitting.BUILT_IN_ROWS", 16)
+    ask, kept = ["--question", "What is the capital of Peru?", "--no-pathway"], tmp_path / "kept"
+    status, first, _ = run(capsys, "score", "--model", speaker_folder, "--save", kept, *ask)
+    row = next(csv.DictReader(io.StringIO(first)))
+    assert (status, row["pathway"]) == (0, "")
+    assert 0 < float(row["raw_score"]) < 1
+    assert run(capsys, "score", kept, *ask)[1] == first
+    assert "is not empty" in run(capsys, "score", "--model", "none", "--save", kept, *ask)[2]
+    assert "or a model with --model" in run(capsys, "score", *ask)[2]
+    assert "whole run" in run(capsys, "score", "--model", "none", "--max-error", 0.1, *ask)[2]

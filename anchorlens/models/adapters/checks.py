@@ -81,6 +81,17 @@ def own_cache_works(model: Adapter) -> bool:
     return not _has_indexer(model)
 
 
+def can_pick_tokens(model: Adapter) -> bool:
+    """Whether `Adapter.logits_at` gives the model's logits, as long as no hook looks at those."""
+    if "forward" in vars(model.model):  # The user's own method may look at positions.
+        return False
+    try:
+        run_trial(model, "unembedding some tokens", _picking_problem, always=True)
+    except AnchorlensError:
+        return False
+    return True
+
+
 def run_trials(model: Adapter) -> None:
     """Run the trials of all sites and of a knockout now. A failure is raised on first use."""
     for site in TOKEN_SITES:
@@ -186,6 +197,15 @@ def _cache_problem(model: Adapter) -> str | None:
         if not found.isfinite().all() or logits_differ(model, expected, centred(found)):
             return "With its own KV cache, this model gives other logits."
     return None
+
+
+def _picking_problem(model: Adapter) -> str | None:
+    tokens = unequal_rows() % model.cfg.d_vocab
+    real, read = torch.ones_like(tokens, dtype=torch.bool), torch.zeros_like(tokens).bool()
+    read[:, _SPAN] = True
+    found = centred(model.logits_at(tokens, real, read).float().cpu())
+    differs = logits_differ(model, trial_logits(model, tokens)[read], found)
+    return "This model's logits depend on which tokens are unembedded." if differs else None
 
 
 def _site_problem(model: Adapter, site: str) -> str | None:

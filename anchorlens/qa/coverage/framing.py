@@ -58,13 +58,16 @@ person author team company organization word term phrase letter year date mount 
 SYNONYMS = tuple(
     stem_set(line)
     for line in """
-    write wrote written writer author penned compose composer
+    write wrote written writer author penned
+    write wrote written compose
     kill murder assassinate
     sing sang sung singer perform record vocals
-    play portray star actor actress role
+    play portray star actor actress role character
     voice provide
     win won winner award
-    make made create creator develop invent inventor design produce build built construct
+    make made create creator develop invent inventor design
+    make made produce
+    make made build built construct
     found founder establish form create start
     start begin began begun beginning
     come came release air premiere debut publish broadcast out launch introduce
@@ -104,7 +107,8 @@ SYNONYMS = tuple(
     know knew known
     see saw seen
     eat ate eaten
-    marry married wife husband spouse
+    marry married wife spouse
+    marry married husband spouse
     last final
     usual typical
     big biggest largest

@@ -157,17 +157,17 @@ class _Response:
     def _describes_neighbour(self, i: int) -> bool:
         """Whether word `i` is part of a phrase such as 'the song "Help"' or "the Bond film".
 
-        In "Paris is a film" and "Paris, a film, ...", it is a claim about the answer.
+        In "Paris is a film" and "Paris is the film of France", it is a claim about the answer.
         """
-        words = self.response.words
-        if self.response.is_joined(i) and words[i - 1].key in self._known_keys:
-            return not words[i - 1].is_stopword
+        words, previous = self.response.words, self.response.words[i - 1]
+        is_attached = self.response.is_joined(i) and previous.key in self._known_keys
+        if is_attached and not (previous.is_stopword or previous.is_possessive):
+            return True
         for j in range(i + 1, len(words)):
-            if words[j].key not in framing.KINDS and words[j].folded != "of":
-                is_name = words[j].has_capital or j in self.inside
-                return (
-                    is_name and words[j].key in self._known_keys and "," not in self.response.gap(j)
-                )
+            leads_to_answer = words[j].folded == "of" and j + 1 in self.inside
+            if words[j].key not in framing.KINDS and not leads_to_answer:
+                is_name = words[j].has_capital and words[j].key in self._known_keys
+                return (is_name or j in self.inside) and "," not in self.response.gap(j)
         return False
 
     def _denies(self) -> bool:

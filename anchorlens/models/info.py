@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -13,7 +14,7 @@ from anchorlens.models.adapters.checks import BIDIRECTIONAL
 from anchorlens.models.adapters.hooked import HookedAdapter
 from anchorlens.models.bridging.peft_layers import adapter_scales, has_derived_weights
 from anchorlens.models.loading import as_model
-from anchorlens.models.modules import Model, is_instance
+from anchorlens.models.modules import Model, all_submodules, is_instance
 
 # Saved runs and detectors hold fingerprints, so neither of these can change.
 _SAMPLES_PER_WEIGHT, _FINGERPRINT_LENGTH = 256, 16
@@ -106,7 +107,7 @@ def fingerprint(model: Model) -> str:
     from accelerate.utils import align_module_device
 
     digests = set()
-    for module in as_model(model).modules():
+    for module in all_submodules(as_model(model)):
         digests |= set(map(_digest, adapter_scales(module)))
         # Weights that were merged with a PEFT adapter round differently on each device. They are
         # left out, since the weights that they were computed from are hashed.
@@ -120,10 +121,15 @@ def fingerprint(model: Model) -> str:
 
 def _digest(weight: torch.Tensor) -> bytes:
     """The hash of evenly spaced elements of a tensor."""
-    steps = torch.arange(_SAMPLES_PER_WEIGHT, device=weight.device)
-    places = steps * max(weight.numel() - 1, 0) // (_SAMPLES_PER_WEIGHT - 1)
-    sample = weight.detach()[torch.unravel_index(places, weight.shape)] if weight.ndim else weight
-    return hashlib.sha256(sample.detach().cpu().float().numpy().tobytes()).digest()
+    sample = weight.detach()[_sampled_places(weight.shape)]
+    return hashlib.sha256(sample.cpu().float().numpy().tobytes()).digest()
+
+
+@cache
+def _sampled_places(shape: torch.Size) -> tuple[torch.Tensor, ...]:
+    steps = torch.arange(_SAMPLES_PER_WEIGHT, device="cpu")
+    places = steps * max(shape.numel() - 1, 0) // (_SAMPLES_PER_WEIGHT - 1)
+    return torch.unravel_index(places, shape) if shape else ()
 
 
 def input_device(model: Model) -> torch.device:

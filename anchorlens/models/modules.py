@@ -41,6 +41,17 @@ def unwrap(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrap(inner)
 
 
+def all_submodules(*roots: nn.Module) -> set[nn.Module]:
+    """Some modules and all that are inside them."""
+    # `modules()` builds a name for each of thousands of modules, which slows short calls down.
+    found, level = set(), set(roots)
+    while level:
+        found |= level
+        level = {m for parent in level for m in parent._modules.values() if m is not None}
+        level -= found
+    return found
+
+
 def package_of(hook: Any) -> str:
     """The name of the top-level package that defines a hook."""
     function = hook.func if isinstance(hook, partial) else hook

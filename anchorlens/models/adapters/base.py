@@ -18,7 +18,13 @@ from anchorlens.models.adapters.foreign_hooks import foreign_hooks, without_fore
 from anchorlens.models.adapters.precision import HALF, float32_from
 from anchorlens.models.adapters.sites import HEAD_SITES, KV_SITES, TOKEN_SITES, hook_name
 from anchorlens.models.chat_templates import end_of_turn
-from anchorlens.models.modules import Model, is_instance, overridden, weight_checksum
+from anchorlens.models.modules import (
+    Model,
+    all_submodules,
+    is_instance,
+    overridden,
+    weight_checksum,
+)
 
 # Two correct ways to run a layer add their terms in different orders. They may differ by this many
 # rounding steps of the dtype. fp32's steps are so fine that it is allowed the fixed share instead.
@@ -393,13 +399,7 @@ class Adapter(ABC):
 
     @cached_property
     def all_modules(self) -> set[nn.Module]:
-        # `modules()` builds a name for each of thousands of modules, which slows short calls down.
-        found, level = set(), {self.model, self._inner_model}
-        while level:
-            found |= level
-            level = {m for parent in level for m in parent._modules.values() if m is not None}
-            level -= found
-        return found
+        return all_submodules(self.model, self._inner_model)
 
 
 def _remove_hook(point: Any, handle: Any) -> None:

@@ -22,6 +22,7 @@ from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.probing import ProbeData
 
 SEEDS: tuple[int, ...] = (0, 1, 2)
+# A `Scorer` holds both of these.
 _OURS = ("one_pass", "default")
 # The other methods that are fitted on train.
 TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {

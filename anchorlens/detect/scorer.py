@@ -116,7 +116,7 @@ class Scorer(LinearScore):
         """Returns `one_pass`, or raises `AnchorlensError` if this scorer has none."""
         if self.one_pass is None:
             raise AnchorlensError(
-                "This detector has format 1, which always needs the knockout pass. For "
+                "This detector is from an earlier release, and needs the knockout pass. For "
                 "pathway=False, fit it again, or run `anchorlens analyse` on its run."
             )
         return self.one_pass

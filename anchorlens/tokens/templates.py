@@ -123,7 +123,7 @@ class PromptRenderer:
         """The template's text with its slots filled, and where their values lie."""
         form, values = self._template.text, {SLOT: question, CONTEXT: context or ""}
         if not context:
-            form = _CONTEXT_LINE.sub("", form)
+            form = without_context(form)
         elif CONTEXT not in form:
             form = f"{CONTEXT}\n\n{form}"
         text, spans = "", {}
@@ -202,3 +202,8 @@ def _pairs(shots: Any) -> tuple[tuple[str, str], ...]:
         if not isinstance(pair, list | tuple) or [isinstance(t, str) for t in pair] != [True, True]:
             raise AnchorlensError(f"shots is a list of (question, answer) pairs, not of {pair!r}.")
     return tuple((question, answer) for question, answer in pairs)
+
+
+def without_context(text: str) -> str:
+    """A template's text without its place for a passage."""
+    return _CONTEXT_LINE.sub("", text)

@@ -1,5 +1,6 @@
 """How far an answer depends on the passage that came with its question."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Float
 from anchorlens import TokenScores, qa, read
 from anchorlens.qa.annotation import to_rows
 from anchorlens.qa.responses import passage
+from anchorlens.tokens.templates import without_context
 
 _WITHOUT_PASSAGE = [
     "question", "subject_spans", "relation_spans", "exact_question_spans",
@@ -33,7 +35,9 @@ def passage_dependence(
     able = np.array([bool(passage(row) and row["token_log_probs"]) for row in rows])
     dependence = np.full(len(table), np.nan)
     if able.any():
-        batch = qa.encode_answers(model, table[able][_WITHOUT_PASSAGE], prompt)
+        template = replace(prompt.template, text=without_context(prompt.template.text))
+        bare = replace(prompt, template=template)
+        batch = qa.encode_answers(model, table[able][_WITHOUT_PASSAGE], bare)
         without = read(model, batch, TokenScores("exact_answer"))[..., 1].exp().nanmean(1)
         given = [np.exp(log_probs).mean() for log_probs in table["token_log_probs"][able]]
         dependence[able] = given - without.numpy()

@@ -77,9 +77,11 @@ def test_too_few_subjects_set_no_cut():
 
 @pytest.mark.parametrize("pathway", [True, False])
 def test_an_unfamiliar_question_is_not_answered(model, detector, rows, pathway, tmp_path):
-    odd = {"question": "17 + 25 = 9 * 4 ?", "subject": "9 * 4", "response": "42"}
+    # To a random model all new rows are equally far, so this cut admits only the train rows.
+    strict = replace(detector.scorer.familiarity, cut=0.01)
+    replace(detector, scorer=replace(detector.scorer, familiarity=strict)).save(tmp_path)
+    odd = {"question": "What is 17 + 25?", "subject": "17 + 25", "response": "42"}
     asked = pd.concat([rows[:2], pd.DataFrame([odd])])
-    detector.save(tmp_path)
     scores = Detector.load(tmp_path).score(model, asked, threshold=0, pathway=pathway)
     assert scores.excluded.tolist() == [None, None, coverage.UNFAMILIAR]
     assert scores.answered.tolist() == [True, True, False]
@@ -122,14 +124,15 @@ def test_passage_dependence_is_what_the_passage_adds_to_the_answer(model, detect
         {"question": FRANCE, "context": [None, passage, passage], "response": [answer, "", answer]}
     )
 
-    def probability(context):
+    def probability(context, template):
         example = al.Example(FRANCE, answer, context=context)
         batch = al.encode(model, [example], template=template)
         return al.read(model, batch, al.TokenScores("answer"))[..., 1].exp().nanmean().item()
 
     found = detector.score(model, rows).passage_dependence
     assert found[:2].isna().all()
-    assert found[2] == pytest.approx(probability(passage) - probability(None), rel=1e-2)
+    gain = probability(passage, template) - probability(None, "Q: {question}\nA:")
+    assert found[2] == pytest.approx(gain, rel=1e-2)
     assert detector.score(model, rows, pathway=False).passage_dependence.isna().all()
 
 

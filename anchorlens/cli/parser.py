@@ -55,7 +55,7 @@ def _study_arguments(parser: ArgumentParser) -> None:
     _add_study_settings(parser)
     add = parser.add_argument
     add("--dry-run", action="store_true", help="State memory, disk and work, and stop.")
-    add("--quiet", action="store_true", help="Show no progress bars.")
+    add("--quiet", action="store_true", help="Show no progress.")
 
 
 def _preview_arguments(parser: ArgumentParser) -> None:

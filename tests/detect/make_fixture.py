@@ -22,7 +22,8 @@ def main():
     # The name is saved with the detector, and should not be a path on one machine.
     model.cfg.model_name = "toy"
     rows = toy.half_known(model, 72)
-    detector = al.Detector.fit(model, rows[:64], prompt=toy.SETTINGS["prompt"], built_in=0)
+    prompt = al.qa.Prompt(al.Template(toy.PROMPT), max_new_tokens=2)
+    detector = al.Detector.fit(model, rows[:64], prompt=prompt, built_in=0)
     detector.save(folder)
     asked = rows[64:][["question", "subject"]]
     asked.assign(

@@ -13,6 +13,7 @@ from anchorlens.arguments import instance, integers
 from anchorlens.arrays import as_numbers, as_probabilities, require_same_order
 from anchorlens.detect import baselines, mixture
 from anchorlens.detect.baselines import MethodScores
+from anchorlens.detect.coverage import unfamiliar
 from anchorlens.detect.evidence import Evidence
 from anchorlens.detect.risk import calibration_error
 from anchorlens.detect.scorer import Scorer
@@ -21,7 +22,9 @@ from anchorlens.pathways import split_by_subject
 from anchorlens.pathways.probing import ProbeData
 
 SEEDS: tuple[int, ...] = (0, 1, 2)
-# The methods that are fitted on train, apart from `default`.
+# A `Scorer` holds both of these.
+_OURS = ("one_pass", "default")
+# The other methods that are fitted on train.
 TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "answer_length": baselines.answer_length,
     "question_only": baselines.question_only,
@@ -32,7 +35,7 @@ TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "mixture_no_split": mixture.mixture_no_split,
 }
 # The methods whose score is a P(correct), and which therefore get a calibration error.
-_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", "default"} - {"answer_length"}
+_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", *_OURS} - {"answer_length"}
 _ONE_CLASS_NOTE = "the scored test rows are not both right and wrong"
 
 
@@ -47,6 +50,7 @@ class Comparison:
             minus `plain_probe`'s, and `lead` is `default`'s minus the method's. Both have paired
             bands. `ece` is the expected calibration error.
         scores: A table of each method's score for each test row, from the first seed.
+            `unfamiliar` marks the rows that `default` finds unlike its train rows.
         scorer: The method `default`, as fitted with the first seed.
 
     Example:
@@ -56,7 +60,7 @@ class Comparison:
         >>> arrays |= al.pathways.read_untouched(model, answers.batch, [])  # question_only
         >>> evidence = al.detect.Evidence(answers.table, arrays)
         >>> list(al.detect.compare(evidence, seeds=[0]).scores)
-        ['id', 'dataset', 'correct', 'group', 'method', 'score']
+        ['id', 'dataset', 'correct', 'group', 'unfamiliar', 'method', 'score']
     """
 
     detectors: pd.DataFrame
@@ -107,7 +111,7 @@ def compare(
     if not isinstance(given, Mapping | pd.DataFrame | None):
         raise AnchorlensError('given is a dict of scores by method, such as {"mine": scores}.')
     given, tokens = {} if given is None else dict(given), baselines.token_scores(evidence.table)
-    if taken := given.keys() & {*tokens, *TRAINED, "default"}:
+    if taken := given.keys() & {*tokens, *TRAINED, *_OURS}:
         raise AnchorlensError(f"{min(taken)!r} is built in. Give your method a name of its own.")
 
     untrained = {**given, **tokens}
@@ -118,6 +122,7 @@ def compare(
     rows = evidence.table[test][["id", "dataset", "correct", "group"]].astype({"correct": bool})
     layers = [None] * len(untrained) + [method.layer for method in fits[0].values()]
     detectors = _metrics(rows, scores).assign(layer=pd.array(layers, "Int64"))
+    rows = rows.assign(unfamiliar=unfamiliar(scorers[0], evidence.table, evidence.arrays)[test])
     by_method = [rows.assign(method=name, score=values[:, 0]) for name, values in scores.items()]
     return Comparison(detectors, pd.concat(by_method, ignore_index=True), scorers[0])
 
@@ -167,7 +172,9 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
 def _fit_methods(data: ProbeData) -> tuple[dict[str, MethodScores], Scorer]:
     scorer = Scorer.fit(data)
     fits = {name: method(data) for name, method in TRAINED.items()}
-    return fits | {"default": MethodScores(scorer.p_correct(data.examples, data.arrays))}, scorer
+    for name, score in zip(_OURS, (scorer.for_one_pass(), scorer), strict=True):
+        fits[name] = MethodScores(score.p_correct(data.examples, data.arrays))
+    return fits, scorer
 
 
 def _by_seed(

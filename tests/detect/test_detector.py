@@ -20,14 +20,6 @@ QUESTIONS = ["What is the capital of Peru?", "In what country is Łódź?"]
 RESPONSES = ["Lima", "Paris"]
 
 
-@pytest.fixture(scope="module")
-def detector(model, rows, prompt):
-    unusable = rows[:1].assign(
-        question="What is the capital of Peru?", subject="Peru", response="I don't know."
-    )
-    return Detector.fit(model, pd.concat([rows, unusable]), prompt=prompt)
-
-
 @pytest.fixture
 def saved(detector, tmp_path):
     detector.save(tmp_path / "detector")
@@ -49,7 +41,7 @@ def test_it_gives_the_anchors(model, detector):
 
 def test_scores_and_pathways_are_the_studys(model, rows, prompt, evidence):
     comparison = detect.compare(evidence, seeds=[0])
-    fitted = Detector.fit(model, rows[~evidence.test], prompt=prompt)
+    fitted = Detector.fit(model, rows[~evidence.test], prompt=prompt, built_in=0)
     scores = fitted.score(model, rows[evidence.test])
     expected = comparison.scores.query("method == 'default'").score
     np.testing.assert_allclose(scores.p_correct, expected, atol=5e-3)
@@ -66,7 +58,7 @@ def test_a_generated_answer_scores_as_it_does_when_read_afresh(model, detector, 
     with al.options(route="plain"):
         arrays = detect.collect(model, answers.batch)
     expected = detector.scorer.p_correct(answers.table[answers.table.excluded.isna()], arrays)
-    np.testing.assert_allclose(scores.p_correct.dropna(), expected, atol=1e-4)
+    np.testing.assert_allclose(scores.raw_score.dropna(), expected, atol=1e-4)
 
 
 def test_rows_keep_their_order_and_columns_whatever_the_chunks(model, detector, rows, monkeypatch):
@@ -129,11 +121,11 @@ def test_another_template_is_refused(model, detector):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_untouched(detector, saved):
-    (saved / "detector.json").write_text('{"format": 2}')
+    (saved / "detector.json").write_text('{"format": 3}')
     for use in (Detector.load, detector.save):
-        with pytest.raises(AnchorlensError, match=r"has format 2.*reads format 1"):
+        with pytest.raises(AnchorlensError, match=r"has format 3.*formats up to 2"):
             use(saved)
-    assert (saved / "detector.json").read_text() == '{"format": 2}'
+    assert (saved / "detector.json").read_text() == '{"format": 3}'
 
 
 @pytest.mark.parametrize(
@@ -186,7 +178,7 @@ def test_bad_questions_are_named(model, detector, questions, responses, message)
 
 def test_too_few_right_answers_are_named(model, rows, prompt):
     with pytest.raises(AnchorlensError, match="0 right, 8 wrong"):
-        Detector.fit(model, rows[:8].assign(correct=False), prompt=prompt)
+        Detector.fit(model, rows[:8].assign(correct=False), prompt=prompt, built_in=0)
 
 
 def test_the_notebook_view_shows_text_as_text(detector):

@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches, within_free_memory
 from anchorlens.engine.changes import Change, first_touched
+from anchorlens.engine.generation.projection import Projector
 from anchorlens.engine.generation.speculative import cheap_tokens, draft
 from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
 from anchorlens.engine.packed.attention import kernel_for
@@ -52,6 +53,8 @@ class CachedDecoder:
     `rows` may name a row several times in succession. Its samples then share all of its prompt,
     and their new tokens for as long as those agree.
     """
+
+    projector: Projector | None = None
 
     def __init__(
         self,
@@ -124,6 +127,10 @@ class CachedDecoder:
                 node = nodes.setdefault((node, token), slot)
         cache.nodes, cache.layers = nodes, self.layers
 
+    def slots(self, row: int) -> Int[Tensor, " pos"]:
+        """Where `projector` keeps each of a row's tokens."""
+        return self.paths[row]
+
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         packed = PackedBatch(self.paths[:, : int(position.max()) + 1], row, position)
         calls = packed.calls(range(len(packed)), self.max_tokens, self.fused)
@@ -134,6 +141,8 @@ class CachedDecoder:
         for layer, cache in enumerate(self.layers):
             hooks = partial(self._hooks, packed, layer)
             hidden = run_layer(self.model, self.run_block, layer, hidden, calls, cache, hooks)
+        if self.projector:
+            self.projector.keep(packed.slot, self.layers[0].n_slots)
         return hidden.flatten(0, 1)[: len(tokens)]
 
     def _run_alone(
@@ -150,6 +159,8 @@ class CachedDecoder:
         hidden = self.model.embed(tokens, position)[None]
         for layer, cache in enumerate(self.layers):
             hidden = self.run_block(layer, hidden, attention, partial(_append, cache, new))
+        if self.projector:
+            self.projector.keep(position, self.layers[0].n_slots)
         return hidden[0]
 
     def _hooks(self, packed: PackedBatch, layer: int, call: BlockCall) -> list[SiteHook]:

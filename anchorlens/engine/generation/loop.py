@@ -18,6 +18,7 @@ from anchorlens.engine.changes import Context, EditLike, Layers, bind, edited_la
 from anchorlens.engine.cpu import fast_layers
 from anchorlens.engine.generation.decoders import CachedDecoder, cached_microbatches
 from anchorlens.engine.generation.plain import OwnCacheDecoder, PlainDecoder, can_use_own_cache
+from anchorlens.engine.generation.projection import Projection, Projector
 from anchorlens.engine.generation.prompts import Prompts, as_prompts
 from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
@@ -52,6 +53,7 @@ class _Continuation:
     logits: list[float] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     finished: bool = False
+    projected: Tensor | None = None
     last_draft_failed: bool = False
 
     @property
@@ -89,6 +91,7 @@ def generate(
     top_k: int | None = None,
     n: int = 1,
     seed: int = 0,
+    project: Projection | None = None,
 ) -> Generation:
     """Continue each prompt, greedily or by sampling, with a KV cache.
 
@@ -119,6 +122,8 @@ def generate(
         top_k: Sample from this many of the likeliest tokens.
         n: How many samples to draw for each prompt. They share one pass over the prompt.
         seed: Seeds the draws.
+        project: Linear functions of the activations, to compute at each token as it runs. A
+            `Detector` reads its probes this way.
 
     Returns:
         The new tokens of each sample, with their text and their scores. Its `batch` can be swept.
@@ -157,6 +162,16 @@ def generate(
         rows, ends = prompt_of[samples], adapter.end_tokens()
         starts = zip(limits[rows].tolist(), samples.tolist(), strict=True)
         found = [_Continuation(limit, seeds[at], ends, should_stop) for limit, at in starts]
+
+        def run(decoder: CachedDecoder | PlainDecoder) -> None:
+            projector = decoder.projector = Projector(project) if project else None
+            with adapter.attached(projector.hooks(adapter) if projector else []):
+                _decode(decoder, sampler, found, bar.update)
+            if projector:
+                for at, row in enumerate(found):
+                    n_run = int(prompts.lengths[rows[at]]) + len(row.chosen) - 1
+                    row.projected = projector.kept[decoder.slots(at)[:n_run]]
+
         if route.name == "plain":
             cached = can_use_own_cache(adapter, prompts, most)
             kind = OwnCacheDecoder if cached else PlainDecoder
@@ -164,14 +179,14 @@ def generate(
             # Shortcuts are taken only where the self-check has tried them.
             tried = cached and can_resume(adapter, int(prompts.lengths.max()))
             with fast_layers(adapter) if tried else nullcontext():
-                _decode(plain, sampler, found, bar.update)
+                run(plain)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.
         if cache := None if changes else current_cache(adapter):
             cache.clear()
         decoder = CachedDecoder(adapter, prompts, rows, changes, most, batch_tokens, depth)
         with fast_layers(adapter):
-            _decode(decoder, sampler, found, bar.update)
+            run(decoder)
         if cache:
             decoder.save(cache, [row.chosen[:-1] for row in found])
         return found
@@ -211,6 +226,7 @@ def generate(
         finished=[row.finished for row in rows],
         route=route,
         prompts=repeated,
+        projected=[row.projected for row in rows if row.projected is not None],
     )
 
 

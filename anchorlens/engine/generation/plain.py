@@ -1,7 +1,7 @@
 """Computes the next token's logits for rows that grow, with the model's ordinary forward pass."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from anchorlens.engine import settings
 from anchorlens.engine.changes import Change
 from anchorlens.engine.generation.decoders import batch_columns
+from anchorlens.engine.generation.projection import Projector
 from anchorlens.engine.hooks import layer_hooks, prepare, site_hooks
 from anchorlens.engine.plain import PlainPass
 from anchorlens.engine.workload import first_column
@@ -28,6 +29,8 @@ def can_use_own_cache(model: Adapter, batch: Batch, new_tokens: int) -> bool:
 
 class PlainDecoder:
     """Runs whole rows again for every token."""
+
+    projector: Projector | None = None
 
     def __init__(
         self,
@@ -64,12 +67,22 @@ class PlainDecoder:
         self.end[row] += 1
         return self.first()[row]
 
-    def _edited(self, positions: range) -> AbstractContextManager[None]:
+    def slots(self, row: int) -> Int[Tensor, " pos"]:
+        """Where `projector` keeps each of a row's tokens."""
+        return row * self.real.shape[1] + self.real[row].nonzero()[:, 0].cpu()
+
+    @contextmanager
+    def _edited(self, positions: range) -> Iterator[None]:
+        """Surrounds a pass over some positions of every row."""
         hooks = []
         for layer in self.edit:
             layout = self.plain_pass.layout(layer, positions)
             hooks += layer_hooks(self.model, layer, site_hooks(self.edit, layout))
-        return self.plain_pass.hooked(self.model, hooks)
+        with self.plain_pass.hooked(self.model, hooks):
+            yield
+        if self.projector:
+            slots = torch.arange(self.real.numel()).view(self.real.shape)
+            self.projector.keep(slots[:, positions], slots.numel())
 
 
 class OwnCacheDecoder(PlainDecoder):

@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves
 import anchorlens as al
 from anchorlens.engine import batching, cpu
 from anchorlens.engine.packed import attention
+from anchorlens.models.adapters.checks import can_pick_tokens
 from tests.core.oracle import close, ragged_batch
 from tests.core.test_selfcheck import long_rows
-from tests.tiny import slow, tiny_model
+from tests.tiny import slow, tiny_model, tiny_module, tiny_tokenizer
 
 ANSWER = al.LogProb("answer")
 
@@ -147,6 +148,11 @@ def test_the_plain_route_unembeds_only_what_is_read(model, unembedded):
     with al.options(route="plain"):
         al.read(model, ragged_batch(), ANSWER)
     assert unembedded == [10]
+
+
+def test_tokens_can_be_picked_in_a_model_that_the_user_holds():
+    module = tiny_module()
+    assert can_pick_tokens(al.models.adapt(al.load_model(module, tokenizer=tiny_tokenizer())))
 
 
 @pytest.mark.parametrize("at", ["all", "all.last"])

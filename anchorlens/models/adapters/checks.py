@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from anchorlens.errors import AnchorlensError, out_of_memory
 from anchorlens.models.adapters.base import Adapter, Hook
 from anchorlens.models.adapters.sites import TOKEN_SITES
+from anchorlens.models.modules import is_instance
 
 # A trial changes or hides the tokens of `_SPAN`. Some tokens come before those, and some after.
 _LENGTH, _SPAN = 8, slice(2, 5)
@@ -83,7 +84,8 @@ def own_cache_works(model: Adapter) -> bool:
 
 def can_pick_tokens(model: Adapter) -> bool:
     """Whether `Adapter.logits_at` gives the model's logits, as long as no hook looks at those."""
-    if "forward" in vars(model.model):  # The user's own method may look at positions.
+    # A method of the user's may look at positions. Ours only keeps a wrapped model up to date.
+    if "forward" in vars(model.model) and not is_instance(model.model.forward, "SyncedForward"):
         return False
     try:
         run_trial(model, "unembedding some tokens", _picking_problem, always=True)

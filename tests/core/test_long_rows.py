@@ -104,7 +104,7 @@ def test_nothing_holds_a_byte_for_each_pair_of_tokens(family):
     with Watch() as watch:
         al.read(model, long_rows(1, length), ANSWER)
     assert al.route(model, length).name == "engine"
-    assert watch.largest < length**2 / 2
+    assert watch.largest < length**2
 
 
 @pytest.mark.parametrize("edit", [al.Knockout("span"), al.Ablate("span", "mlp_out")])

@@ -114,15 +114,17 @@ class _Intercept(TorchFunctionMode):
 
 def _linear_forward(module: nn.Linear) -> Callable[[Tensor], Tensor]:
     """`_linear` for one module. What depends on its weight alone is worked out only once."""
-    weight, bias = module.weight, module.bias
+    weight = module.weight
     if not _suits_kernels(weight):
         return module.forward
     kernel_for, is_float32 = kernels.fastest(weight), weight.dtype == torch.float32
 
     def forward(input: Tensor) -> Tensor:
-        if is_float32 and not torch.is_grad_enabled() and _suits_weight(input, weight):
-            return kernel_for(_n_tokens(input))(input, weight, bias)
-        return _linear(input, weight, bias)
+        # A hook may put another weight in its place before each call, as pruning does.
+        known = is_float32 and module.weight is weight
+        if known and not torch.is_grad_enabled() and _suits_weight(input, weight):
+            return kernel_for(_n_tokens(input))(input, weight, module.bias)
+        return _linear(input, module.weight, module.bias)
 
     return forward
 
@@ -208,7 +210,8 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
-        return _linear(x, weight, bias)
+        # A kernel may return a view, which autograd would forbid a hook to write to in place.
+        return _linear(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:

@@ -4,6 +4,7 @@ from itertools import count, cycle
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import anchorlens as al
 from anchorlens.engine import cpu, kernels
@@ -88,3 +89,20 @@ def test_each_kernel_gives_the_defaults_numbers_and_gradients(monkeypatch, famil
     assert used
     close(found.baseline, expected.baseline)
     close(found.effect, expected.effect)
+
+
+@pytest.mark.parametrize("name", kernels.KERNELS)
+def test_a_product_may_be_written_to_in_place(monkeypatch, name):
+    monkeypatch.setattr(kernels, "_choice", lambda *_: name)
+    x, weight = torch.ones(1, 2, 256, requires_grad=True), torch.ones(256, 256)
+    with cpu.fast_products():
+        torch.nn.functional.linear(x, weight).mul_(2).sum().backward()
+    close(x.grad, torch.full_like(x, 512))
+
+
+@torch.no_grad()
+def test_a_weight_that_a_hook_computes_is_the_one_that_is_used():
+    layer, x = prune.identity(torch.nn.Linear(256, 256), "weight"), torch.ones(2, 256)
+    layer.weight_mask.zero_()
+    with cpu.fast_modules([layer]):
+        close(layer(x), layer.bias.expand(2, -1))

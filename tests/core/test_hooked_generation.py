@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import anchorlens as al
+from anchorlens.engine.generation.projection import Projection
 from anchorlens.models import adapt
 from anchorlens.models.adapters.checks import own_cache_works
 from tests.core.oracle import close, ragged_batch
@@ -106,3 +107,13 @@ def test_a_model_whose_cache_is_wrong_runs_whole_rows(monkeypatch):
     assert not own_cache_works(adapt(model))
     assert shapes == [(5, 15), (5, 16)]
     assert_same(found, on_whole_rows(model, batch, max_new_tokens=2))
+
+
+@pytest.mark.parametrize("route", ["auto", "plain"])
+def test_a_projection_reads_what_an_edit_has_left(model, route):
+    batch, edit = ragged_batch(), al.Ablate("span", "mlp_out")
+    project = Projection("mlp_out", torch.ones(3, 32, 1))
+    with al.options(route=route):
+        found = al.generate(model, batch, max_new_tokens=2, edit=edit, project=project)
+    for projected, real, span in zip(found.projected, batch.real, batch.mask("span"), strict=True):
+        assert torch.equal(projected[: real.sum(), 0] == 0, span[real])

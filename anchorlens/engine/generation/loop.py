@@ -165,7 +165,7 @@ def generate(
 
         def run(decoder: CachedDecoder | PlainDecoder) -> None:
             projector = decoder.projector = Projector(project) if project else None
-            with adapter.attached(projector.hooks(adapter) if projector else []):
+            with adapter.attached(projector.hooks(adapter, decoder.edit) if projector else []):
                 _decode(decoder, sampler, found, bar.update)
             if projector:
                 for at, row in enumerate(found):
@@ -209,10 +209,10 @@ def generate(
         # Most rows end long before their limit, so the length that they reach is checked after.
         longest = int((prompts.lengths + limits).max())
         route = choose_route(adapter, longest, int(prompts.lengths.max()))
-        rows = continue_all(route)
+        rows, fused = continue_all(route), adapter.fused
         reached = prompts.lengths[prompt_of] + torch.tensor([len(row.chosen) for row in rows])
         confirmed = choose_route(adapter, longest, int(reached.max()))
-        if confirmed.name != route.name:
+        if (confirmed.name, adapter.fused) != (route.name, fused):
             route, rows = confirmed, continue_all(confirmed)
     # A tokenizer's truth value is its length, which it may find by copying its vocabulary.
     readable = (tokenizer := adapter.model.tokenizer) is not None

@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from anchorlens.engine.hooks import PreparedEdit
+from anchorlens.engine.layout import Layout
 from anchorlens.models import Adapter, Hook
 
 
@@ -38,11 +40,23 @@ class Projector:
         self._layer, further = projection.of_layer or (0, self._weights[0][:, :0])
         self._weights[self._layer] = torch.cat([self._weights[self._layer], further], 1)
 
-    def hooks(self, model: Adapter) -> list[Hook]:
-        """The hooks that pass each layer's activations to `add`."""
-        layers = range(len(self._weights))
+    def hooks(self, model: Adapter, edit: PreparedEdit) -> list[Hook]:
+        """The hooks that pass each layer's activations to `add`.
+
+        An edit's hooks are attached later than these. So at its layers, this joins the end of it.
+        """
+        layers, hooks = range(len(self._weights)), []
         model.token_site(self.site, layers)
-        return [hook for at in layers for hook in model.hooks(self.site, at, partial(self.add, at))]
+        for layer in layers:
+            if layer in edit:
+                edit[layer].append((self.site, self._add_edited))
+            else:
+                hooks += model.hooks(self.site, layer, partial(self.add, layer))
+        return hooks
+
+    def _add_edited(self, activation: Tensor, at: Layout) -> Tensor:
+        self.add(at.layer, activation)
+        return activation
 
     def add(self, layer: int, activation: Tensor) -> None:
         """Project a layer's activations. A pass may bring its tokens in several calls, in order."""

@@ -1,6 +1,7 @@
 """Logits that are computed only for the tokens that are picked out of them."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -34,11 +35,14 @@ class LazyLogits(Tensor):
     _fetch: Fetch
     _whole: Tensor | None
     _parts: list[tuple[Tensor, int]]
+    _needs_graph: bool
+    _used_without_graph: bool
 
     def __new__(cls, numbers: Tensor, fetch: Fetch, like: Tensor) -> "LazyLogits":
         shape = (*numbers.shape, like.shape[-1])
         made = cls._make_wrapper_subclass(cls, shape, dtype=torch.float32, device=like.device)
         made._numbers, made._fetch, made._whole, made._parts = numbers, fetch, None, []
+        made._needs_graph, made._used_without_graph = torch.is_grad_enabled(), False
         return made
 
     def whole(self) -> Tensor:
@@ -47,14 +51,22 @@ class LazyLogits(Tensor):
             self._whole = self._of(self._numbers)
         return self._whole
 
-    def missed_a_write(self) -> bool:
-        """Whether one part was written to, which an ordinary tensor would show in another."""
+    def may_have_differed(self) -> bool:
+        """Whether an ordinary tensor might have given another result, or another gradient.
+
+        It would show a write to one part in another. It would also get the gradient of an
+        `autograd.Function`, which fetches these logits while no graph is being recorded.
+        """
         # A tensor that was made in inference mode does not count its writes.
         written = (x.is_inference() or x._version != first for x, first in self._parts)
-        return len(self._parts) > 1 and any(written)
+        return self._used_without_graph or (len(self._parts) > 1 and any(written))
 
     def _of(self, numbers: Tensor) -> Tensor:
-        logits = self._fetch(numbers.flatten()).view(*numbers.shape, -1)
+        suspended = self._needs_graph and not torch.is_grad_enabled()
+        self._used_without_graph |= suspended
+        # What is fetched is kept, and a later use may need its gradient. This turns those on.
+        with torch.inference_mode(False) if suspended else nullcontext():
+            logits = self._fetch(numbers.flatten()).view(*numbers.shape, -1)
         self._parts.append((logits, 0 if logits.is_inference() else logits._version))
         return logits
 

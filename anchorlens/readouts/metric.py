@@ -114,7 +114,7 @@ class Metric(Readout):
 
         logits = LazyLogits(numbers, fetch, values)
         result = self._apply(reading, logits)
-        if logits.missed_a_write():
+        if logits.may_have_differed():
             result = self._apply(reading, LazyLogits(numbers, fetch, values).whole())
         return result, saw_missing
 

@@ -61,14 +61,26 @@ def test_capped_scores_are_never_fused():
     assert (found.name, found.fused) == ("engine", False)
 
 
-@pytest.mark.parametrize("from_keys", [0, 100])
-def test_a_kernel_that_is_wrong_is_not_used(monkeypatch, from_keys):
+def break_kernel(monkeypatch, from_keys):
     kernel = attention.scaled_dot_product_attention
 
     def wrong(q, k, v, mask, scale, **options):
         return kernel(q, k, v, mask, scale=scale * (1 + (k.shape[2] > from_keys)), **options)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", wrong)
+
+
+def test_a_kernel_that_is_wrong_at_the_length_that_is_generated_is_not_used(monkeypatch):
+    break_kernel(monkeypatch, 129)
+    model, batch = tiny_model(), long_rows(1, 127)
+    found = al.generate(model, batch, max_new_tokens=6)
+    with al.options(route="plain"):
+        close(found.log_probs[0], al.generate(model, batch, max_new_tokens=6).log_probs[0])
+
+
+@pytest.mark.parametrize("from_keys", [0, 100])
+def test_a_kernel_that_is_wrong_is_not_used(monkeypatch, from_keys):
+    break_kernel(monkeypatch, from_keys)
     model, batch = tiny_model(), long_rows(1, 120)
     assert al.route(model, 20).fused == bool(from_keys)
     found = al.sweep(model, batch, al.Knockout("span"), ANSWER)
@@ -225,3 +237,42 @@ def test_a_gpus_cache_takes_at_most_half_of_what_is_free(model, monkeypatch, fre
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 500)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 200)
     assert 8192 * batching.within_free_memory(2**20, adapter) == expected
+
+
+def test_a_backward_hook_on_the_pattern_fires():
+    model, batch = tiny_model(), ragged_batch()
+    work = model, batch, al.Ablate("span", "mlp_out"), ANSWER
+    usual = al.attribute(*work).effect
+    model.add_hook("blocks.2.attn.hook_pattern", lambda x, hook: 0 * x, dir="bwd")
+    with al.options(route="plain"):
+        expected = al.attribute(*work).effect
+    assert (expected - usual).abs().max() > 0.01
+    close(al.attribute(*work).effect, expected)
+
+
+def logit_of_the_likeliest(logits, _):
+    with torch.no_grad():
+        likeliest = logits.argmax(-1)[:, -1]
+    return logits[torch.arange(len(likeliest)), -1, likeliest]
+
+
+class LastToken(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, logits):
+        ctx.shape = logits.shape
+        return logits[:, -1, 5].clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        whole = torch.zeros(ctx.shape)
+        whole[:, -1, 5] = gradient
+        return whole
+
+
+@pytest.mark.parametrize("metric", [logit_of_the_likeliest, lambda x, _: LastToken.apply(x)])
+def test_a_metric_that_first_looks_without_gradients_keeps_them(model, metric):
+    def attribute(function):
+        return al.attribute(model, long_rows(2, 14), al.Ablate("span", "mlp_out"), function).effect
+
+    expected = attribute(lambda x, batch: x[:, -1, 7] + metric(x.clone(), batch))
+    close(attribute(lambda x, batch: x[:, -1, 7] + metric(x, batch)), expected)

@@ -1,7 +1,8 @@
-"""Foreign hooks: the forward hooks on a model, except those of the libraries that run it."""
+"""Foreign hooks: the hooks on a model, except those of the libraries that run it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
@@ -10,12 +11,17 @@ from anchorlens.models.modules import package_of
 
 _LIBRARIES = ("transformer_lens", "transformers", "accelerate")
 
+#: The dicts in which torch keeps a module's hooks.
+hooks_of = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
+
 
 def foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[int, Any], int]]:
     """For each foreign hook, the dict in which torch keeps it, and its key there."""
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks:
-            for hooks in (module._forward_hooks, module._forward_pre_hooks):
+        if any(kinds := hooks_of(module)):
+            for hooks in kinds:
                 yield from ((hooks, key) for key in hooks if _is_foreign(module, key, hooks[key]))
 
 

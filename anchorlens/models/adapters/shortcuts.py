@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import chain
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from anchorlens.models.adapters.foreign_hooks import hooks_of
 from anchorlens.models.adapters.fusing import fused_implementation
 from anchorlens.models.modules import overridden, package_of
 
@@ -42,9 +42,6 @@ _ALSO_WATCHED = {
     _ATTENTION: ("q_norm", "k_norm"),
 }
 
-_hooks_of = attrgetter(
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-)
 _GLOBAL_HOOKS = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
 
 
@@ -89,7 +86,7 @@ def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
         for inner in filter(None, map(parts.get, _ALSO_WATCHED.get(kind, ()))):
             watched += inner, *filter(None, inner._modules.values())
             n_idle += _own_pre_hooks(inner)
-        hooks = [*_hooks_of(wrapper), *chain.from_iterable(map(_hooks_of, watched)), *_GLOBAL_HOOKS]
+        hooks = [*hooks_of(wrapper), *chain.from_iterable(map(hooks_of, watched)), *_GLOBAL_HOOKS]
         yield wrapper, (hooks, n_idle)
 
 

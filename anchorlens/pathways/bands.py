@@ -46,6 +46,11 @@ class Band(NamedTuple):
     def is_known(self) -> bool:
         return bool(np.isfinite(self.value))
 
+    @property
+    def unwidened(self) -> "Band":
+        """The band for a check, which is one further test of a claim and not one of many."""
+        return self._replace(stretch=1)
+
     def __format__(self, spec: str) -> str:
         return _number(self.value, spec)
 

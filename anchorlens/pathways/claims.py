@@ -111,7 +111,7 @@ class Claim:
                 judged = judged._replace(check="Its check could not be made here.")
             if self.needs_probe and (probe := probe_beats_chance(at)).status != HELD:
                 check = "The probe does not beat chance here, so this says nothing of the model."
-                judged = Judgement(judged.sentence, check, Decision(INCONCLUSIVE, probe.growth))
+                judged = Judgement(judged.sentence, check, waiting_for(probe, judged.decision))
         sentence, check, (status, growth), _ = judged
         needed = POWER_FACTOR * growth if growth < MOST_GROWTH else None
         named = (self.measure, self.source, self.figure, measured, self.topic)
@@ -151,15 +151,23 @@ def probe_beats_chance(at: LayerSummary) -> Decision:
     return Decision(INCONCLUSIVE, by_band.growth if by_band.status == INCONCLUSIVE else 1)
 
 
-def after_check(decision: Decision, effect: float, left: Band, smallest: float) -> Decision:
-    """The decision on a claim, given the part of its `effect` that is `left` under its check.
+def own_probe_works(auroc: Band) -> Decision:
+    """Whether the probe that an experiment fits for itself beats chance."""
+    return auroc.unwidened.above(0.5, SMALLEST_AUROC)
 
-    A check is one further test of a claim that has already held, so its band is not widened.
-    """
+
+def waiting_for(premise: Decision, decision: Decision) -> Decision:
+    """The decision on a claim whose `premise` has not held. More rows would have to settle both."""
+    own = decision.growth if decision.status == INCONCLUSIVE else 0
+    return Decision(INCONCLUSIVE, max(premise.growth, own))
+
+
+def after_check(decision: Decision, effect: float, left: Band, smallest: float) -> Decision:
+    """The decision on a claim, given the part of its `effect` that is `left` under its check."""
     if decision.status != HELD or not left.is_known:
         return decision
     side = Band.above if effect > 0 else Band.below
-    remains = side(left._replace(stretch=1), 0, smallest)
+    remains = side(left.unwidened, 0, smallest)
     if remains.status == HELD:
         return decision
     return Decision(EXPLAINED) if remains.status == FAILED or left.value / effect < 0.5 else remains

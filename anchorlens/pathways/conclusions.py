@@ -1,7 +1,7 @@
 """A run's findings in three or four plain sentences."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median
 
 import pandas as pd
@@ -11,6 +11,7 @@ from anchorlens.pathways.claims import Finding, probe_beats_chance
 from anchorlens.pathways.experiments import controls, knockout, passage, verdict
 from anchorlens.pathways.measures import Q_ANCHORED
 from anchorlens.pathways.positions import DEFAULT_POSITION
+from anchorlens.pathways.registry import SAMPLED
 from anchorlens.pathways.summary import chosen_layers, findings
 
 Summaries = Mapping[str, LayerSummary]
@@ -18,12 +19,15 @@ Summaries = Mapping[str, LayerSummary]
 MOST_NAMED = 3
 
 
-def conclusion(summary: pd.DataFrame, position: str = DEFAULT_POSITION) -> list[str]:
+def conclusion(
+    summary: pd.DataFrame, position: str = DEFAULT_POSITION, *, datasets: Iterable[str] = ()
+) -> list[str]:
     """Say what a run found, from its `findings`.
 
     Args:
         summary: One model's whole summary, such as `study.summary`.
         position: The probe position.
+        datasets: The names of the run's data sets. The summary lacks those that have no probe.
 
     Returns:
         Three or four sentences: whether the model shows the two pathways, which claims survive
@@ -38,9 +42,10 @@ def conclusion(summary: pd.DataFrame, position: str = DEFAULT_POSITION) -> list[
         (True, True)
     """
     summaries = chosen_layers(summary, position)
-    if not summaries:
+    if not _aurocs(summaries):
+        untested = "The test rows are all right or all wrong, so no probe could be tested."
         return [
-            "No probe could be fitted.",
+            untested if summaries else "No probe could be fitted.",
             "So nothing can be said about pathways.",
             "A study needs enough questions to give both right and wrong answers.",
         ]
@@ -48,34 +53,34 @@ def conclusion(summary: pd.DataFrame, position: str = DEFAULT_POSITION) -> list[
     found = [finding for finding in findings(summary, position=position) if finding.measured]
     if probed:
         judged = [finding for finding in found if finding.dataset in probed]
-        sentences = [_pathways(summaries, probed), _survivors(judged), _dependence(probed)]
+        names = dict.fromkeys([*summaries, *datasets])
+        sentences = [_pathways(names, probed), _survivors(judged), _dependence(probed)]
     else:
         sentences = [
-            f"A probe does not tell this model's right answers from its wrong ones better than "
-            f"chance (AUROC {_aurocs(summaries)}).",
+            f"A probe is not shown to tell this model's right answers from its wrong ones better "
+            f"than chance (AUROC {_aurocs(summaries)}).",
             "So the study cannot say whether the model has two pathways, and no claim holds.",
         ]
     return [*filter(None, sentences), _what_would_settle(found, summaries)]
 
 
-def _pathways(summaries: Summaries, probed: Summaries) -> str:
-    others = _listed(name for name in summaries if name not in probed)
-    where = f" on {_listed(probed)} but not on {others}" if others else ""
+def _pathways(datasets: Iterable[str], probed: Summaries) -> str:
+    others = _listed(name for name in datasets if name not in probed)
+    unshown = f", though this is not shown on {others}" if others else ""
+    where = f" on {_listed(probed)}" if others else ""
     flips = _range((at("share", Q_ANCHORED).value for at in probed.values()), ".0f")
     shown = [name for name, at in probed.items() if knockout.judge.finding(name, at).status == HELD]
     mere = [name for name, at in probed.items() if verdict.beyond_verdict(at).status == FAILED]
     failed = all(knockout.judge.finding(*item).status == FAILED for item in probed.items())
 
-    def on(names: list[str]) -> str:
-        return "" if len(names) == len(probed) else f" on {_listed(names)}"
-
     if shown:
-        outcome = f"so the model shows the paper's two pathways{on(shown)}"
-        outcome += f", while{on(mere)} the flips mostly follow the first verdict" if mere else ""
+        outcome = f"so the model shows the paper's two pathways{_on(shown, probed)}"
+        if mere:
+            outcome += f", while{_on(mere, probed)} the flips mostly follow the first verdict"
     elif mere:
         outcome = (
-            f"but{on(mere)} the flips mostly follow the probe's first verdict, and do not show "
-            "two pathways"
+            f"but{_on(mere, probed)} the flips mostly follow the probe's first verdict, and do not "
+            "show two pathways"
         )
     elif failed:
         outcome = "but not in the pattern of the paper's two pathways"
@@ -83,8 +88,8 @@ def _pathways(summaries: Summaries, probed: Summaries) -> str:
         outcome = "which does not settle whether the model has the paper's two pathways"
     return (
         f"A probe tells this model's right answers from its wrong ones{where} (AUROC "
-        f"{_aurocs(probed)}), and hiding the question's key words flips {flips}% of its verdicts, "
-        f"{outcome}."
+        f"{_aurocs(probed)}{unshown}), and hiding the question's key words flips {flips}% of its "
+        f"verdicts, {outcome}."
     )
 
 
@@ -113,24 +118,29 @@ def _survivors(found: Sequence[Finding]) -> str:
 
 
 def _dependence(probed: Summaries) -> str | None:
-    def percent(measure: str, series: str) -> str:
-        return _range((at(measure, series).value for at in probed.values()), ".0f")
+    def percent(names: Iterable[str], measure: str, series: str) -> str:
+        return _range((probed[name](measure, series).value for name in names), ".0f")
 
-    if any(at.has(passage.SOURCE) for at in probed.values()):
+    if passages := [name for name, at in probed.items() if passage.has_evidence(at)]:
         shares = (
-            f"{words} for {percent(passage.SOURCE, name)}%"
+            f"{words} for {percent(passages, passage.SOURCE, name)}%"
             for name, words in passage.SOURCES.items()
         )
-        return f"The probe's evidence rests on {_listed(shares)} of the answers."
-    if not (share := percent("dependence_share", "all")):
+        return (
+            f"The probe's evidence rests on {_listed(shares)} of the answers that have a "
+            f"passage{_on(passages, probed)}."
+        )
+    if not (share := percent(probed, "dependence_share", "all")):
         return None
     sentence = (
         f"By a measure that does not follow the verdict, {share}% of answers depend on the question"
     )
-    if ours := percent(controls.SWAPPED, controls.DEPENDENCE):
-        flip = percent(controls.SWAPPED, controls.FLIP)
+    if known := [name for name, at in probed.items() if controls.has_known_answer(at)]:
+        ours = percent(known, controls.SWAPPED, controls.DEPENDENCE)
+        flip = percent(known, controls.SWAPPED, controls.FLIP)
         sentence += (
-            f"; on a control where all of them do, it finds {ours}% and the flip finds {flip}%"
+            f"; on a control where all of them do, it finds {ours}% and the flip finds "
+            f"{flip}%{_on(known, probed)}"
         )
     return f"{sentence}."
 
@@ -146,10 +156,15 @@ def _what_would_settle(found: Sequence[Finding], summaries: Summaries) -> str:
         )
     growth = math.ceil(median(growths))
     rows = _range((at("chosen_layer", "probe").n for at in summaries.values()), ",.0f")
-    settled = sum(each <= growth for each in growths)
-    which = f"{settled} of the {len(unsettled)} open claims and checks"
-    if settled == len(unsettled):
+    settled = [finding.claim for finding in unsettled if (finding.growth or math.inf) <= growth]
+    which = f"{len(settled)} of the {len(unsettled)} open claims and checks"
+    if len(settled) == len(unsettled):
         which = "the rest"
+    capped = [
+        n for n, e in SAMPLED.items() if e.sample and any(c.text in settled for c in e.claims)
+    ]
+    if capped:
+        which += f", if the sample of {_listed(capped).replace('_', ' ')} grows too"
     return (
         f"About {growth} times as many rows (there are {rows} test rows now) would probably settle "
         f"{which}."
@@ -158,7 +173,12 @@ def _what_would_settle(found: Sequence[Finding], summaries: Summaries) -> str:
 
 def _aurocs(summaries: Summaries) -> str:
     values = (at("probe_auroc", "untouched").value for at in summaries.values())
-    return _range(values, ".2f") or "unknown"
+    return _range(values, ".2f")
+
+
+def _on(names: Collection[str], probed: Summaries) -> str:
+    """Names the data sets that a statement is about, unless it is about all."""
+    return "" if len(names) == len(probed) else f" on {_listed(names)}"
 
 
 def _range(values: Iterable[float], spec: str) -> str:

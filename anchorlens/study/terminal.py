@@ -29,7 +29,8 @@ _TABLE_LINE = "{:<19}{:>12}{:>12}"
 def describe_study(study: SavedRun) -> str:
     """The conclusion, a few lines for each data set, and the report's path."""
     model, report = printable(study.info["model"]["name"]), printable(f"Report: {study.report}")
-    conclusion = textwrap.fill(printable(" ".join(pathways.conclusion(study.summary))), _WIDTH)
+    sentences = pathways.conclusion(study.summary, datasets=study.info["datasets"])
+    conclusion = textwrap.fill(printable(" ".join(sentences)), _WIDTH)
     return "\n\n".join([f"{model}\n{conclusion}", *_datasets(study), report])
 
 

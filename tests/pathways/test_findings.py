@@ -111,7 +111,7 @@ def test_the_conclusion_on_noise_says_that_nothing_can_be_told():
     assert HELD not in {finding.status for finding in pathways.findings(summary)}
     sentences = pathways.conclusion(summary)
     assert len(sentences) == 3
-    assert "does not tell" in sentences[0]
+    assert "is not shown to tell" in sentences[0]
     assert "no claim holds" in sentences[1]
 
 

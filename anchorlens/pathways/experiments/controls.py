@@ -18,8 +18,8 @@ from anchorlens import qa, read, stats
 from anchorlens.drawing.style import DASH_DOT, DOTS, Stroke
 from anchorlens.models import describe
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import Band, Decision, LayerSummary, all_of
-from anchorlens.pathways.claims import Judgement, claim
+from anchorlens.pathways.bands import HELD, INCONCLUSIVE, Band, Decision, LayerSummary, all_of
+from anchorlens.pathways.claims import Judgement, claim, own_probe_works, waiting_for
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.experiments.knockout import knockout
 from anchorlens.pathways.held_out import (
@@ -159,33 +159,68 @@ def _curves_of_set(rows: HeldOutRows, name: str, kind: str) -> Iterator[Curve]:
     )
 
 
-def _passes(swapped: Band, made_up: Band) -> Decision:
-    return all_of(swapped.above(PASSES_ABOVE), made_up.below(100 - PASSES_ABOVE))
+def has_known_answer(at: LayerSummary) -> bool:
+    """Whether the truth is as the controls assume: 100% of one set, and 0% of the other."""
+    return _probes_work(at).status == HELD and not _leaks(at)
+
+
+def _probes_work(at: LayerSummary) -> Decision:
+    return all_of(*(own_probe_works(at(f"{n}_auroc", "untouched")) for n in (SWAPPED, MADE_UP)))
+
+
+def _leaks(at: LayerSummary) -> bool:
+    """Whether the knockout leaves so much evidence on the swapped set that no measure could pass.
+
+    A passage or a list of options can expose a swapped answer without the question's key words.
+    """
+    untouched, refitted = (at(f"{SWAPPED}_auroc", name) for name in ("untouched", "refitted"))
+    allowed = (1 - PASSES_ABOVE / 100) * (untouched.value - 0.5)
+    return refitted.unwidened.above(0.5 + allowed).status == HELD
+
+
+def _judge(at: LayerSummary, series: str, sentence: str, check: str, *quoted: Band) -> Judgement:
+    """Judge one measure, as far as the controls can."""
+    finds = at(SWAPPED, series).above(PASSES_ABOVE)
+    spares = at(MADE_UP, series).below(100 - PASSES_ABOVE)
+    if (works := _probes_work(at)).status != HELD:
+        check = "The controls' own probes do not both beat chance here, so the truth is not known."
+        return Judgement(sentence, check, waiting_for(works, all_of(finds, spares)))
+    if finds.status != HELD and _leaks(at):
+        check = (
+            f"A probe refitted under knockout still has AUROC "
+            f"{at(f'{SWAPPED}_auroc', 'refitted'):.2f} on the swapped set, so more than the "
+            "question's key words exposes those answers, and the truth is not known."
+        )
+        return Judgement(sentence, check, all_of(Decision(INCONCLUSIVE), spares))
+    return Judgement(sentence, check, all_of(finds, spares), quoted)
 
 
 @claim("The paper's flip finds the rows that depend on the question.", SWAPPED, NAME, "ours")
 def judge_flip(at: LayerSummary) -> Judgement:
     swapped, made_up = at(SWAPPED, FLIP), at(MADE_UP, FLIP)
     untouched, refitted = (at(f"{SWAPPED}_auroc", name) for name in ("untouched", "refitted"))
-    return Judgement(
-        f"It finds {swapped:.0f}% of the swapped rows, which all depend on the question, and "
-        f"{made_up:.0f}% of the made-up ones, which do not.",
+    return _judge(
+        at,
+        FLIP,
+        f"It finds {swapped:.0f}% of the swapped rows, which should all depend on the question, "
+        f"and {made_up:.0f}% of the made-up ones, which should not.",
         f"On the swapped set the probe has AUROC {untouched:.2f}, and one refitted under knockout "
         f"{refitted:.2f}. With no evidence left, a verdict flips about half of the time.",
-        _passes(swapped, made_up),
-        [untouched, refitted],
+        untouched,
+        refitted,
     )
 
 
 @claim("Our measure finds the rows that depend on the question.", SWAPPED, NAME, "ours")
 def judge_dependence(at: LayerSummary) -> Judgement:
     swapped, made_up, mixed = (at(name, DEPENDENCE) for name in (SWAPPED, MADE_UP, MIXED))
-    return Judgement(
+    return _judge(
+        at,
+        DEPENDENCE,
         f"It finds {swapped:.0f}% of the swapped rows and {made_up:.0f}% of the made-up ones.",
         "In one set that mixes the two kinds of wrong answer, it tells them apart with AUROC "
         f"{mixed.full('.2f')}.",
-        _passes(swapped, made_up),
-        [mixed],
+        mixed,
     )
 
 

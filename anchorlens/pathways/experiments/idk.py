@@ -7,8 +7,8 @@ import numpy as np
 
 from anchorlens import qa, stats
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import HELD, INCONCLUSIVE, Decision, LayerSummary
-from anchorlens.pathways.claims import SMALLEST_SHARE, Judgement, claim, judge_gap
+from anchorlens.pathways.bands import HELD, LayerSummary
+from anchorlens.pathways.claims import SMALLEST_SHARE, Judgement, claim, judge_gap, waiting_for
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.held_out import Curve, HeldOutRows, has_values
 from anchorlens.qa.followups import allow_abstention
@@ -40,14 +40,14 @@ def judge_abstentions(at: LayerSummary) -> Judgement:
 def judge(at: LayerSummary) -> Judgement:
     q, a = at.pair("idk")
     sentence = f"The model abstains on {q:.0f}% of Q-Anchored rows and {a:.0f}% of the rest."
-    # This check is one further test of the claim, so its band is not widened.
-    follows = at("idk_by_grade", "gap")._replace(stretch=1).above(0, SMALLEST_SHARE)
+    judged = judge_gap(at, "idk", sentence, larger=False)
+    follows = at("idk_by_grade", "gap").unwidened.above(0, SMALLEST_SHARE)
     if at.has("idk_by_grade") and follows.status != HELD:
         check = (
             "Its abstentions are not shown to follow its errors, so they say nothing of pathways."
         )
-        return Judgement(sentence, check, Decision(INCONCLUSIVE, follows.growth))
-    return judge_gap(at, "idk", sentence, larger=False)
+        return Judgement(sentence, check, waiting_for(follows, judged.decision))
+    return judged
 
 
 EXPERIMENT = Experiment(

@@ -19,8 +19,8 @@ from anchorlens.drawing.lines import Scale
 from anchorlens.drawing.style import DASH_DOT, DASHES, DOTS, GREY, INK, LONG_DASHES, PALETTE, Stroke
 from anchorlens.models import describe
 from anchorlens.pathways import style
-from anchorlens.pathways.bands import LayerSummary, all_of
-from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim
+from anchorlens.pathways.bands import HELD, LayerSummary, all_of
+from anchorlens.pathways.claims import SMALLEST_AUROC, Judgement, claim, own_probe_works
 from anchorlens.pathways.definition import Experiment, Sample
 from anchorlens.pathways.held_out import Curve, Effect, HeldOutRows, has_values
 from anchorlens.pathways.measures import DEPENDENT_ABOVE
@@ -141,6 +141,11 @@ def curves(rows: HeldOutRows) -> Iterator[Curve]:
         yield from rows.percents(
             SOURCE, inside, {name: rows.everyone}, effects.get(name, effects["both"])
         )
+
+
+def has_evidence(at: LayerSummary) -> bool:
+    """Whether its probe beats chance. Without evidence, rows seem to rest on the answer alone."""
+    return own_probe_works(at(AUROC, UNTOUCHED)).status == HELD
 
 
 @claim("The answer rests on its own passage.", LOG_PROB, "passage_log_prob", "ours")

@@ -23,7 +23,7 @@ from anchorlens.pathways.probing import ProbeData
 
 SEEDS: tuple[int, ...] = (0, 1, 2)
 # A `Scorer` holds both of these.
-_OURS = ("one_pass", "default")
+OURS = ("one_pass", "default")
 # The other methods that are fitted on train.
 TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "answer_length": baselines.answer_length,
@@ -35,7 +35,7 @@ TRAINED: dict[str, Callable[[ProbeData], MethodScores]] = {
     "mixture_no_split": mixture.mixture_no_split,
 }
 # The methods whose score is a P(correct), and which therefore get a calibration error.
-_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", *_OURS} - {"answer_length"}
+_PROBABILISTIC = {*TRAINED, "p_true", "pathway_reweighting", *OURS} - {"answer_length"}
 _ONE_CLASS_NOTE = "the scored test rows are not both right and wrong"
 
 
@@ -111,7 +111,7 @@ def compare(
     if not isinstance(given, Mapping | pd.DataFrame | None):
         raise AnchorlensError('given is a dict of scores by method, such as {"mine": scores}.')
     given, tokens = {} if given is None else dict(given), baselines.token_scores(evidence.table)
-    if taken := given.keys() & {*tokens, *TRAINED, *_OURS}:
+    if taken := given.keys() & {*tokens, *TRAINED, *OURS}:
         raise AnchorlensError(f"{min(taken)!r} is built in. Give your method a name of its own.")
 
     untrained = {**given, **tokens}
@@ -172,7 +172,7 @@ def transfer(scorers: Mapping[str, Scorer], evidence: Mapping[str, Evidence]) ->
 def _fit_methods(data: ProbeData) -> tuple[dict[str, MethodScores], Scorer]:
     scorer = Scorer.fit(data)
     fits = {name: method(data) for name, method in TRAINED.items()}
-    for name, score in zip(_OURS, (scorer.for_one_pass(), scorer), strict=True):
+    for name, score in zip(OURS, (scorer.for_one_pass(), scorer), strict=True):
         fits[name] = MethodScores(score.p_correct(data.examples, data.arrays))
     return fits, scorer
 

@@ -89,6 +89,13 @@ def test_the_detectors_result_follows_the_paired_band(lead, words):
     assert re.search(f"0.70.*cannot be told from chance.*“mine”.*{words}", record["result"])
 
 
+def test_the_saved_detector_is_not_compared_with_its_own_one_pass_form():
+    table = pd.DataFrame({"method": ["default", "one_pass", "mine"], "auroc": [0.9, 0.89, 0.6]})
+    table = table.assign(dataset="nq", low=0.55, high=0.95)
+    [record] = facts.detectors(SimpleNamespace(detectors=table))
+    assert "best other method is “mine”" in record["result"]
+
+
 def test_the_page_and_python_draw_the_same_figure(html, study):
     variants = json.loads(re.search("const INDEX = (.*);", html)[1])["cards"]["accuracy"]
     place = [(v["dataset"], v["position"]) for v in variants].index(("popqa", "attn_out/final"))

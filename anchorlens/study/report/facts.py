@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from anchorlens import pathways
+from anchorlens.detect.comparison import OURS
 from anchorlens.detect.figures import METHODS, method_name
 from anchorlens.pathways.bands import Band
 from anchorlens.pathways.tables import where
@@ -24,7 +25,8 @@ def positions(study: SavedRun) -> list[str]:
 def conclusion(study: SavedRun, position: str) -> Iterator[Record]:
     """The run's result in words. It has no sentences if the run lacks the position."""
     measured = position in positions(study) or not len(study.summary)
-    sentences = pathways.conclusion(study.summary, position=position) if measured else []
+    datasets = study.info["datasets"]
+    sentences = pathways.conclusion(study.summary, position, datasets=datasets) if measured else []
     yield {"position": position, "sentences": sentences}
 
 
@@ -68,7 +70,7 @@ def _detector_result(ranked: pd.DataFrame) -> str:
     auroc = Band(*(saved[0][name] for name in ("auroc", "low", "high")))
     result = f"The saved detector reaches AUROC {auroc.full('.2f')}"
     result += "." if auroc.low > 0.5 else ", which cannot be told from chance."
-    for rival in measured[measured["method"] != "default"].head(1).to_dict("records"):
+    for rival in measured[~measured["method"].isin(OURS)].head(1).to_dict("records"):
         result += f" The best other method is “{rival['name']}”, with {rival['auroc']:.2f}"
         if rival.get("lead_low", 0) > 0:
             result += ", and the saved detector is ahead of it by more than noise"

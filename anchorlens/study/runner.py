@@ -17,6 +17,7 @@ from anchorlens.study.publish import publish
 from anchorlens.study.sanity_checks import FEWEST_CHECKED_ROWS, check_accuracy
 from anchorlens.study.settings import Settings
 from anchorlens.study.stages import STAGES, Stages, Task
+from anchorlens.study.storage.folder import FORMAT, read_info
 from anchorlens.study.storage.shards import Shard, read_plan
 from anchorlens.study.time_left import Work
 from anchorlens.study.workers import Workers
@@ -48,7 +49,10 @@ class StudyRunner:
         redo: Sequence[str] = (),
     ) -> None:
         self.folder, self.header, self.settings, self.workers = folder, header, settings, workers
-        self.prompted, self.tables, self.redo = prompted, tables, redo
+        self.prompted, self.tables = prompted, tables
+        # An older format has other checks and another summary under the same keys.
+        self.is_older = read_info(folder)["format"] < FORMAT
+        self.redo = {*redo, *(("probes", "summary") if self.is_older else ())}
         self.plan = read_plan(folder)
         self.datasets = [Stages(d, prompted) for d in stored_datasets(folder, self.plan, settings)]
         #: The shards that were still to collect at the start.
@@ -85,7 +89,9 @@ class StudyRunner:
                     progress.expect(self._outlook(STAGES[index:], unanswered=set()))
             progress.begin("report", report)
             if self.workers.is_main:
-                publish(self.folder, self.header, self.datasets, again=publish_again)
+                publish(
+                    self.folder, self.header, self.datasets, again=publish_again or self.is_older
+                )
             self.workers.barrier()
 
     def _leading(self, dataset: str) -> list[Shard]:

@@ -10,7 +10,7 @@ import pytest
 
 import anchorlens as al
 from anchorlens import AnchorlensError
-from anchorlens.study import inputs
+from anchorlens.study import inputs, runner
 from anchorlens.study.settings import EXPERIMENTS
 from anchorlens.study.storage import cache as store
 from anchorlens.study.storage.folder import locked
@@ -244,6 +244,16 @@ def test_analysis_is_redone_without_the_model(copied, study, monkeypatch):
     shutil.rmtree(copied / "analysis" / "toy" / "heads")
     with pytest.raises(AnchorlensError, match="only the model can give"):
         al.analyse_study(copied, [], progress=False)
+
+
+def test_a_run_of_format_1_keeps_no_old_check_when_it_is_written_again(copied, monkeypatch):
+    info = json.loads((copied / "study.json").read_text())
+    (copied / "study.json").write_text(json.dumps(info | {"format": 1}))
+    begun = []
+    monkeypatch.setattr(runner.StudyRunner, "_run_stage", lambda self, *_: begun.append(self.redo))
+    monkeypatch.setattr(runner, "publish", lambda *_, again: None)
+    al.analyse_study(copied, "detectors", progress=False)
+    assert begun[0] == {"probes", "detectors", "summary"}
 
 
 def test_the_stored_work_of_format_1_is_analysed_without_a_model_and_then_extended(rerun, tmp_path):

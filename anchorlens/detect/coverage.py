@@ -48,6 +48,12 @@ def withheld(rows: pd.DataFrame, scores: ArrayLike, unfamiliar: ArrayLike | None
     return pd.Series(reasons, rows.index, object)
 
 
+def withheld_in_run(examples: pd.DataFrame, scores: pd.DataFrame) -> pd.Series:
+    """`withheld` by id, for one method's lines of a run's `scores` on one data set."""
+    rows = examples.set_index("id").loc[scores["id"]]
+    return withheld(rows, scores["score"], scores.get("unfamiliar"))
+
+
 def without_verdicts(rows: pd.DataFrame) -> pd.DataFrame:
     """A table that may have been scored before, without the reasons that `withheld` gave then."""
     if "excluded" not in rows:

@@ -36,6 +36,7 @@ class Abstention:
         error: The share of those answers that are wrong, or NaN if there are none.
         n: The number of held-out subjects, which are the independent units.
         questions: The number of held-out questions.
+        withheld: How many further questions of a run got no score, and so are not counted above.
 
     Example:
         Five right answers are too few to guarantee anything:
@@ -52,6 +53,7 @@ class Abstention:
     error: float
     n: int
     questions: int
+    withheld: int = 0
 
     def __str__(self) -> str:
         promise = (
@@ -60,6 +62,8 @@ class Abstention:
         rows = f"{self.questions} held-out questions"
         if self.n < self.questions:
             rows += f" about {self.n} subjects"
+        if self.withheld:
+            rows += f" (beside {self.withheld} whose score is withheld)"
         if np.isinf(self.threshold):
             return (
                 f"No threshold guarantees {promise} on {rows}, so none is answered. "

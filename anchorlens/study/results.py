@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -90,7 +91,7 @@ class Study(SavedRun):
         It holds for the scores that `Detector.score` gives with the same `pathway`.
         """
         from anchorlens.detect import abstention
-        from anchorlens.detect.coverage import withheld
+        from anchorlens.detect.coverage import withheld_in_run
 
         name, scores = self.detector_dataset(dataset), self.scores
         method = "default" if flag(pathway, "pathway") else "one_pass"
@@ -102,11 +103,11 @@ class Study(SavedRun):
             (self.examples["dataset"] == name) & self.examples["excluded"].isna()
         ]
         # The detector never answers a row whose score it withholds, so those do not count.
-        answers = usable.set_index("id").loc[rows["id"]]
-        rows = rows[withheld(answers, rows["score"], rows.get("unfamiliar")).isna().to_numpy()]
+        withheld = withheld_in_run(usable, rows).notna().to_numpy()
+        rows = rows[~withheld]
         if rows.empty:
             raise AnchorlensError("No test row has a score that covers its whole response.")
-        return abstention(
+        rule = abstention(
             rows["score"],
             rows["correct"],
             error_rate,
@@ -114,6 +115,7 @@ class Study(SavedRun):
             confidence=confidence,
             max_group_size=usable["group"].value_counts().max(),
         )
+        return replace(rule, withheld=int(withheld.sum()))
 
     def detector_dataset(self, dataset: str | None = None) -> str:
         """The name of the data set whose detector `detector(dataset)` gives."""

@@ -113,6 +113,7 @@ def test_a_runs_threshold_does_not_rest_on_rows_that_are_withheld():
     assert detect.abstention(Run.scores.score, rows.correct, 0.2).coverage == 1
     rule = Study.abstention(Run(), 0.2)
     assert (rule.threshold, rule.questions) == (np.inf, 100)
+    assert "beside 800 whose score is withheld" in str(rule)
 
 
 @pytest.mark.parametrize("template", ["Q: {question}\nA:", "Text: {context}\nQ: {question}\nA:"])

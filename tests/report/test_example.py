@@ -1,11 +1,12 @@
 from html import unescape
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import anchorlens as al
 from anchorlens import AnchorlensError
-from tests.report.made_up import MARKUP, ODD_DATASET
+from tests.report.made_up import MARKUP, ODD_DATASET, made_up_study
 from tests.report.rows import PASSAGE, knocked_out
 from tests.study.make_fixture import FIXTURES
 
@@ -50,6 +51,13 @@ def test_the_view_colours_anchors_and_keeps_text_as_text(study):
     assert f'<mark class="p">{PASSAGE}</mark>' in unescape(
         study.example("row 3", "popqa")._repr_html_()
     )
+
+
+def test_a_score_that_the_detector_would_withhold_is_marked(tmp_path):
+    study = made_up_study(tmp_path, rows=40, layers=2, summary=pd.DataFrame())
+    study.examples.loc[3, "response"] += " Or maybe not."
+    assert "response denies or doubts" in study.example("row 3")._repr_html_()
+    assert "withheld" not in study.example("row 5")._repr_html_()
 
 
 def test_an_excluded_row_gives_its_reason_and_no_numbers(study):

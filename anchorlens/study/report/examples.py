@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool
 
 from anchorlens.detect.comparison import overlaps
+from anchorlens.detect.coverage import withheld_in_run
 from anchorlens.detect.figures import method_name, score_curves
 from anchorlens.pathways import DEFAULT_POSITION
 from anchorlens.pathways.held_out import Curve, Effect, HeldOutRows, has_values, held_out_rows
@@ -111,7 +112,8 @@ def readings_of_train(study: SavedRun, train: pd.DataFrame, test: HeldOutRows) -
 def describe_rows(study: SavedRun, rows: pd.DataFrame) -> list[Record]:
     """Rows of one data set as plain values, with their text in `pieces` and None for a gap."""
     score = _scores(study, rows, "default")[:, 0].round(4)
-    table = rows.reindex(columns=[*_AS_STORED, *_SPANNED]).assign(score=score).astype(object)
+    table = rows.reindex(columns=[*_AS_STORED, *_SPANNED]).astype(object)
+    table = table.assign(score=score, withheld=_withheld(study, rows)).astype(object)
     return [_describe(row) for row in table.where(table.notna(), None).to_dict("records")]
 
 
@@ -127,7 +129,7 @@ def pieces(text: str, anchors: Mapping[str, Any]) -> list[str]:
 def _describe(row: Record) -> Record:
     anchors = {letter: row[column] for letter, column in _QUESTION_ANCHORS.items()}
     span = _items(row["answer_span"])
-    return {name: row[name] for name in (*_AS_STORED, "score")} | {
+    return {name: row[name] for name in (*_AS_STORED, "score", "withheld")} | {
         "id": str(row["id"]),
         "split": "excluded" if row["excluded"] is not None else row["split"],
         "question": pieces(row["question"] or "", anchors),
@@ -163,6 +165,14 @@ def _scores(study: SavedRun, rows: pd.DataFrame, method: str) -> Grid:
         return np.full((len(rows), 1), np.nan)
     lines = where(study.scores, dataset=rows["dataset"].iat[0], method=method)
     return to_array(lines.assign(layer=0), "score", rows["id"], 1)
+
+
+def _withheld(study: SavedRun, rows: pd.DataFrame) -> pd.Series | None:
+    """For each row, why the saved detector would not give its score, if it would not."""
+    if not len(study.scores):
+        return None
+    lines = where(study.scores, dataset=rows["dataset"].iat[0], method="default")
+    return rows["id"].map(withheld_in_run(rows, lines[lines["id"].isin(rows["id"])]))
 
 
 def _detector_listings(study: SavedRun, test: pd.DataFrame) -> Iterator[tuple[str, Listing]]:

@@ -86,6 +86,7 @@ function exampleView(row, { position, positionLabel }) {
       figure("Grade", gradeTag(row.grade)),
       figure(`Pathway at layer ${readings?.layer}`, pathwayTag(row.pathway(position))),
       figure("Detector's score", scoreText(row.score)),
+      figure("Score withheld in use", row.withheld),
     ),
     ...(experiments.length ? [curveKey, panels, numbersTable(experiments)] : [element("p", { class: "muted" }, missing)]),
   );

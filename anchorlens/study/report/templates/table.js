@@ -158,7 +158,7 @@ class ExampleTable {
       cell("grade", gradeTag(row.grade)),
       cell("pathway", pathwayTag(pathway)),
       labelled("shown", this.shown.width === 2 ? "P(correct)" : this.shown.label ?? "", changeText(values), small([...verdicts].join(", then "))),
-      labelled("score", "Detector", scoreText(row.score)),
+      labelled("score", "Detector", scoreText(row.score), small(row.withheld && "withheld")),
       cell("split", row.split, small(...origin)),
     );
     made.onclick = ({ target }) => {
@@ -190,6 +190,7 @@ class ExampleTable {
       gold: ({ row }) => row.aliases.join(" | "),
       grade: ({ row }) => row.grade,
       detector: ({ row }) => row.score,
+      withheld: ({ row }) => row.withheld,
       position: ({ pathway }) => pathway && position,
       layer: ({ layer }) => layer,
       pathway: ({ pathway }) => pathway,

@@ -1,7 +1,7 @@
 """Hallucination detectors: one to use, and a comparison of it with other methods.
 
-`Detector` fits, saves and applies the methods named `default` and `one_pass`. `abstention` turns its
-scores into a threshold with a guaranteed error rate. To compare methods, read activations with
+`Detector` fits, saves and applies the methods named `default` and `one_pass`. `abstention` turns
+its scores into a threshold with a guaranteed error rate. To compare methods, read activations with
 `collect`, put them in an `Evidence`, and call `compare`.
 """
 

@@ -214,10 +214,11 @@ class Detector:
             unfamiliar = coverage.unfamiliar(self.scorer, rows, found)
             excluded[kept] = coverage.withheld(rows, p_correct[kept], unfamiliar)
         covered = pd.isna(excluded)
+        pathways[~covered] = None
         return table.assign(
             exact_answer=exact,
             p_correct=np.where(covered, p_correct, np.nan),
-            pathway=np.where(covered, pathways, None),
+            pathway=pathways,
             excluded=pd.Series(excluded, table.index, object),
             raw_score=p_correct,
         )

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -77,7 +76,7 @@ def weighted_sum(scores: Sequence[LinearScore], factors: Sequence[float]) -> Lin
     return LinearScore(*linear_fields(total))
 
 
-def linear_fields(tensors: Mapping[str, Tensor]) -> tuple[Any, ...]:
+def linear_fields(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Tensor, Tensor]:
     """The fields of the `LinearScore` whose `tensors()` these are."""
     return with_prefix(tensors, _WEIGHT_PREFIX), tensors["confidence_weight"], tensors["bias"]
 

@@ -75,7 +75,7 @@ def _update(
         inputs.append(
             _Input(SignedSum(data.arrays, view.signs), rows, variance * view.share / total)
         )
-    gram = sum(each.gram() for each in inputs) + INTERCEPT_VARIANCE
+    gram = sum((each.gram() for each in inputs), torch.tensor(INTERCEPT_VARIANCE))
     labels, start = (
         torch.tensor(data.correct[rows]).double(),
         prior.logits(table, data.arrays, rows),
@@ -114,7 +114,8 @@ class _Input:
 
     def gram(self) -> _Gram:
         """The prior covariance of the rows' terms."""
-        return self.variance * sum(x @ x.T for _, x, _, _ in self._standardised()).double()
+        products = (x @ x.T for _, x, _, _ in self._standardised())
+        return self.variance * sum(products, torch.tensor(0.0)).double()
 
     def weights(self, dual: _Vector) -> tuple[Float[Tensor, "layer d"], Float[Tensor, ""]]:
         """The weights on the raw values, and the bias, that the rows' coefficients stand for."""

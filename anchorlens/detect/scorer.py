@@ -91,13 +91,12 @@ class Scorer(LinearScore):
             from_labels(from_built_in(data, general, views), data, own, views)
             for views in (VIEWS, ONE_PASS_VIEWS)
         )
-        probe = (
-            (data.probe.probes, data.probe.best_layer) if can_fit(labels, groups) else (None, None)
-        )
+        probe = data.probe if can_fit(labels, groups) else None
+        probes, layer = (probe.probes, probe.best_layer) if probe else (None, None)
         # The built-in questions do not say what the user's will be like.
         own_rows = data.examples.assign(split=np.where(own, "train", "test"))
         familiarity = Familiarity.fit(replace(data, examples=own_rows))
-        return cls(*linear_fields(default.tensors()), *probe, one_pass, familiarity)
+        return cls(*linear_fields(default.tensors()), probes, layer, one_pass, familiarity)
 
     def q_anchored(self, arrays: Mapping[str, Stored]) -> Bool[np.ndarray, " example"]:
         """Returns whether each answer is Q-Anchored, given its `arrays` from `collect`.

@@ -3,7 +3,7 @@
 import pandas as pd
 import pytest
 
-from benchmarks.polygraph.rows import Store, choose, usable_rows
+from benchmarks.polygraph.rows import Store, choose, take_in_turn, usable_rows
 
 
 @pytest.fixture
@@ -20,6 +20,11 @@ def test_a_sample_has_as_many_right_answers_as_wrong_ones_where_it_can(examples)
     counts = sample.groupby("dataset")["correct"].agg(["size", "sum"])
     assert counts.to_numpy().tolist() == [[10, 5], [10, 3]]
     assert sample.index.isin(choose(rows.iloc[::-1], 16).index).all()
+
+
+def test_timed_rows_come_from_each_data_set_in_turn(examples):
+    timed = take_in_turn(usable_rows(examples, "model"), 3)
+    assert timed["dataset"].tolist() == ["easy", "hard", "easy"]
 
 
 def test_a_store_computes_each_answer_of_each_model_once(examples, tmp_path):

@@ -8,7 +8,7 @@ import tyro
 
 import anchorlens as al
 from benchmarks.polygraph import comparison, greedy
-from benchmarks.polygraph.rows import choose, usable_rows
+from benchmarks.polygraph.rows import choose, take_in_turn, usable_rows
 from benchmarks.polygraph.stages import Stages
 
 # The two routes differ by rounding in fp32, which stays well below this.
@@ -27,8 +27,8 @@ class Options:
     """Test rows of each data set for the methods that need another pass over the answer."""
     sampled_rows: int = 60
     """Test rows of each data set for semantic entropy and SAR."""
-    timed_rows: int = 1
-    """Test rows of each data set on which LM-Polygraph's own route is timed and compared."""
+    timed_rows: int = 8
+    """Test rows, from each data set in turn, on which LM-Polygraph's own route is timed."""
     samples: int = 5
     entailment_model: str = "facebook/bart-large-mnli"
     cross_encoder: str = "cross-encoder/stsb-roberta-large"
@@ -46,7 +46,7 @@ def main(options: Options) -> None:
     stages = Stages(
         study.info, options.out, options.samples, options.entailment_model, options.cross_encoder
     )
-    timed = test.sort_index().groupby("dataset").head(options.timed_rows)
+    timed = take_in_turn(test, options.timed_rows)
     seconds, gap = stages.reference(timed)
     print(f"On {len(timed)} rows, our route and LM-Polygraph's own differ by at most {gap:.1e}.")
     if not gap < TOLERANCE:

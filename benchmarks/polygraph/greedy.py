@@ -19,7 +19,7 @@ Statistics = dict[str, Any]
 # These hold the four values that RAUQ has as defaults.
 ALPHAS = [tenths / 10 for tenths in range(11)]
 # Enough tokens for efficient matrix products, and few enough for every layer's patterns to fit.
-ROWS_IN_A_PASS = 12
+ROWS_IN_A_PASS = 8
 
 
 def estimate(forms: Mapping[str, Any], statistics: Statistics) -> pd.DataFrame:

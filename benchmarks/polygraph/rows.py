@@ -29,6 +29,12 @@ def choose(rows: pd.DataFrame, size: int) -> pd.DataFrame:
     return rows.loc[turn.sort_values(kind="stable").index].groupby("dataset").head(size)
 
 
+def take_in_turn(rows: pd.DataFrame, size: int) -> pd.DataFrame:
+    """A random `size` rows in all, one from each data set in turn."""
+    turn = rows.sort_index().groupby("dataset").cumcount().loc[rows.index]
+    return rows.loc[turn.sort_values(kind="stable").index[:size]]
+
+
 @dataclass(frozen=True)
 class Store:
     """A folder of tables with a line for each row. An interrupted benchmark resumes from it."""

@@ -117,7 +117,7 @@ def semantic_entropy(judge: EntailmentModel, samples: pd.DataFrame) -> pd.DataFr
     """Two samples share a class if each entails the other, so most pairs are judged one way."""
     pairs = [
         (a, b)
-        for counts in map(Counter, samples["sample_texts"])
+        for counts in map(Counter[str], samples["sample_texts"])
         for a, b in combinations_with_replacement(sorted(counts), 2)
         if a != b or counts[a] > 1
     ]

@@ -77,7 +77,7 @@ class Detector:
             judge: A language model to find spans and grade, in place of the built-in rules.
             seed: Assigns the rows to cross-validation folds.
             built_in: How many built-in questions to ask first. By default 256, or none if `data`
-                has that many usable rows.
+                has that many usable rows, or holds any built-in question itself.
 
         Returns:
             A detector for this model and prompt.

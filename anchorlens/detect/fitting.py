@@ -1,7 +1,7 @@
 """From a model and its data sets to a fitted `Scorer`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -63,9 +63,8 @@ def fit_scorer(
             return
         limit = built_in
         if limit is None:
-            # They have no passages, so a prompt that needs one cannot ask them.
-            enough = n_usable >= BUILT_IN_ROWS or (tables and CONTEXT in prompt.template.text)
-            limit = 0 if enough else BUILT_IN_ROWS
+            wanted = not tables or (n_usable < BUILT_IN_ROWS and _can_add(tables.values(), prompt))
+            limit = BUILT_IN_ROWS if wanted else 0
         if limit:
             yield from answer(_BUILT_IN, qa.load(qa.DEFAULT_SOURCE, limit=limit).to_pandas())
 
@@ -76,6 +75,17 @@ def fit_scorer(
         evidence = Evidence(pooled(kept).assign(split="train"), arrays)
         is_built_in = (kept["dataset"] == _BUILT_IN).to_numpy()
         return Scorer.fit(evidence.blind(seed), is_built_in), dict(excluded)
+
+
+def _can_add(tables: Iterable[pd.DataFrame], prompt: qa.Prompt) -> bool:
+    """Whether built-in questions may join the user's.
+
+    They have no passages, so a prompt that needs one cannot ask them. And if the user's questions
+    include any of them, then the rows that the user has held out are likely to be among them too.
+    """
+    built_in = qa.load(qa.DEFAULT_SOURCE)["question"][:]
+    shared = any(table["question"].isin(built_in).any() for table in tables)
+    return CONTEXT not in prompt.template.text and not shared
 
 
 def pooled(table: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
+#: The name under which a wrapper of the bridge holds the transformers module.
+WRAPPED = "_original_component"
+
 #: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
 Model: TypeAlias = Any
 

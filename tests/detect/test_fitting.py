@@ -86,7 +86,7 @@ def asked(monkeypatch):
     limits, load = [], qa.load
 
     def answered(source, **options):
-        if source is not qa.DEFAULT_SOURCE:
+        if source is not qa.DEFAULT_SOURCE or not options:
             return load(source, **options)
         limits.append(options["limit"])
         return load(load(source, **options).to_pandas().assign(response="Qux"))
@@ -104,6 +104,12 @@ def test_no_data_gives_a_detector_even_if_every_answer_is_wrong(model, prompt, a
     assert scores.p_correct.between(0, 0.5).all()
     assert scores.pathway.isna().all()
     assert detector.scorer.familiarity is None
+
+
+def test_built_in_questions_that_a_user_holds_out_are_not_trained_on(model, prompt, asked):
+    atlas = qa.load(qa.DEFAULT_SOURCE).to_pandas()[:32]
+    Detector.fit(model, atlas.assign(response="Lima"), prompt=prompt)
+    assert asked == []
 
 
 def test_built_in_questions_are_asked_only_beside_few_labels(model, prompt, rows, asked):

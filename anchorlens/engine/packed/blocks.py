@@ -49,8 +49,8 @@ def run_layer(
             hooks = [hook for hook in hooks if hook[0] not in EDGE_SITES]
             attention = replace(attention, attend=attend)
         skipping: AbstractContextManager[None] = nullcontext()
-        for mlp in () if tokens is None else mlp_of(model, layer):
-            skipping = overridden(around(mlp, partial(on_tokens, tokens, None)))
+        if tokens is not None and (mlps := mlp_of(model, layer)):
+            skipping = overridden(around(mlps[0], partial(on_tokens, tokens, None)))
         with must_fire(model, layer_hooks(model, layer, hooks)), skipping:
             outputs.append(run_block(layer, part, attention, partial(cache.update, call)))
     if not cache.tensors:

@@ -24,12 +24,11 @@ from torch.nn.modules import module as torch_module
 
 from anchorlens.models.adapters.foreign_hooks import hooks_of
 from anchorlens.models.adapters.fusing import fused_implementation
-from anchorlens.models.modules import overridden, package_of
+from anchorlens.models.modules import WRAPPED, overridden, package_of
 
 #: The dicts in which torch keeps some modules' hooks, and how many of those hooks do nothing.
 _Watched: TypeAlias = tuple[list[dict[int, Any]], int]
 
-_WRAPPED = "_original_component"
 # With any of these, wrappers hand activations to one another, or do not call what they wrap.
 _SETTINGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
 _ATTENTION = "PositionEmbeddingsAttentionBridge"
@@ -53,7 +52,7 @@ def past_idle_wrappers(bridge: Any, fused: bool) -> Iterator[None]:
         for block in bridge.blocks:
             found.update(_find_shortcuts(block, fused))
     kinds = list(map(type, found))
-    attentions = [w._modules[_WRAPPED] for w in found if type(w).__name__ == _ATTENTION]
+    attentions = [w._modules[WRAPPED] for w in found if type(w).__name__ == _ATTENTION]
     try:
         for wrapper, kind in zip(found, kinds, strict=True):
             vars(wrapper)["_watched"] = found[wrapper]
@@ -76,7 +75,7 @@ def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
         watched: list[nn.Module] = []
         for part in parts.values():
             if part is not None:
-                (wrappers if _WRAPPED in part._modules else watched).append(part)
+                (wrappers if WRAPPED in part._modules else watched).append(part)
         if (kind == _ATTENTION and not fused) or not _can_be_skipped(wrapper, kind):
             continue
         if kind == _ATTENTION:  # Its shortcut fires these two.
@@ -99,16 +98,16 @@ def _own_pre_hooks(wrapper: nn.Module) -> int:
 def _can_be_skipped(wrapper: Any, kind: str) -> bool:
     own, parts = vars(wrapper), wrapper._modules
     # An MLP without a name wraps the whole block. A watched wrapper belongs to an outer call.
-    if kind not in _SHORTCUTS or _WRAPPED not in parts or not own.get("name") or "_watched" in own:
+    if kind not in _SHORTCUTS or WRAPPED not in parts or not own.get("name") or "_watched" in own:
         return False
     if kind == _ATTENTION:
-        called = set(parts[_WRAPPED]._modules.values())
-        inner = (part for part in parts.values() if _WRAPPED in part._modules)
-        return "config" in vars(parts[_WRAPPED]) and called.issuperset(inner)
+        called = set(parts[WRAPPED]._modules.values())
+        inner = (part for part in parts.values() if WRAPPED in part._modules)
+        return "config" in vars(parts[WRAPPED]) and called.issuperset(inner)
     if _SHORTCUTS[kind] is _norm and not wrapper.use_native_layernorm_autograd:
         # The bridge computes this norm itself, in ten operations where PyTorch needs one.
         differs = wrapper.uses_rms_norm or own.get("_uses_weight_offset_override")
-        return type(parts[_WRAPPED]) is nn.LayerNorm and not differs
+        return type(parts[WRAPPED]) is nn.LayerNorm and not differs
     return not own.get("_use_processed_weights")
 
 
@@ -145,7 +144,7 @@ def _with_shortcut(kind: Any) -> type:
 def _layer(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs or len(args) != 1:
         return NotImplemented
-    return own["_modules"][_WRAPPED].forward(args[0])
+    return own["_modules"][WRAPPED].forward(args[0])
 
 
 def _norm(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -158,7 +157,7 @@ def _block(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -
     whole_pass = own.get("_stop_at_layer_idx") is None and own.get("_start_at_layer_idx") is None
     if not whole_pass or len(kwargs) < 2:  # Without a mask and a cache, it is called on its own.
         return NotImplemented
-    return own["_modules"][_WRAPPED].forward(*args, **kwargs)
+    return own["_modules"][WRAPPED].forward(*args, **kwargs)
 
 
 def _attention(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -166,7 +165,7 @@ def _attention(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any
         return NotImplemented
     parts = own["_modules"]
     hidden = parts["hook_in"](kwargs["hidden_states"])
-    output, *others = parts[_WRAPPED].forward(**kwargs | {"hidden_states": hidden})
+    output, *others = parts[WRAPPED].forward(**kwargs | {"hidden_states": hidden})
     return parts["hook_out"](output), *others
 
 

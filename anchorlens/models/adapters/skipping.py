@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from anchorlens.models.adapters.base import Adapter
 from anchorlens.models.adapters.foreign_hooks import foreign_hooks
+from anchorlens.models.modules import WRAPPED, all_submodules
 
 #: Takes a part of a model, as a function of its input, and that input. Returns the part's output.
 Wrapper: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
 
-_WRAPPED = "_original_component"
 # The parts of a model that run once, before or after all its blocks.
 _OUTSIDE_BLOCKS = {
     **dict.fromkeys(["embed", "hook_embed", "pos_embed", "hook_pos_embed"], "embedding"),
@@ -26,13 +26,13 @@ _OUTSIDE_BLOCKS = {
 def mlp_of(model: Adapter, layer: int) -> list[nn.Module]:
     """A layer's MLP if it has one, inside the hook points on its input and output."""
     mlp = model.model.blocks[layer]._modules.get("mlp")
-    return [] if mlp is None else [mlp._modules.get(_WRAPPED, mlp)]
+    return [] if mlp is None else [mlp._modules.get(WRAPPED, mlp)]
 
 
 def projections_of(model: Adapter, layer: int) -> list[nn.Module]:
     """The linear layers of a layer's attention. In a `HookedTransformer` they are not modules."""
     parts = model.model.blocks[layer].attn._modules
-    inner = (parts[name]._modules.get(_WRAPPED) for name in "qkvo" if parts.get(name) is not None)
+    inner = (parts[name]._modules.get(WRAPPED) for name in "qkvo" if parts.get(name) is not None)
     return [m for m in inner if m is not None and type(m).__name__ in ("Linear", "Conv1D")]
 
 
@@ -69,7 +69,7 @@ def on_tokens(
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a hook of ours or of the user's is on a module, or inside it."""
-    return any(foreign_hooks(_inside(module)))
+    return any(foreign_hooks(all_submodules(module)))
 
 
 def hooked_places(model: Adapter) -> set[int | str]:
@@ -81,14 +81,6 @@ def hooked_places(model: Adapter) -> set[int | str]:
     parts: list[tuple[int | str, Any]] = [*enumerate(model.model.blocks)] if left else []
     parts += [(place, model.model._modules.get(name)) for name, place in _OUTSIDE_BLOCKS.items()]
     parts = [(place, module) for place, module in parts if module is not None]
-    found = [(place, {id(h) for h, _ in foreign_hooks(_inside(m))}) for place, m in parts]
+    found = [(place, {id(h) for h, _ in foreign_hooks(all_submodules(m))}) for place, m in parts]
     left = left.difference(*(hooks for _, hooks in found))
     return {place for place, hooks in found if hooks} | ({"other"} if left else set())
-
-
-def _inside(module: nn.Module) -> list[nn.Module]:
-    """`module.modules()`, without the time that it takes to name them."""
-    found = [module]
-    for parent in found:
-        found += (child for child in parent._modules.values() if child is not None)
-    return found

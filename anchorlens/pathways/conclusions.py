@@ -1,6 +1,7 @@
 """A run's findings in three or four plain sentences."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from statistics import median
 
@@ -107,7 +108,8 @@ def _survivors(found: Sequence[Finding]) -> str:
         topics = [finding.topic for finding in papers if finding.status == status]
         if topics:
             few = len(set(topics)) <= MOST_NAMED and status != INCONCLUSIVE
-            names = f" ({_listed(dict.fromkeys(topics))})" if few else ""
+            counted = (f"{topic} on {n}" for topic, n in Counter(topics).items())
+            names = f" ({_listed(counted if datasets > 1 else topics)})" if few else ""
             parts.append(f"{len(topics)} {one if len(topics) == 1 else several}{names}")
         elif status == HELD:
             parts.append(f"none {one}")

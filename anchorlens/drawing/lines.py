@@ -52,8 +52,8 @@ class LineChart(Chart):
         marker: The size of the points, or 0 for a curve so dense that it needs none.
         same_scale: Measures that the vertical axis makes room for, so that the figures of all of
             them have one scale.
-        fewest_rows: A point with fewer rows is drawn faintly and without its band, so that the
-            swings of a tiny group do not catch the eye.
+        fewest_rows: A point with fewer rows is drawn faintly, so that the swings of a tiny group
+            do not catch the eye.
     """
 
     measures: Mapping[str, str]
@@ -130,7 +130,7 @@ class LineChart(Chart):
             line["marker"]["size"] = np.where(marked, MARKED_SIZE, self.marker).tolist()
         few = (rows["n"] < self.fewest_rows) & rows["value"].notna()
         shade = RULE if colour in (INK, GREY) else colour
-        band = marks.band(x, rows.assign(low=rows["low"].mask(few)), shade)
+        band = marks.band(x, rows, shade)
         drawn = [band, line] if band["x"] else [line]
         if few.any():
             # The faint line has every point and its label. The full one is in the legend.

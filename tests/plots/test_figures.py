@@ -93,14 +93,14 @@ def test_a_point_of_one_row_has_neither_interval_nor_band():
     assert 4 not in figure.data[0].x
 
 
-def test_a_tiny_pathway_is_faint_but_keeps_its_points():
+def test_a_tiny_pathway_is_faint_but_keeps_its_points_and_band():
     table = summary()
     table.loc[0, "n"] = 9
     figure = plots.figure("knockout", table)
     full, faint = lines(figure)[:2]
     assert (full.y[:2], full.showlegend, full.hoverinfo) == ((None, -1), True, "skip")
     assert (faint.y[:2], faint.showlegend, faint.customdata[0][2]) == ((0, -1), False, 9)
-    assert 0 not in figure.data[0].x
+    assert 0 in figure.data[0].x
 
 
 def test_relative_depth_runs_from_zero_to_one_in_every_model():

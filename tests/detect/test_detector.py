@@ -100,7 +100,7 @@ def test_another_model_is_refused(detector):
 
 def test_other_weight_processing_is_refused(detector):
     same = tiny_model()
-    assert detector.score(same, QUESTIONS, RESPONSES).p_correct.notna().all()
+    assert detector.score(same, QUESTIONS, RESPONSES).raw_score.notna().all()
     if HOOKED:
         same.process_weights_()
     else:

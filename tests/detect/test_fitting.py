@@ -108,7 +108,7 @@ def test_no_data_gives_a_detector_even_if_every_answer_is_wrong(model, prompt, a
 
 def test_built_in_questions_that_a_user_holds_out_are_not_trained_on(model, prompt, asked):
     atlas = qa.load(qa.DEFAULT_SOURCE).to_pandas()[:32]
-    Detector.fit(model, atlas.assign(response="Lima"), prompt=prompt)
+    Detector.fit(model, atlas.assign(response="Lima", correct=atlas.index % 2 == 0), prompt=prompt)
     assert asked == []
 
 

@@ -6,7 +6,7 @@ is an invented word, which shows by itself that it is wrong: no row does.
 Each set has its own probes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ import torch
 from jaxtyping import Bool, Float
 from scipy.special import expit
 
-from anchorlens import qa, read, stats
+from anchorlens import Batch, qa, read, stats
 from anchorlens.drawing.style import DASH_DOT, DOTS, Stroke
 from anchorlens.models import describe
 from anchorlens.pathways import style
@@ -45,6 +45,8 @@ COPIES = ("right", "wrong")
 #: A measure passes if it finds over this percentage of the swapped rows, and under the rest of 100
 #: of the made-up ones.
 PASSES_ABOVE = 75
+#: With their copies these are about a shard, so this stage needs no more memory than the others.
+ROWS_AT_ONCE = 40
 
 Copies = Float[torch.Tensor, "copy example layer d_model"]
 
@@ -73,9 +75,7 @@ def run(sample: Sample) -> Iterator[Tables]:
         yield sample.skipped(NAME, sample.test, "too few right answers to fit a probe")
         return
 
-    readout = position(DEFAULT_POSITION)
-    runs = [read(sample.model, batch, readout), knockout(sample.model, batch, readout)]
-    runs = [run.unflatten(0, (3, -1)) for run in runs]
+    runs = [_read_copies(reader, sample, batch) for reader in (read, knockout)]
     every = np.ones(len(sample.rows), bool)
     for name, swapped in ((SWAPPED, every), (MADE_UP, ~every)):
         data = _probe_data(sample, runs, swapped)
@@ -96,6 +96,14 @@ def run(sample: Sample) -> Iterator[Tables]:
     yield sample.checks(
         {f"{MIXED}/{name}": np.where(own[:, None], of_wrong, np.nan) for name, own in kinds.items()}
     )
+
+
+def _read_copies(reader: Callable[..., torch.Tensor], sample: Sample, batch: Batch) -> Copies:
+    """Read a batch of three copies of each row. The copies run together, to share the question."""
+    chunks = torch.arange(len(batch)).view(3, -1).split(ROWS_AT_ONCE, 1)
+    readout = position(DEFAULT_POSITION)
+    parts = [reader(sample.model, batch[rows.flatten().tolist()], readout) for rows in chunks]
+    return torch.cat([part.unflatten(0, (3, -1)) for part in parts], 1)
 
 
 def _answered(rows: pd.DataFrame, answers: list[str]) -> pd.DataFrame:

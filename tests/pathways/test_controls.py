@@ -165,7 +165,8 @@ def test_a_row_rests_on_what_takes_its_evidence_away(with_passages, lost, source
 def test_our_measure_passes_the_controls_on_real_activations():
     """The rows are SmolLM2-135M's right answers about the most populous places of the atlas."""
     model = al.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    examples, prompt = answered(model, qa.load("atlas").to_pandas().nlargest(260, "popularity").assign(dataset="atlas"))
+    rows = qa.load("atlas").to_pandas().nlargest(260, "popularity")
+    examples, prompt = answered(model, rows.assign(dataset="atlas"))
     at = at_layer(controls, examples, run("controls", model, examples, prompt), layer=17)
     print(
         {

@@ -1,9 +1,11 @@
 """The tensor functions under every edit and readout: pure, differentiable and out of place."""
 
 import torch
-from einops import einsum, rearrange
+from einops import einsum
 from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
+
+from anchorlens.transfers import as_index, sent
 
 # Unit vectors count as dependent if they are this close to it, or within their dtype's rounding.
 # It allows for a few fp32 operations on them, each of which rounds by about 1e-7.
@@ -63,7 +65,7 @@ def knock_out(
         [0.0, 0.5, 0.5]
     """
     # Filled, not added: a score plus the lowest float overflows in half precision.
-    return scores.masked_fill(edges.to(scores.device), -torch.inf)
+    return scores.masked_fill(sent(edges, scores.device), -torch.inf)
 
 
 def rescale(
@@ -86,8 +88,10 @@ def rescale(
         >>> al.ops.rescale(pattern, edges, 0.5).flatten().tolist()
         [0.25, 0.5]
     """
-    scaled = pattern * (factor.to(pattern) if isinstance(factor, Tensor) else factor)
-    return torch.where(edges.to(pattern.device), scaled, pattern)
+    scaled = pattern * (
+        sent(factor, pattern.device).to(pattern) if isinstance(factor, Tensor) else factor
+    )
+    return torch.where(sent(edges, pattern.device), scaled, pattern)
 
 
 def replace(
@@ -110,7 +114,8 @@ def replace(
         >>> al.ops.replace(torch.zeros(1, 2, 3), mask, torch.ones(3)).tolist()
         [[[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]]
     """
-    return activation.index_put((mask.to(activation.device),), values.to(activation))
+    device = activation.device
+    return activation.index_put(as_index(mask, device), sent(values, device).to(activation))
 
 
 def orthonormal_basis(directions: Float[Tensor, "direction d"]) -> Float[Tensor, "rank d"]:
@@ -161,7 +166,8 @@ def sum_rows(
         >>> al.ops.sum_rows(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 0, 2]), 3).tolist()
         [3.0, 0.0, 4.0]
     """
-    return values.new_zeros(n_rows, *values.shape[1:]).index_add(0, row.to(values.device), values)
+    sums = values.new_zeros(n_rows, *values.shape[1:])
+    return sums.index_add_(0, sent(row, values.device), values)
 
 
 def pick(
@@ -173,7 +179,7 @@ def pick(
         >>> al.ops.pick(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor([1, 0])).tolist()
         [2.0, 3.0]
     """
-    return logits.gather(-1, rearrange(ids.to(logits.device), "... -> ... 1")).squeeze(-1)
+    return logits.gather(-1, sent(ids, logits.device)[..., None]).squeeze(-1)
 
 
 def log_prob(
@@ -222,4 +228,5 @@ def probe_logits(
         [3.0, 4.0]
     """
     x = activations.float()
-    return einsum(x, weight.to(x), "... layer d, layer d -> ... layer") + bias.to(x)
+    weight, bias = (sent(each, x.device).float() for each in (weight, bias))
+    return einsum(x, weight, "... layer d, layer d -> ... layer") + bias

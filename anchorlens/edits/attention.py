@@ -18,6 +18,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models import check_edges
 from anchorlens.tokens.anchors import AnchorLike, as_anchor
 from anchorlens.tokens.batch import require
+from anchorlens.transfers import sent
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Knockout(Edit):
             # Its weight is then exactly zero, unless the query has no other key left.
             floor = max(torch.finfo(x.dtype).min, torch.finfo(model_dtype).min) / 2
             own = edges & at.self_edges
-            return torch.where(own.to(x.device), x.clamp(max=floor), ops.knock_out(x, edges))
+            return torch.where(sent(own, x.device), x.clamp(max=floor), ops.knock_out(x, edges))
 
         site = "scores" if self.renormalize else "pattern"
         change = edge_change(context, site, self.keys, queries, self.heads, cut, self.self_edge)

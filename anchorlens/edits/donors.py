@@ -15,6 +15,7 @@ from anchorlens.engine.running import run
 from anchorlens.engine.workload import Workload
 from anchorlens.readouts import Activations, Reading
 from anchorlens.tokens.batch import Batch, ragged, require
+from anchorlens.transfers import sent
 
 Alignment: TypeAlias = Literal["strict", "start", "end", "mean"]
 
@@ -69,7 +70,7 @@ class DonorActivations:
     mean: bool = False
 
     def fetch(self, rows: Int[Tensor, " row"]) -> Float[Tensor, "row layer index ..."]:
-        """Run some of the donor's rows on the untouched model."""
+        """Run some of the donor's rows on the untouched model. The result stays on its device."""
         mask = self.mask[rows]
         counts = mask.sum(-1)
         readout = _EachToken(self.site, "span", self.context.layers, int(counts.max()))
@@ -77,7 +78,8 @@ class DonorActivations:
         workload = Workload.of(self.context.model, batch, {"": readout})
         values = run(replace(workload, is_donor=True))[0]["", None]
         if self.mean:
-            return values.sum(2, keepdim=True) / counts.view(-1, *[1] * (values.ndim - 1))
+            counts = sent(counts, values.device).view(-1, *[1] * (values.ndim - 1))
+            return values.sum(2, keepdim=True) / counts
         return values
 
     def copier(
@@ -92,8 +94,10 @@ class DonorActivations:
             def copy(x: Tensor, where: Where) -> Tensor:
                 row = torch.searchsorted(fetched, donor_row[where.row])
                 index = donor_index[where.row, where.index]
-                new = values[row, self.context.layers.index(where.layer), index.clamp(min=0)].to(x)
-                return torch.where((index >= 0).to(x.device).view(-1, *[1] * (x.ndim - 1)), new, x)
+                place = sent(torch.stack([row, index.clamp(min=0)]), values.device)
+                new = values[place[0], self.context.layers.index(where.layer), place[1]].to(x)
+                paired = sent(index >= 0, x.device).view(-1, *[1] * (x.ndim - 1))
+                return torch.where(paired, new, x)
 
             return copy
 
@@ -137,7 +141,7 @@ class DonorActivations:
         per_row = int(self.mask.sum(-1).max()) * len(layers) * model.width(self.site)
         total = squares = torch.zeros((), dtype=torch.float64)
         for rows in torch.arange(len(self.batch)).split(max(1, _HELD_VALUES // per_row)):
-            values = self.fetch(rows).double()
+            values = self.fetch(rows).cpu().double()
             total, squares = total + values.sum((0, 2)), squares + values.square().sum((0, 2))
         mean = total / self.mask.sum()
         variance = (squares / self.mask.sum() - mean.square()).flatten(1).mean(1).clamp(min=0)

@@ -21,6 +21,7 @@ from anchorlens.engine.changes import Change, Context
 from anchorlens.engine.layout import Layout
 from anchorlens.models import token_site
 from anchorlens.tokens.anchors import AnchorLike
+from anchorlens.transfers import sent, take
 
 
 @dataclass(frozen=True)
@@ -74,17 +75,17 @@ def token_change(
         tokens = at.tokens(mask)
         if not tokens.any():
             return activation
-        old, row = activation[tokens], at.row[tokens]
+        old, row = take(activation, tokens), at.row[tokens]
         place = index[row, at.column[tokens]]
         if (generated := at.column[tokens] == mask.shape[1] - 1).any():
             # Generated tokens share one column, so they are counted from the end of their prompt.
             prompt_end = (at.columns[row[generated]] < mask.shape[1] - 1).sum(-1)
             place[generated] += at.position[tokens][generated] - prompt_end
-        new = function(old, Where(at.layer, row, place)).to(old)
+        new = sent(function(old, Where(at.layer, row, place)), old.device).to(old)
         if chosen is not None:
-            new = torch.where(at.heads(chosen)[tokens][:, :, None].to(old.device), new, old)
+            new = torch.where(sent(at.heads(chosen)[tokens][:, :, None], old.device), new, old)
         if chosen_neurons is not None:
-            new = torch.where(chosen_neurons[at.layer].to(old.device), new, old)
+            new = torch.where(sent(chosen_neurons[at.layer], old.device), new, old)
         return ops.replace(activation, tokens, new)
 
     return Change(site, context.layers, mask, lambda rows: partial(apply, prepare(rows)), chosen)

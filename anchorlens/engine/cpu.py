@@ -9,6 +9,7 @@
 
 import ctypes
 import platform
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
@@ -66,11 +67,14 @@ def fast_modules(
 ) -> AbstractContextManager[None]:
     """`fast_products` inside some modules only, since it sends every operation through Python."""
 
+    # Layers of one shape and layout look their kernels up together.
+    known: dict[Any, dict[Any, kernels.Kernel]] = defaultdict(dict)
+
     def forward(module: nn.Module) -> Callable[..., Any]:
         if module in spared:
             return partial(_intercepted, _skip_weight_copy, module.forward)
         if type(module) is nn.Linear and "forward" not in vars(module):
-            return _linear_forward(module)
+            return _linear_forward(module, known)
         return partial(_intercepted, _use_fastest, module.forward)
 
     return overridden({module: {"forward": forward(module)} for module in modules})
@@ -112,19 +116,23 @@ class _Intercept(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else self.rule(func, *args)
 
 
-def _linear_forward(module: nn.Linear) -> Callable[[Tensor], Tensor]:
+def _linear_forward(
+    module: nn.Linear, known: dict[Any, dict[Any, kernels.Kernel]]
+) -> Callable[[Tensor], Tensor]:
     """`_linear` for one module. What depends on its weight alone is worked out only once."""
-    weight = module.weight
+    own, weight = module._parameters, module.weight
     if not _suits_kernels(weight):
         return module.forward
-    kernel_for, is_float32 = kernels.fastest(weight), weight.dtype == torch.float32
+    kernel_for = known[weight.shape, weight.stride(), weight.dtype]
 
     def forward(input: Tensor) -> Tensor:
         # A hook may put another weight in its place before each call, as pruning does.
-        known = is_float32 and module.weight is weight
-        if known and not torch.is_grad_enabled() and _suits_weight(input, weight):
-            return kernel_for(_n_tokens(input))(input, weight, module.bias)
-        return _linear(input, module.weight, module.bias)
+        if own.get("weight") is not weight or torch.is_grad_enabled():
+            return _linear(input, module.weight, module.bias)
+        bias = own["bias"] if "bias" in own else module.bias
+        if (key := (input.shape, input.dtype, torch.is_autocast_enabled("cpu"))) not in kernel_for:
+            kernel_for[key] = _kernel(input, weight, bias)
+        return kernel_for[key](input, weight, bias)
 
     return forward
 
@@ -166,12 +174,16 @@ def _is_emulated(dtype: torch.dtype) -> bool:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`functional.linear`, on the fastest kernel."""
-    if not _may_leave_default(x, weight, bias):
-        return functional.linear(x, weight, bias)
-    kernel = _widened_linear if x.dtype in HALF else kernels.fastest(weight)(_n_tokens(x))
+    kernel = _kernel(x, weight, bias)
     if kernel is not functional.linear and x.requires_grad and torch.is_grad_enabled():
         return _FrozenLinear.apply(x, weight, bias)
     return kernel(x, weight, bias)
+
+
+def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> kernels.Kernel:
+    if not _may_leave_default(x, weight, bias):
+        return functional.linear
+    return _widened_linear if x.dtype in HALF else kernels.fastest(weight, _n_tokens(x))
 
 
 def _widened_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

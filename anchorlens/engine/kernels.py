@@ -1,10 +1,12 @@
 """Chooses the kernel for an fp32 linear layer on a CPU, by timing the candidates.
 
 PyTorch gives such products to MKL, and also ships oneDNN. Which is faster depends on the processor,
-the number of tokens, and the size and layout of the weight. Either can win by a factor of two.
+the number of tokens, and the shape and layout of the weight. On a few tokens, it also matters which
+factor comes first and how the threads share the weight. The best way can win by a factor of three.
 
-1. Products are sorted into a few dozen kinds. The first product of a kind has the kernels timed on
-   made-up operands, which takes some hundredths of a second.
+1. Products are sorted into kinds. The first product of a kind has the kernels timed on made-up
+   operands, which takes about a tenth of a second. As in a model, each weight is read from memory
+   and not from the processor's cache.
 2. The kernels take turns, and the fastest run of each counts, since noise only adds time. A later
    candidate must win by a clear margin, so a near tie always goes the same way.
 3. Kernels round differently. So the choice is kept in the user's cache folder, and later processes
@@ -15,31 +17,39 @@ the number of tokens, and the size and layout of the weight. Either can win by a
 import os
 import platform
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
+from itertools import cycle, islice
+from math import gcd
 from pathlib import Path
 from time import perf_counter
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from anchorlens.files import digest
+from anchorlens.errors import AnchorlensError
+from anchorlens.files import atomic, digest
 
 #: Takes the arguments of `functional.linear`.
 Kernel: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 #: Below this many weights, a product takes less time than oneDNN needs to set it up.
 MIN_WEIGHTS = 2**16
-# A product is timed at its number of tokens, rounded up to one of these or down to the last.
-_TOKENS = (1, 3, 8, 24, 64, 256)
-# It is timed on a square weight of one of these sides. In a small one, the set-up still matters.
-_SMALL_SIDE, _LARGE_SIDE, _LARGE_WEIGHTS = 384, 1152, 2**19
+# A product is timed at its number of tokens, rounded up to one of these or down to the last. They
+# are odd because some kernels are fast only on round numbers.
+_TOKENS = (1, 3, 7, 15, 23, 31, 63, 255)
+# A timed run multiplies by about this many weights: by several small matrices, or part of a large
+# one. They come in turn from a pool that is too large for a processor's cache.
+_RUN_WEIGHTS, _POOL_WEIGHTS = 2**21, 24 * 2**20
 # The share of the time that a kernel must save, to be preferred to an earlier candidate.
 _MARGIN = 0.1
 # Timings have settled when each kernel's best three runs lie within the margin of one another.
 _SETTLED_RUNS, _MAX_ROUNDS = 3, 12
+# After those three runs, a kernel that takes this many times the best time is not run again.
+_HOPELESS = 1.5
 # These make a library use fewer instructions than the processor has.
 _ISA_LIMITS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR")
 
@@ -54,8 +64,32 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _onednn_swapped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`(weight @ x.T).T`. oneDNN repacks its second factor at each call, and `x` is the smaller."""
-    product = _onednn(weight, x.reshape(-1, x.shape[-1]).contiguous(), None).T.contiguous()
-    return (product if bias is None else product.add_(bias)).view(*x.shape[:-1], -1)
+    return _finished(_onednn(weight, x.reshape(-1, x.shape[-1]).contiguous(), None).T, x, bias)
+
+
+def _split(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A product for each thread, with its own rows of the weight. MKL may leave threads idle."""
+    tokens, parts = _for_each_thread(x, weight)
+    return _finished(torch.bmm(tokens, parts.mT).transpose(0, 1), x, bias)
+
+
+def _split_swapped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    tokens, parts = _for_each_thread(x, weight)
+    return _finished(torch.bmm(parts, tokens.mT).permute(2, 0, 1), x, bias)
+
+
+def _for_each_thread(
+    x: Tensor, weight: Tensor
+) -> tuple[Float[Tensor, "thread token d_in"], Float[Tensor, "thread d_out d_in"]]:
+    d_out, d_in = weight.shape
+    n = gcd(d_out, torch.get_num_threads())
+    return x.reshape(1, -1, d_in).expand(n, -1, -1), weight.view(n, -1, d_in)
+
+
+def _finished(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    """A product with its tokens first, in the shape and layout that `linear` would give it."""
+    product = product.contiguous().view(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
 
 
 #: The candidates, in order of preference.
@@ -63,18 +97,41 @@ KERNELS: dict[str, Kernel] = {
     "default": torch.nn.functional.linear,
     "onednn": _onednn,
     "onednn-swapped": _onednn_swapped,
+    "split": _split,
+    "split-swapped": _split_swapped,
 }
 
 
-def fastest(weight: Tensor) -> Callable[[int], Kernel]:
-    """A function that gives the kernel for a product of some number of tokens with a weight."""
-    side = _SMALL_SIDE if weight.numel() < _LARGE_WEIGHTS else _LARGE_SIDE
-    return partial(_for_tokens, side, _layout(weight), torch.get_num_threads())
+class _Kind(NamedTuple):
+    """The products that share one choice."""
+
+    tokens: int
+    d_out: int
+    d_in: int
+    layout: str
+    threads: int
 
 
-def _for_tokens(side: int, layout: str, threads: int, n_tokens: int) -> Kernel:
+class _Choice(NamedTuple):
+    """The name of a kernel, and the seconds of its fastest run."""
+
+    name: str
+    seconds: float
+
+
+def fastest(weight: Tensor, n_tokens: int) -> Kernel:
+    """The kernel for a product of some number of tokens with a weight."""
+    return KERNELS[_choice_for(weight, n_tokens).name]
+
+
+def slowdown(weight: Tensor, n_tokens: int) -> float:
+    """How many times as long a product with a weight takes for `n_tokens` as for one token."""
+    return _choice_for(weight, n_tokens).seconds / _choice_for(weight, 1).seconds
+
+
+def _choice_for(weight: Tensor, n_tokens: int) -> _Choice:
     tokens = _TOKENS[bisect_left(_TOKENS, n_tokens, hi=len(_TOKENS) - 1)]
-    return KERNELS[_choice(tokens, side, layout, threads)]
+    return _choice(tokens, *weight.shape, _layout(weight), torch.get_num_threads())
 
 
 def _layout(weight: Tensor) -> str:
@@ -84,25 +141,24 @@ def _layout(weight: Tensor) -> str:
 
 
 @cache
-def _choice(tokens: int, side: int, layout: str, threads: int) -> str:
-    """The name of the kernel for a kind of product: the kept one, or else the fastest now."""
-    path = _folder() / f"{tokens}-tokens-{side}-{layout}-{threads}-threads"
+def _choice(*kind: int | str) -> _Choice:
+    """The choice for a `_Kind` of product: the kept one, or else the fastest now."""
+    path = _folder() / "-".join(map(str, kind))
     if kept := _read(path):
         return kept
-    name, settled = _measure(tokens, side, layout)
-    if settled:
-        # Of several processes, the first to finish decides. Without a folder, each decides alone.
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("x", encoding="utf-8") as file:
-                file.write(name)
-    return _read(path) or name
+    choice, settled = _measure(_Kind(*kind))  # type: ignore[arg-type]
+    # Of several processes, the first to finish decides. Without a folder, each decides alone.
+    if settled and not _read(path):
+        with suppress(OSError, AnchorlensError), atomic(path) as scratch:
+            scratch.write_text(f"{choice.name} {choice.seconds!r}", encoding="utf-8")
+    return _read(path) or choice
 
 
-def _read(path: Path) -> str | None:
-    with suppress(OSError, UnicodeError):
-        if (name := path.read_text("utf-8")) in KERNELS:
-            return name
+def _read(path: Path) -> _Choice | None:
+    with suppress(OSError, ValueError):
+        name, seconds = path.read_text("utf-8").split()
+        if name in KERNELS and float(seconds) > 0:
+            return _Choice(name, float(seconds))
     return None
 
 
@@ -117,27 +173,46 @@ def _folder() -> Path:
     return Path(home, "anchorlens", "kernels", machine)
 
 
-def _measure(tokens: int, side: int, layout: str) -> tuple[str, bool]:
-    """The name of the fastest kernel, and whether the timings settled."""
-    # Constants, since drawing random numbers would advance the user's seed.
-    x, weight = (torch.ones(n, side, dtype=torch.float32, device="cpu") for n in (tokens, side))
-    if layout != "rows":
-        weight = weight.T if layout == "columns" else weight.repeat(1, 3)[:, :side].T
-    # Swapping pays only where the weight's rows can be read in place.
-    names = list(KERNELS) if layout == "rows" else ["default", "onednn"]
+def _measure(kind: _Kind) -> tuple[_Choice, bool]:
+    """The fastest kernel, and whether the timings settled."""
+    x, runs = torch.ones(kind.tokens, kind.d_in, dtype=torch.float32, device="cpu"), _runs(kind)
+    # oneDNN can take the weight first only where its rows can be read in place.
+    names = [name for name in KERNELS if name != "onednn-swapped" or kind.layout == "rows"]
     times: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(_MAX_ROUNDS):
-        for name, runs in times.items():
+    for done in range(1, _MAX_ROUNDS + 1):
+        for name, weights in zip(times, runs, strict=False):
             start = perf_counter()
-            KERNELS[name](x, weight, None)
-            runs.append(perf_counter() - start)
+            for weight in weights:
+                KERNELS[name](x, weight, None)
+            times[name].append(perf_counter() - start)
+        if done >= _SETTLED_RUNS:
+            limit = _HOPELESS * min(map(min, times.values()))
+            times = {name: seconds for name, seconds in times.items() if min(seconds) < limit}
         if settled := all(map(_has_settled, times.values())):
             break
-    best = names[0]
-    for name in names[1:]:
-        if min(times[name]) < (1 - _MARGIN) * min(times[best]):
-            best = name
+    best, *others = (_Choice(name, min(seconds)) for name, seconds in times.items())
+    for other in others:
+        best = other if other.seconds < (1 - _MARGIN) * best.seconds else best
     return best, settled
+
+
+def _runs(kind: _Kind) -> Iterator[list[Tensor]]:
+    """The weights for one timed run after another."""
+    # A large weight loses rows, but the threads can share what is left as they can the whole.
+    step = gcd(kind.d_out, kind.threads * 64)
+    d_out = min(kind.d_out, max(1, _RUN_WEIGHTS // kind.d_in // step) * step)
+    size = d_out * kind.d_in
+    # Constants, since drawing random numbers would advance the user's seed.
+    pool = torch.ones(max(3, _POOL_WEIGHTS // size), size, dtype=torch.float32, device="cpu")
+    if kind.layout == "rows":
+        weights = list(pool.view(-1, d_out, kind.d_in))
+    else:
+        joined = 3 if kind.layout == "slice" else 1
+        matrices = pool[: len(pool) // joined * joined].view(-1, kind.d_in, joined * d_out)
+        weights = [part.T for matrix in matrices for part in matrix.chunk(joined, 1)]
+    in_turn = cycle(weights)
+    while True:
+        yield list(islice(in_turn, max(1, _RUN_WEIGHTS // size)))
 
 
 def _has_settled(runs: list[float]) -> bool:

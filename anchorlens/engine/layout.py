@@ -56,12 +56,15 @@ class Layout:
         self_edge: bool = False,
     ) -> Bool[Tensor, "sequence 1 query key"]:
         """The edges from active queries to earlier keys, and with `self_edge` to themselves."""
-        rows, local = self.row.unique(return_inverse=True)
+        # If each sequence holds one row, its queries have the same keys.
+        row = self.row if self.row.diff().any() else self.row[:, :1]
+        rows, local = row.unique(return_inverse=True)
         by_position = keys[rows].gather(1, self.columns[rows])[local]
-        key_position = self.key_position[:, None].expand(-1, self.row.shape[1], -1)
-        earlier = key_position < self.position[:, :, None] + int(self_edge)
-        edges = by_position.gather(2, key_position) & earlier & self.tokens(queries)[:, :, None]
-        return edges[:, None]
+        key_position = self.key_position[:, None]
+        is_key = by_position.gather(2, key_position.expand(-1, row.shape[1], -1))
+        # A key is hit if it comes before a limit, which is 0 for a token that is not a query.
+        limit = (self.position + int(self_edge)) * self.tokens(queries)
+        return (is_key & (key_position.int() < limit.int()[:, :, None]))[:, None]
 
     @property
     def self_edges(self) -> Bool[Tensor, "sequence 1 query key"]:

@@ -137,7 +137,7 @@ def run_plain(
                         partial(values, untouched, name, layer),
                     )
                     measured = workload.measure(bound, rows, layer, after, before, earlier)
-                    results[name, run].append(measured)
+                    results[name, run].append(workload.delivered(measured))
             advance(1 / len(runs))
     return results
 

@@ -73,7 +73,8 @@ class Workload:
         steps: The edited runs.
         untouched: Whether the run without a step is measured too.
         background: Changes that apply in every run, the untouched one included.
-        is_donor: Whether the batch is run only to supply activations to an edit.
+        is_donor: Whether the batch is run only to supply activations to an edit. Its results then
+            stay on the model's device.
     """
 
     model: Adapter
@@ -162,11 +163,14 @@ class Workload:
         earlier: Mapping[tuple[str, int], Tensor] | None = None,
     ) -> Tensor:
         """Apply a readout to its values. It is offered `untouched` only if that run is made."""
-        reading = Reading(values, self.batch, rows, bound.mask[rows], layer, memo=bound.memo)
-        reading = replace(reading, earlier=earlier or {}, model=self.model, site=bound.site)
-        if self.untouched:
-            reading = replace(reading, untouched=untouched)
-        return bound.readout.measure(reading).cpu()
+        known = values, self.batch, rows, bound.mask[rows], layer
+        before = untouched if self.untouched else Reading.untouched
+        reading = Reading(*known, before, bound.memo, earlier or {}, self.model, bound.site)
+        return bound.readout.measure(reading)
+
+    def delivered(self, measured: Tensor) -> Tensor:
+        """A readout's result, on the device where its caller wants it."""
+        return measured.to(self.model.device if self.is_donor else "cpu")
 
     def check_edits_reach_readouts(self) -> None:
         """Refuse a workload whose effects would all be zero by construction."""

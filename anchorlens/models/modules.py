@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import chain
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +15,8 @@ WRAPPED = "_original_component"
 
 #: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
 Model: TypeAlias = Any
+
+_children_of = attrgetter("_modules")
 
 
 def is_instance(value: Any, *class_names: str) -> bool:
@@ -50,8 +54,8 @@ def all_submodules(*roots: nn.Module) -> set[nn.Module]:
     found, level = set(), set(roots)
     while level:
         found |= level
-        level = {m for parent in level for m in parent._modules.values() if m is not None}
-        level -= found
+        children = filter(None, map(_children_of, level))
+        level = set(chain.from_iterable(each.values() for each in children)) - found - {None}
     return found
 
 

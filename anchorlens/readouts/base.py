@@ -11,6 +11,7 @@ from torch import Tensor
 from anchorlens import ops
 from anchorlens.models import Adapter
 from anchorlens.tokens.batch import Batch
+from anchorlens.transfers import as_index, sent
 
 LOGITS = "logits"
 
@@ -65,7 +66,7 @@ class Reading:
 
     def take(self, table: Tensor) -> Tensor:
         """Returns each token's entry in a `[batch, pos]` table."""
-        return table[self.rows][self.mask].to(self.values.device)
+        return sent(table[self.rows][self.mask], self.values.device)
 
     def sum(self, values: Float[Tensor, "token *feature"]) -> Float[Tensor, "row *feature"]:
         """Returns the sum of `values` over each row's tokens."""
@@ -73,7 +74,7 @@ class Reading:
 
     def mean(self, values: Float[Tensor, "token *feature"]) -> Float[Tensor, "row *feature"]:
         """Returns the mean of `values` over each row's tokens."""
-        counts = self.mask.sum(-1).to(values.device)
+        counts = sent(self.mask.sum(-1), values.device)
         return self.sum(values) / counts.reshape(-1, *[1] * (values.ndim - 1))
 
     def spread(
@@ -93,7 +94,7 @@ def spread_over(
         table.copy_(fill)
     else:
         table.fill_(fill)
-    table[mask] = values
+    table[as_index(mask, table.device)] = values
     return table
 
 

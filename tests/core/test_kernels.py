@@ -1,6 +1,6 @@
 """The kernel is chosen by its time, once for a machine, and never changes a result."""
 
-from itertools import count, cycle
+from itertools import count, cycle, zip_longest
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from tests.core.oracle import close, ragged_batch
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on x86")
-KIND = 8, 384, "rows", 1
+KIND = 7, 1024, 2048, "rows", 1
 
 
 @pytest.fixture
@@ -26,10 +26,10 @@ def choose(monkeypatch, tmp_path):
         def taking(times):
             return lambda *_: clock.__setitem__(0, clock[0] + next(times))
 
-        for name, each in zip(kernels.KERNELS, seconds, strict=True):
+        for name, each in zip_longest(kernels.KERNELS, seconds, fillvalue=[9]):
             times = cycle(each) if isinstance(each, list) else each
             monkeypatch.setitem(kernels.KERNELS, name, taking(times))
-        return kernels._choice.__wrapped__(*KIND)
+        return kernels._choice.__wrapped__(*KIND).name
 
     return choose
 
@@ -42,6 +42,7 @@ def choose(monkeypatch, tmp_path):
         (([1], [0.5], [0.48]), "onednn"),
         (([1], [2], [0.7]), "onednn-swapped"),
         (([9, 1, 9], [2], [2]), "default"),
+        (([3], [2], [2], [1.1], [0.9]), "split-swapped"),
     ],
 )
 def test_the_clearly_fastest_kernel_is_chosen(choose, seconds, expected):
@@ -53,7 +54,7 @@ def test_a_later_process_makes_the_same_choice(choose):
 
 
 def test_timings_that_never_settle_are_not_kept(choose):
-    assert choose((2**n for n in count(1)), [1], [1]) == "onednn"
+    assert choose([3], (2.0**n for n in count()), [3]) == "onednn"
     assert choose([1], [2], [2]) == "default"
 
 
@@ -61,7 +62,7 @@ def test_a_cache_folder_that_is_damaged_or_cannot_be_made_is_no_error(choose, tm
     choose([1], [2], [2])
     (kept,) = (path for path in tmp_path.rglob("*") if path.is_file())
     kept.write_bytes(b"\xff")
-    assert choose([1], [0.5], [1]) == "onednn"
+    assert choose([1], [0.5], [1]) == choose([1], [2], [2]) == "onednn"
     (tmp_path / "anchorlens").rename(tmp_path / "moved")
     (tmp_path / "anchorlens").write_text("A file is in the way.")
     assert choose([1], [2], [0.5]) == "onednn-swapped"
@@ -70,15 +71,15 @@ def test_a_cache_folder_that_is_damaged_or_cannot_be_made_is_no_error(choose, tm
 @pytest.mark.parametrize("layout", ["rows", "columns", "slice"])
 def test_measuring_leaves_the_random_seed_alone(layout):
     before = torch.get_rng_state()
-    assert kernels._measure(3, 64, layout)[0] in kernels.KERNELS
+    assert kernels._measure(kernels._Kind(3, 5000, 640, layout, 2))[0].name in kernels.KERNELS
     assert torch.equal(torch.get_rng_state(), before)
 
 
-@pytest.mark.parametrize("name", ["onednn", "onednn-swapped"])
+@pytest.mark.parametrize("name", list(kernels.KERNELS)[1:])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_each_kernel_gives_the_defaults_numbers_and_gradients(monkeypatch, family, name):
     used = []
-    monkeypatch.setattr(kernels, "_choice", lambda *_: used.append(1) or name)
+    monkeypatch.setattr(kernels, "_choice", lambda *_: used.append(1) or kernels._Choice(name, 1.0))
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
     model = tiny_model(family, **shape, initializer_range=0.05)
     work = model, ragged_batch(), al.Ablate("span", "z"), al.LogProb("answer")
@@ -93,7 +94,7 @@ def test_each_kernel_gives_the_defaults_numbers_and_gradients(monkeypatch, famil
 
 @pytest.mark.parametrize("name", kernels.KERNELS)
 def test_a_product_may_be_written_to_in_place(monkeypatch, name):
-    monkeypatch.setattr(kernels, "_choice", lambda *_: name)
+    monkeypatch.setattr(kernels, "_choice", lambda *_: kernels._Choice(name, 1.0))
     x, weight = torch.ones(1, 2, 256, requires_grad=True), torch.ones(256, 256)
     with cpu.fast_products():
         torch.nn.functional.linear(x, weight).mul_(2).sum().backward()
@@ -106,3 +107,17 @@ def test_a_weight_that_a_hook_computes_is_the_one_that_is_used():
     layer.weight_mask.zero_()
     with cpu.fast_modules([layer]):
         close(layer(x), layer.bias.expand(2, -1))
+
+
+@pytest.mark.parametrize("name", kernels.KERNELS)
+@pytest.mark.parametrize("threads", [1, 2, 3, 12])
+def test_each_kernel_takes_any_layout_and_any_number_of_threads(monkeypatch, name, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    generator = torch.Generator().manual_seed(0)
+    x, joined = (torch.randn(shape, generator=generator) for shape in [(2, 7, 30), (30, 3 * 18)])
+    part, bias = joined[:, 18:36].T, torch.arange(18.0)
+    for weight in (part, part.contiguous(), part.T.contiguous().T):
+        for tokens in (x, x[:1, :1], x[0, ::2], x.transpose(0, 1)):
+            found = kernels.KERNELS[name](tokens, weight, bias)
+            assert found.is_contiguous()
+            close(found, tokens @ weight.T + bias)

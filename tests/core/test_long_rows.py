@@ -1,6 +1,6 @@
 """Fused attention gives the plain route's numbers, and a long row needs no memory in its square."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -63,12 +63,13 @@ def test_capped_scores_are_never_fused():
 
 
 def break_kernel(monkeypatch, from_keys):
-    kernel = attention.scaled_dot_product_attention
+    def wrong(kernel, q, k, *others, scale):
+        return kernel(q, k, *others, scale=scale * (1 + (k.shape[2] > from_keys)))
 
-    def wrong(q, k, v, mask, scale, **options):
-        return kernel(q, k, v, mask, scale=scale * (1 + (k.shape[2] > from_keys)), **options)
-
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", wrong)
+    for name in ("masked", "causal"):
+        monkeypatch.setattr(
+            attention.kernels, name, partial(wrong, getattr(attention.kernels, name))
+        )
 
 
 def test_a_kernel_that_is_wrong_at_the_length_that_is_generated_is_not_used(monkeypatch):

@@ -76,7 +76,8 @@ def wrong_positions(monkeypatch):
             super().__init__()
 
         def __setitem__(self, key, rows):
-            super().__setitem__(key, rows if rows.ndim == 4 else rows[:, :1].expand_as(rows))
+            is_table = torch.is_tensor(rows) and rows.ndim != 4
+            super().__setitem__(key, rows[:, :1].expand_as(rows) if is_table else rows)
 
     monkeypatch.setattr(PackedBatch, "_call", unplaced)
 

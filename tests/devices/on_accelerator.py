@@ -1,4 +1,4 @@
-"""Tests that `test_accelerator.py` runs in a process of their own, on the simulated accelerator."""
+"""Tests that `test_accelerator.py` runs in a process of their own, on the `chosen` device."""
 
 import shutil
 
@@ -11,9 +11,9 @@ import anchorlens as al
 from anchorlens import qa
 from anchorlens.models import adapt
 from anchorlens.study.settings import Settings
-from tests import accelerator
-from tests.accelerator import DEVICE
 from tests.core.oracle import close, ragged_batch, random_probes
+from tests.devices import chosen
+from tests.devices.chosen import DEVICE
 from tests.devices.study_worker import devices_of_fits
 from tests.docs.test_pages import PROGRAMS
 from tests.study import toy
@@ -52,8 +52,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_cpu(folder, speaker_folder):
     """Loaded before `load_model` is made to use the accelerator."""
-    models = al.load_model(folder), al.load_model(speaker_folder)
-    accelerator.load_models_here()
+    models = [al.load_model(each, device="cpu") for each in (folder, speaker_folder)]
+    chosen.load_models_here()
     return models
 
 
@@ -146,6 +146,7 @@ def test_the_primitives_give_the_cpus_numbers(models, route, place):
             close(found, expected, 1e-3)
 
 
+@pytest.mark.skipif(not chosen.SIMULATED, reason="Only the simulation counts copies.")
 @pytest.mark.parametrize("case", ["one row", "rows", "samples", "steered", "hooked"])
 def test_the_copies_in_a_decoding_step_do_not_grow_with_the_layers(by_depth, case):
     batch = ragged_batch()[: 1 if case == "one row" else 5]
@@ -156,11 +157,11 @@ def test_the_copies_in_a_decoding_step_do_not_grow_with_the_layers(by_depth, cas
     }.get(case, {})
 
     def copies(model, new_tokens):
-        accelerator.copies.clear()
+        chosen.copies.clear()
         with model.hooks([("blocks.1.hook_resid_pre", lambda x, hook: x)] * (case == "hooked")):
             written = al.generate(model, batch, max_new_tokens=new_tokens, **options)
         assert max(map(len, written.tokens)) == new_tokens
-        return accelerator.copies.copy()
+        return chosen.copies.copy()
 
     def in_one_step(model):
         copies(model, 2)  # The checks on first use are not counted.

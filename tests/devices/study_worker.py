@@ -7,7 +7,7 @@ from unittest import mock
 
 import anchorlens as al
 from anchorlens.probes.solver import LogisticSolver
-from tests import accelerator
+from tests.devices.chosen import load_models_here
 from tests.study import toy
 
 
@@ -21,7 +21,7 @@ def devices_of_fits(model, data, out):
 
 
 if __name__ == "__main__":
-    accelerator.load_models_here()
+    load_models_here()
     model, folder = sys.argv[1], Path(sys.argv[2])
     # Each worker gets the probes of one data set.
     data = {"one": toy.with_responses(32), "other": toy.with_responses(34)}

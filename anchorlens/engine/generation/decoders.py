@@ -134,9 +134,6 @@ class CachedDecoder:
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         packed = PackedBatch(self.paths[:, : int(position.max()) + 1], row, position)
         calls = packed.calls(range(len(packed)), self.max_tokens, self.fused)
-        # Left on the host, these indices would be copied to the device again in every layer.
-        device = self.model.device
-        calls = [replace(c, slot=c.slot.to(device), keys=c.keys.to(device)) for c in calls]
         hidden = embed(self.model, tokens[packed.index], packed.position)
         for layer, cache in enumerate(self.layers):
             hooks = partial(self._hooks, packed, layer)

@@ -13,7 +13,7 @@ from anchorlens.engine.cpu import has_fast_products
 from anchorlens.models import Adapter
 
 # A pass over this many tokens takes about a tenth longer than a pass over one.
-_CHEAP_TOKENS = 8
+_CHEAP_TOKENS = 7
 
 
 def cheap_tokens(model: Adapter) -> int:

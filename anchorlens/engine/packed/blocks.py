@@ -1,7 +1,7 @@
 """Calls the model's own embedding, blocks and unembedding on packed tokens."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -34,24 +34,25 @@ def run_layer(
     calls: Sequence[BlockCall],
     cache: LayerCache,
     hooks_for: Callable[[BlockCall], Iterable[SiteHook]],
-    mlp_tokens: Callable[[BlockCall], Bool[Tensor, "sequence query"] | None] = lambda _: None,
+    needed: Callable[[BlockCall], Bool[Tensor, "sequence query"] | None] = lambda _: None,
 ) -> Float[Tensor, "sequence query d_model"]:
     """Put packed sequences through one block, a call at a time.
 
-    `mlp_tokens` may say that the output is needed for only some of a call's tokens.
+    `needed` may say that only some of a call's tokens have more to give than a key and a value.
     """
     outputs = []
     sizes = [call.sequences.stop - call.sequences.start for call in calls]
-    for call, part in zip(calls, hidden.split(sizes), strict=True):
-        hooks, attention, tokens = list(hooks_for(call)), call.attention, mlp_tokens(call)
+    for call, part in zip(calls, hidden.split_with_sizes(sizes), strict=True):
+        hooks, attention, tokens = list(hooks_for(call)), call.attention, needed(call)
         on_edges = [hook for hook in hooks if hook[0] in EDGE_SITES]
-        if model.fused and (attend := kernel_for(attention, on_edges)):
+        if model.fused and (attend := kernel_for(attention, on_edges, tokens)):
             hooks = [hook for hook in hooks if hook[0] not in EDGE_SITES]
             attention = replace(attention, attend=attend)
-        skipping: AbstractContextManager[None] = nullcontext()
-        if tokens is not None and (mlps := mlp_of(model, layer)):
-            skipping = overridden(around(mlps[0], partial(on_tokens, tokens, None)))
-        with must_fire(model, layer_hooks(model, layer, hooks)), skipping:
+        with ExitStack() as stack:
+            if hooks:
+                stack.enter_context(must_fire(model, layer_hooks(model, layer, hooks)))
+            if tokens is not None and (mlps := mlp_of(model, layer)):
+                stack.enter_context(overridden(around(mlps[0], partial(on_tokens, tokens, None))))
             outputs.append(run_block(layer, part, attention, partial(cache.update, call)))
     if not cache.tensors:
         raise NotImplementedError(f"block {layer} keeps no keys and values")

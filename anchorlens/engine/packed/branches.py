@@ -91,7 +91,11 @@ class BranchedTree:
         measured = range(0 if self.workload.untouched else 1, len(self.runs))
         return [run for run in measured if layer in bound.layers_read(self.runs[run])]
 
-    def slots_read(self, readout: str, layer: int, runs: list[int]) -> Int[Tensor, "run token"]:
-        """The slots that a readout reads, row after row. Until a run starts, it reads the tree."""
-        source = torch.tensor(runs).masked_fill(self.first_layer[runs] > layer, 0)
-        return self.paths[source[:, None], *self._read[readout]]
+    def runs_begun(self, layer: int, runs: list[int]) -> list[int]:
+        """The same runs, with the untouched one in place of each that starts above a layer."""
+        first_layer = self.first_layer.tolist()
+        return [run if first_layer[run] <= layer else 0 for run in runs]
+
+    def slots_read(self, readout: str, runs: Sequence[int]) -> Int[Tensor, "run token"]:
+        """The slots that a readout reads in some runs, row after row."""
+        return self.paths[torch.tensor(runs)[:, None], *self._read[readout]]

@@ -14,6 +14,7 @@ from anchorlens.engine.packed.packing import BlockCall
 from anchorlens.engine.packed.prefix_tree import PrefixTree
 from anchorlens.engine.settings import assigned
 from anchorlens.models import Adapter, Model, adapt
+from anchorlens.transfers import sent
 
 
 class LayerCache:
@@ -30,21 +31,24 @@ class LayerCache:
         if not self.tensors:
             size = self.n_slots + 1
             self.tensors = [self._allocate(x, (size, *x.shape[-2:])) for x in (keys, values)]
+        slot = sent(slot, keys.device)
         self.tensors[0][slot], self.tensors[1][slot] = keys, values
 
     def read(self, slot: Int[Tensor, "..."]) -> tuple[Tensor, Tensor]:
         """The keys and values in some slots."""
-        if slot.ndim == 2 and len(slot) > 1 and not slot.stride(0):  # All have the same keys.
-            keys, values = (x.expand(len(slot), -1, -1, -1) for x in self.read(slot[:1]))
-            return keys, values
-        flat = slot.flatten().to(self.tensors[0].device)
-        keys, values = (x.index_select(0, flat).unflatten(0, slot.shape) for x in self.tensors)
+        flat, shape = sent(slot.flatten(), self.tensors[0].device), slot.shape
+        keys, values = (x.index_select(0, flat).view(*shape, *x.shape[1:]) for x in self.tensors)
         return keys, values
 
     def update(self, call: BlockCall, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store a call's own keys and values, and return all those that it attends to."""
-        self.write(call.slot, keys, values)
-        return self.read(call.keys)
+        slot, attended = call.on(keys.device)
+        self.write(slot, keys, values)
+        if not call.self_contained:
+            keys, values = self.read(attended)
+        if len(keys) < len(slot):
+            keys, values = (x.expand(len(slot), -1, -1, -1) for x in (keys, values))
+        return keys, values
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from jaxtyping import Float, Int
@@ -12,13 +12,21 @@ from torch import Tensor
 
 from anchorlens.engine.packed.blocks import unembed
 from anchorlens.engine.packed.branches import BranchedTree
-from anchorlens.engine.packed.recorders import ActivationRecorder, AttentionRecorder, Recorder
+from anchorlens.engine.packed.recorders import (
+    ActivationRecorder,
+    AttentionRecorder,
+    Recorder,
+    WantedSlots,
+)
 from anchorlens.engine.workload import BoundReadout, LayerResults
 from anchorlens.readouts import LOGITS
 from anchorlens.readouts.lazy import LazyLogits
+from anchorlens.transfers import take
 
 # The tokens whose logits are held at once, as a share of `batch_tokens`. Logits are very wide.
 _LOGIT_TOKENS = 1 / 8
+# Results up to this size stay on their device until the last layer, so no GPU is waited for.
+_SMALL_RESULT = 2**20
 
 #: A readout's name, a site and a layer.
 _Place: TypeAlias = tuple[str, str, int]
@@ -40,7 +48,10 @@ class Measurer:
     def __init__(self, tree: BranchedTree, batch_tokens: int) -> None:
         self.tree, self.workload = tree, tree.workload
         self.logit_tokens = batch_tokens * _LOGIT_TOKENS
-        self.results: LayerResults = defaultdict(list)
+        self._measured: list[tuple[_Read, Tensor]] = []
+        # Most layers are read at the same tokens, so what depends on those alone is kept.
+        self._known_ids: dict[tuple[Any, ...], Int[Tensor, " token"]] = {}
+        self._known_slots: dict[tuple[int, ...], WantedSlots] = {}
         self._recorders: dict[_Place, Recorder] = {}
         # The reads of the layer that is running, and those that wait to be unembedded together.
         self._reads: list[_Read] = []
@@ -65,8 +76,11 @@ class Measurer:
                 keys = bound.attended.gather(1, tree.columns)[tree.rows]
                 made.append(AttentionRecorder(read.ids, tree.n_slots, keys))
                 self._recorders[name, bound.site, layer] = made[-1]
+        known, self._known_slots = self._known_slots, {}
         for site, slots in wanted.items():
-            made.append(ActivationRecorder(site, torch.cat(list(slots.values())), tree.n_slots))
+            key = tuple(map(id, slots.values()))
+            found = known.get(key) or WantedSlots(torch.cat(list(slots.values())), tree.n_slots)
+            made.append(ActivationRecorder(site, self._known_slots.setdefault(key, found)))
             self._recorders |= dict.fromkeys(slots, made[-1])
         return made
 
@@ -85,14 +99,21 @@ class Measurer:
     def finish(self) -> LayerResults:
         """The results of all layers."""
         self._measure_waiting()
-        return self.results
+        results: LayerResults = defaultdict(list)
+        for read, measured in self._measured:
+            by_run = self.workload.delivered(measured).chunk(len(read.runs))
+            for run, value in zip(read.runs, by_run, strict=True):
+                results[read.name, self.tree.step_index[run]].append(value)
+        return results
 
     def _ids(self, name: str, layer: int, runs: list[int]) -> Int[Tensor, " token"]:
         """The ids by which a recorder knows the tokens that a readout reads in some runs."""
-        slots, bound = self.tree.slots_read(name, layer, runs), self.workload.readouts[name]
-        if bound.attended is not None:
-            slots = slots + bound.mask[self.tree.rows].nonzero()[:, 0] * self.tree.n_slots
-        return slots.flatten()
+        if (key := (name, *self.tree.runs_begun(layer, runs))) not in self._known_ids:
+            slots, bound = self.tree.slots_read(name, key[1:]), self.workload.readouts[name]
+            if bound.attended is not None:
+                slots = slots + bound.mask[self.tree.rows].nonzero()[:, 0] * self.tree.n_slots
+            self._known_ids[key] = slots.flatten()
+        return self._known_ids[key]
 
     def _measure_waiting(self) -> None:
         reads, self._waiting = self._waiting, []
@@ -107,16 +128,19 @@ class Measurer:
         """Add a readout's result for each row of each run. Its `logits` may be known already."""
         name, layer, runs = read.name, read.layer, read.runs
         bound, rows = self.workload.readouts[name], self.tree.rows.repeat(len(runs))
-        untouched = self._ids(name, layer, [0] * len(runs))
         kept = {
             (site, at): (self._recorders[name, site, at], self._ids(name, at, runs))
             for site, at in bound.earlier
         }
 
         def measure(group: Tensor | slice, tokens: Tensor | slice, values: Tensor) -> Tensor:
-            before = partial(self._values, read, untouched[tokens])
+            def before() -> Tensor:
+                return self._values(read, self._ids(name, layer, [0] * len(runs))[tokens])
+
             earlier = {place: seen[ids[tokens]].float() for place, (seen, ids) in kept.items()}
-            return self.workload.measure(bound, rows[group], layer, values, before, earlier)
+            found = self.workload.measure(bound, rows[group], layer, values, before, earlier)
+            large = found.numel() * len(rows) > _SMALL_RESULT * len(found)
+            return self.workload.delivered(found) if large else found
 
         if bound.site == LOGITS:
             # A few rows at a time, with the runs of a row together, as they share untouched logits.
@@ -129,16 +153,17 @@ class Measurer:
                 if bound.readout.picks:
                     parts.append(measure(group, tokens, self._lazy_logits(read, read.ids[tokens])))
                     continue
-                values = self._values(read, read.ids[tokens]) if logits is None else logits[tokens]
+                values = (
+                    self._values(read, read.ids[tokens]) if logits is None else take(logits, tokens)
+                )
                 # A readout that spreads its values over whole rows is given fewer at a time.
                 groups = group.split(self._rows_at_once(bound, bound.readout.unpacks))
                 sizes = [int(counts[some].sum()) for some in groups]
                 parts += map(measure, groups, tokens.split(sizes), values.split(sizes))
-            measured = torch.cat(parts)[order.argsort()]
+            measured = take(torch.cat(parts), order.argsort())
         else:
             measured = measure(slice(None), slice(None), self._values(read, read.ids))
-        for run, value in zip(runs, measured.chunk(len(runs)), strict=True):
-            self.results[name, self.tree.step_index[run]].append(value)
+        self._measured.append((read, measured))
         for place in {(bound.site, layer), *bound.earlier}:
             del self._recorders[name, *place]
 
@@ -170,4 +195,4 @@ class Measurer:
         if len(distinct) == len(ids):
             return unembed(self.workload.model, hidden)
         one_of_each = torch.empty_like(distinct).scatter_(0, inverse, torch.arange(len(ids)))
-        return unembed(self.workload.model, hidden[one_of_each])[inverse]
+        return take(unembed(self.workload.model, take(hidden, one_of_each)), inverse)

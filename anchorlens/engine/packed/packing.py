@@ -8,7 +8,7 @@ Where a call holds consecutive tokens of one long row, its keys are taken in rev
 causal mask is then the same along each diagonal, and is a view of one line of numbers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import ceil, sqrt
 
@@ -20,6 +20,7 @@ from torch.nn.functional import pad
 from anchorlens.engine.layout import Layout
 from anchorlens.models import Attention
 from anchorlens.models.adapters.masks import by_diagonal
+from anchorlens.transfers import sent
 
 # Fetching a key costs about as much as scoring it against this many queries.
 _FETCH_COST = 20
@@ -39,13 +40,22 @@ class BlockCall:
         sequences: Which sequences of the packed batch.
         attention: What each token attends to.
         slot: Where each token's key and value go. The few that fill the last sequence go to -1.
-        keys: The slots that each sequence attends to.
+        keys: The slots that each sequence attends to. One line of them may serve all sequences.
+        self_contained: Whether those are just the slots of its own tokens, in the same order.
     """
 
     sequences: slice
     attention: Attention
     slot: Int[Tensor, "sequence query"]
-    keys: Int[Tensor, "sequence key"]
+    keys: Int[Tensor, "#sequence key"]
+    self_contained: bool = False
+    _copies: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`slot` and `keys` on a device. They are copied once, for all layers."""
+        if device not in self._copies:
+            self._copies[device] = sent(self.slot, device), sent(self.keys, device)
+        return self._copies[device]
 
 
 class PackedBatch:
@@ -64,7 +74,7 @@ class PackedBatch:
     ) -> None:
         keys_per_query = max(1, len(paths[path.unique_consecutive()].unique()) / len(path))
         length = _best_length(float(position.float().mean()) + 1, keys_per_query)
-        n_sequences = ceil(len(path) / length)
+        n_sequences = max(round(len(path) / length), ceil(len(path) / _MAX_QUERIES))
         index = torch.arange(n_sequences * ceil(len(path) / n_sequences)).view(n_sequences, -1)
         self.real = index < len(path)
         self.index = index = index.clamp(max=len(path) - 1)
@@ -115,8 +125,9 @@ class PackedBatch:
         on_path = self._paths[path[is_first][:, None], key_position[sequence]] == keys[sequence]
         visible = on_path[is_first.flatten().cumsum(0).view_as(path) - 1]
         visible &= key_position[:, None] <= position[:, :, None]
-        attention = Attention(position, key_position, visible)
-        return BlockCall(sequences, attention, self.slot[sequences], keys.clamp(min=0))
+        attention, slot = Attention(position, key_position, visible), self.slot[sequences]
+        keys = keys.clamp(min=0)
+        return BlockCall(sequences, attention, slot, keys, torch.equal(slot, keys))
 
     def _consecutive(self, sequences: slice) -> BlockCall | None:
         """The call for some sequences, if their tokens follow each other on one path."""
@@ -127,9 +138,8 @@ class PackedBatch:
             return None
         backwards, shape = torch.arange(last, -1, -1), (*position.shape, last + 1)
         visible = by_diagonal(torch.arange(position.numel() + last) >= last - first, shape)
-        key_position, keys = (x.expand(len(path), -1) for x in (backwards, slots[backwards]))
-        attention = Attention(position, key_position, visible, consecutive=True)
-        return BlockCall(sequences, attention, self.slot[sequences], keys)
+        attention = Attention(position, backwards.expand(len(path), -1), visible, consecutive=True)
+        return BlockCall(sequences, attention, self.slot[sequences], slots[backwards][None])
 
 
 def _best_length(shared_keys: float, keys_per_query: float) -> int:

@@ -11,27 +11,43 @@ from torch import Tensor
 
 from anchorlens.engine.packed.packing import BlockCall
 from anchorlens.readouts.attention import attention_paid
+from anchorlens.transfers import sent, take
+
+
+class WantedSlots:
+    """Numbers some slots. Layers that are read at the same tokens share one of these."""
+
+    def __init__(self, slots: Int[Tensor, " token"], n_slots: int) -> None:
+        distinct = slots.unique()
+        self.count, self.index = len(distinct), torch.full((n_slots + 1,), -1)
+        self.index[distinct] = torch.arange(self.count)
+
+    def in_call(self, call: BlockCall, device: torch.device) -> tuple[Tensor, ...]:
+        """The number, sequence and query of each wanted token in a call."""
+        if (self, device) not in (memo := call.attention.memo):
+            index = self.index[call.slot]
+            found = torch.cat([index[index >= 0][None], (index >= 0).nonzero().T])
+            memo[self, device] = sent(found, device).unbind()
+        return memo[self, device]
 
 
 class ActivationRecorder:
     """Keeps the activations of some tokens. A token's id is its slot."""
 
-    def __init__(self, site: str, slots: Int[Tensor, " token"], n_slots: int) -> None:
-        self.site, self.wanted = site, slots.unique()
-        self.index = torch.full((n_slots + 1,), -1)
-        self.index[self.wanted] = torch.arange(len(self.wanted))
+    def __init__(self, site: str, wanted: WantedSlots) -> None:
+        self.site, self.wanted = site, wanted
         self.values: Tensor | None = None
 
     def record(self, call: BlockCall, activation: Float[Tensor, "sequence query ..."]) -> None:
         """Keep the wanted tokens of one call."""
         if self.values is None:
-            self.values = activation.new_empty(len(self.wanted), *activation.shape[2:])
-        index = self.index[call.slot]
-        self.values[index[index >= 0]] = activation[index >= 0]
+            self.values = activation.new_empty(self.wanted.count, *activation.shape[2:])
+        index, sequence, query = self.wanted.in_call(call, activation.device)
+        self.values[index] = activation[sequence, query]
 
     def __getitem__(self, slots: Int[Tensor, " token"]) -> Float[Tensor, "token ..."]:
         assert self.values is not None
-        return self.values[self.index[slots]]
+        return take(self.values, self.wanted.index[slots])
 
 
 class AttentionRecorder:
@@ -64,7 +80,7 @@ class AttentionRecorder:
 
     def __getitem__(self, ids: Int[Tensor, " token"]) -> Float[Tensor, "token head"]:
         assert self.values is not None
-        return self.values[torch.searchsorted(self.wanted, ids)]
+        return take(self.values, torch.searchsorted(self.wanted, ids))
 
 
 Recorder: TypeAlias = ActivationRecorder | AttentionRecorder

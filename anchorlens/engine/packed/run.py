@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anchorlens.engine import cpu
 from anchorlens.engine.changes import EdgeMask
-from anchorlens.engine.hooks import SiteHook, prepare, site_hooks
+from anchorlens.engine.hooks import SITE_ORDER, SiteHook, prepare, site_hooks
 from anchorlens.engine.packed.blocks import run_layer
 from anchorlens.engine.packed.branches import BranchedTree
 from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
@@ -25,8 +25,8 @@ from anchorlens.models.adapters.sites import EDGE_SITES
 # branches that need gradients, the tree goes through the backward pass too, so the limit is lower.
 _SMALL_TREE = 1 / 2
 _SMALL_TREE_WITH_GRADIENTS = 1 / 16
-# The sites that depend on a block's MLP.
-_AFTER_MLP = ("mlp_post", "mlp_out", "resid_post")
+# A token's activations at these sites reach no other token in the same layer.
+_AFTER_ATTENTION = SITE_ORDER[SITE_ORDER.index("z") :]
 
 
 class PackedRun:
@@ -86,27 +86,27 @@ class PackedRun:
         on_edges = (function for site, function in hooked if site in EDGE_SITES)
         fused = self.model.fused and all(isinstance(each, EdgeMask) for each in on_edges)
         # An edit's function is never given an activation that was not computed.
-        whole = any(site in _AFTER_MLP for site, _ in edited)
+        whole = any(site in _AFTER_ATTENTION for site, _ in edited)
         for stream in self.streams:
             if not stream.running:
                 continue
             calls = stream.packed.calls(stream.running, max_tokens, fused)
             hooks = partial(self._hooks, stream, layer, recorders)
-            tokens = partial(self._mlp_tokens, stream, layer, None if whole else recorders)
+            tokens = partial(self._needed, stream, layer, None if whole else recorders)
             with torch.set_grad_enabled(torch.is_grad_enabled() and stream.has_branches):
                 stream.hidden = run_layer(
                     self.model, self.run_block, layer, stream.hidden, calls, cache, hooks, tokens
                 )
 
-    def _mlp_tokens(
+    def _needed(
         self, stream: ResidualStream, layer: int, recorders: list[Recorder] | None, call: BlockCall
     ) -> Bool[Tensor, "sequence query"] | None:
         """In its run's last layer, a token that is not read has only its key and value to give."""
         if recorders is None or (needed := stream.goes_on(call, layer)) is None:
             return None
         for recorder in recorders:
-            if isinstance(recorder, ActivationRecorder) and recorder.site in _AFTER_MLP:
-                needed |= recorder.index[call.slot] >= 0
+            if isinstance(recorder, ActivationRecorder) and recorder.site in _AFTER_ATTENTION:
+                needed |= recorder.wanted.index[call.slot] >= 0
         return None if needed.all() else needed
 
     def _hooks(

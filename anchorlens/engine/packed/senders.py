@@ -11,7 +11,7 @@ import torch
 from anchorlens.engine.hooks import PreparedEdit, site_hooks
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.branches import BranchedTree
-from anchorlens.engine.packed.recorders import ActivationRecorder
+from anchorlens.engine.packed.recorders import ActivationRecorder, WantedSlots
 
 
 class EarlySenders:
@@ -25,10 +25,10 @@ class EarlySenders:
             if (step := tree.runs[run]) and layer in step.layers:
                 self.runs.setdefault(step.edit, []).append(run)
         sites = {site for edit in self.runs for site, _ in edits[edit].get(layer, ())}
-        self.recorders = [
-            ActivationRecorder(site, tree.paths[0, *tree.branch_tokens[1:]], tree.n_slots)
-            for site in sites
-        ]
+        self.recorders = []
+        if sites:
+            wanted = WantedSlots(tree.paths[0, *tree.branch_tokens[1:]], tree.n_slots)
+            self.recorders = [ActivationRecorder(site, wanted) for site in sites]
 
     def send(self) -> None:
         """Give each edit the tokens of its waiting branches, as one sequence."""

@@ -11,6 +11,7 @@ from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import embed
 from anchorlens.engine.packed.branches import BranchedTree
 from anchorlens.engine.packed.packing import BlockCall, PackedBatch
+from anchorlens.transfers import take
 
 
 class ResidualStream:
@@ -55,7 +56,7 @@ class ResidualStream:
                 parts.append(embed(self.tree.workload.model, self.tree.tokens[row, at], at))
             else:
                 index = untouched._index_of_slot[self.tree.paths[0, row, at]]
-                parts.append(untouched.hidden.flatten(0, 1)[index])
+                parts.append(take(untouched.hidden.flatten(0, 1), index))
         self.running = now
         if parts:
             self.hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
@@ -73,11 +74,13 @@ class ResidualStream:
 
     def step_layouts(self, call: BlockCall, layer: int) -> dict[int, Layout]:
         """For each edit that applies in a call, a layout in which just its tokens are active."""
+        if not self.has_branches:
+            return {}
         begun = zip(self.tree.runs, (self.tree.first_layer <= layer).tolist(), strict=True)
         applies = [bool(step and started and layer in step.layers) for step, started in begun]
         paths = self.tree.workload.path_layers
         receives = [bool(step and layer in paths[step.edit]) for step in self.tree.runs]
-        if not (self.has_branches and any(applies + receives)):
+        if not any(applies + receives):
             return {}
         hooked = torch.tensor(receives)[self._run[call.sequences]]
         edited, edit = torch.tensor(applies)[self._run[call.sequences]], self._edit[call.sequences]

@@ -316,7 +316,7 @@ class Adapter(ABC):
         return float32_from([module for module in head if module is not None])
 
     def shortcuts(self) -> AbstractContextManager[None]:
-        """Go past wrappers that no hook is inside, in this block. Only a bridge has wrappers."""
+        """In this block, a bridge goes past idle wrappers and takes fewer operations."""
         return nullcontext()
 
     def evaluating(self) -> AbstractContextManager[None]:

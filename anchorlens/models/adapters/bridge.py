@@ -5,8 +5,8 @@ forward pass in which the blocks do nothing. Each later call of a block takes th
 from the recorded masks and rotary tables, and puts the engine's KV cache in place of transformers'.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import islice
 from types import SimpleNamespace
@@ -30,8 +30,10 @@ from anchorlens.models.adapters.checks import recurrent_layers
 from anchorlens.models.adapters.fusing import stand_ins
 from anchorlens.models.adapters.masks import additive_mask, allowed, only_last_rows, window_of
 from anchorlens.models.adapters.shortcuts import past_idle_wrappers
+from anchorlens.models.adapters.shorter_forms import shorter_forms
 from anchorlens.models.adapters.sites import EDGE_SITES, hook_name
 from anchorlens.models.modules import Model, overridden
+from anchorlens.transfers import sent, take
 
 
 class BridgeAdapter(Adapter):
@@ -79,7 +81,7 @@ class BridgeAdapter(Adapter):
         self, tokens: Int[Tensor, " token"], positions: Int[Tensor, " token"]
     ) -> Float[Tensor, "token d_model"]:
         if self._only_looks_up:
-            return self._inner_model.get_input_embeddings()(tokens[None].to(self.device))[0]
+            return self._inner_model.get_input_embeddings()(sent(tokens[None], self.device))[0]
         inputs = {"input_ids": tokens[:, None], "position_ids": positions[:, None]}
         hidden, *_ = self._record_arguments(1, inputs, use_cache=False)[0][0]
         return hidden[:, 0]
@@ -212,8 +214,13 @@ class BridgeAdapter(Adapter):
             *super().hooks("attn_out", layer, change_attn_out),
         ]
 
-    def shortcuts(self) -> AbstractContextManager[None]:
-        return past_idle_wrappers(self.model, self.fused)
+    @contextmanager
+    def shortcuts(self) -> Iterator[None]:
+        with (
+            past_idle_wrappers(self.model, self.fused),
+            overridden(shorter_forms(self.all_modules)),
+        ):
+            yield
 
     @cached_property
     def multipliers(self) -> set[nn.Module]:
@@ -255,7 +262,7 @@ def _argument_for_call(
         attention.memo[id(value)] = (
             additive_mask(attention, window_of(value), dtype, value.device)
             if value.ndim == 4
-            else value[0][attention.position]
+            else take(value[0], attention.position)
         )
     return attention.memo[id(value)]
 

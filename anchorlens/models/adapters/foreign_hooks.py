@@ -1,7 +1,8 @@
 """Foreign hooks: the hooks on a model, except those of the libraries that run it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -17,16 +18,16 @@ hooks_of = attrgetter(
 )
 
 
-def foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[tuple[dict[int, Any], int]]:
+def foreign_hooks(modules: Collection[nn.Module]) -> Iterator[tuple[dict[int, Any], int]]:
     """For each foreign hook, the dict in which torch keeps it, and its key there."""
-    for module in modules:
-        if any(kinds := hooks_of(module)):
-            for hooks in kinds:
-                yield from ((hooks, key) for key in hooks if _is_foreign(module, key, hooks[key]))
+    # Every call looks through thousands of modules, so those without hooks are passed over in C.
+    for module in compress(modules, map(any, map(hooks_of, modules))):
+        for hooks in hooks_of(module):
+            yield from ((hooks, key) for key in hooks if _is_foreign(module, key, hooks[key]))
 
 
 @contextmanager
-def without_foreign_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
+def without_foreign_hooks(modules: Collection[nn.Module]) -> Iterator[None]:
     """Remove the foreign hooks inside this block, and restore them in their order afterwards."""
     foreign = list(foreign_hooks(modules))
     saved = [(hooks, dict(hooks)) for hooks, _ in foreign]

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from anchorlens.models.adapters import attention_kernels
 from anchorlens.models.adapters.base import Attend
 
 _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -47,13 +48,10 @@ def _attend(
         raise NotImplementedError("the scores are more than a product and a mask")
     scale = queries.shape[-1] ** -0.5 if scaling is None else scaling
     if isinstance(keys, _Cached) and keys.attend:
-        z = keys.attend(queries, keys.tensor, values.tensor, mask, scale).to(queries.dtype)
+        z = keys.attend(queries, keys.tensor, values.tensor, mask, scale)
     else:
-        causal = mask is None and queries.shape[2] > 1
-        z = functional.scaled_dot_product_attention(
-            queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True
-        )
-    return z.transpose(1, 2).contiguous(), None
+        z = attention_kernels.masked(queries, keys, values, mask, scale=scale)
+    return z.to(queries.dtype).transpose(1, 2).contiguous(), None
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from anchorlens.models.adapters.base import Attention
+from anchorlens.transfers import sent
 
 # The name under which transformers knows `_last_row`, and where a config keeps such a name.
 _LAST_ROW, _IMPLEMENTATION = "anchorlens_last_row", "_attn_implementation_internal"
@@ -23,10 +24,15 @@ def additive_mask(
     """
     if (key := (window, dtype, device)) not in attention.memo:
         seen, expand = _visible(attention, window)
-        values = torch.full(seen.shape, torch.finfo(dtype).min, dtype=dtype).masked_fill_(seen, 0)
-        attention.memo[key] = mask = expand(values.to(device))[:, None]
+        values = torch.full(seen.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+        attention.memo[key] = mask = expand(values.masked_fill_(sent(seen, device), 0))[:, None]
         attention.memo["visible", id(mask)] = expand(seen)
     return attention.memo[key]
+
+
+def is_causal(attention: Attention, mask: Tensor) -> bool:
+    """Whether a mask shows consecutive tokens of one row all that comes before them."""
+    return attention.consecutive and attention.memo.get((None, mask.dtype, mask.device)) is mask
 
 
 def key_spans(attention: Attention, mask: Tensor) -> list[slice] | None:

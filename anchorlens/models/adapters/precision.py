@@ -17,6 +17,9 @@ from torch.overrides import TorchFunctionMode
 from anchorlens.models.modules import overridden
 
 HALF = (torch.bfloat16, torch.float16)
+#: The first compute capability with bf16 in hardware. `torch.cuda.is_bf16_supported()` will not do,
+#: because it also counts emulation, as on a T4 or V100.
+BF16_CAPABILITY = 8
 # These refuse to mix dtypes. All other arithmetic promotes to fp32 by itself.
 _NEED_ONE_DTYPE = (
     functional.layer_norm, functional.rms_norm, torch.layer_norm, torch.rms_norm, torch.addmm,
@@ -75,6 +78,10 @@ def _linear(
     bias: Float[Tensor, " d_out"] | None = None,
 ) -> Float[Tensor, "*batch d_out"]:
     """`linear` on a few rows of the weight at a time. All of them may take gigabytes in fp32."""
+    if _has_bfloat16_cores(weight) and not (torch.is_grad_enabled() and weight.requires_grad):
+        product = _WideProduct.apply(input.float().flatten(0, -2), weight.T)
+        product = product if bias is None else product + bias
+        return product.view(*input.shape[:-1], -1)
     size = max(1, (_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // weight.shape[1])
     x, result = input.float(), input.new_empty(*input.shape[:-1], len(weight), dtype=torch.float32)
     for start in range(0, len(weight), size):
@@ -82,3 +89,29 @@ def _linear(
         shift = None if bias is None else bias[part].float()
         result[..., part] = functional.linear(x, weight[part].float(), shift)
     return result
+
+
+def _has_bfloat16_cores(weight: Tensor) -> bool:
+    usual = weight.dtype == torch.bfloat16 and type(weight) in (Tensor, nn.Parameter)
+    on_nvidia = usual and weight.is_cuda and torch.version.hip is None
+    return on_nvidia and torch.cuda.get_device_capability(weight.device)[0] >= BF16_CAPABILITY
+
+
+class _WideProduct(torch.autograd.Function):
+    """An fp32 matrix times a frozen bf16 one, on a GPU's tensor cores, which add up in fp32.
+
+    The first is taken as the sum of two bf16 matrices. That keeps 16 of its bits, where the model
+    has kept 8, and is several times faster than converting the weight.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        high = x.bfloat16()
+        low = (x - high).bfloat16()
+        product = torch.mm(high, weight, out_dtype=torch.float32)
+        return product.add_(torch.mm(low, weight, out_dtype=torch.float32))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _WideProduct.apply(grads[0], ctx.saved_tensors[0].T), None

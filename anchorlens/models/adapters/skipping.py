@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from anchorlens.models.adapters.base import Adapter
 from anchorlens.models.adapters.foreign_hooks import foreign_hooks
 from anchorlens.models.modules import WRAPPED, all_submodules
+from anchorlens.transfers import sent
 
 #: Takes a part of a model, as a function of its input, and that input. Returns the part's output.
 Wrapper: TypeAlias = Callable[[Callable[[Tensor], Any], Tensor], Any]
@@ -59,7 +60,7 @@ def on_tokens(
         return others.clone()
     index = tokens.flatten().nonzero()[:, 0]
     # One token runs in any case, to show what kind of output the part has.
-    index = (index if len(index) else torch.zeros(1, dtype=torch.long)).to(x.device)
+    index = sent(index if len(index) else torch.zeros(1, dtype=torch.long), x.device)
     output = forward(x.flatten(0, 1).index_select(0, index)[None])
     if not isinstance(output, Tensor):  # Some mixtures of experts return their routing too.
         return forward(x)

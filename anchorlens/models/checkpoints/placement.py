@@ -9,14 +9,12 @@ import torch
 
 from anchorlens.arguments import instance, integer, number, one_of
 from anchorlens.errors import AnchorlensError, reraised_as
+from anchorlens.models.adapters.precision import BF16_CAPABILITY
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 # The most of the GPUs' memory that fp32 weights may take. The rest is for activations and caches.
 _FP32_SHARE = 0.6
-# The first compute capability with bf16 in hardware. `torch.cuda.is_bf16_supported()` will not do,
-# because it also counts emulation, as on a T4 or V100.
-_BF16_CAPABILITY = 8
 # A smaller limit than this many bytes was surely meant in gigabytes.
 _LEAST_MEMORY_LIMIT = 1024
 
@@ -179,7 +177,7 @@ class Placement:
 
 
 def _half_dtype(gpus: Iterable[int]) -> torch.dtype:
-    native = all(torch.cuda.get_device_capability(index)[0] >= _BF16_CAPABILITY for index in gpus)
+    native = all(torch.cuda.get_device_capability(index)[0] >= BF16_CAPABILITY for index in gpus)
     return torch.bfloat16 if native else torch.float16
 
 

@@ -1,0 +1,97 @@
+"""Calls PyTorch's fused attention in the form that each device is fastest on.
+
+Queries are `[sequence, head, query, d_head]`. Keys and values may have fewer heads.
+"""
+
+import torch
+from jaxtyping import Float, Shaped
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from anchorlens.models.adapters.precision import widened
+
+# cuDNN's kernel is left out. It is compiled for each new shape, and few of our calls share one.
+_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# A CPU's causal kernel skips no score in a block of 512 keys, so it gets fewer queries at a time.
+_CPU_QUERIES = 256
+
+
+def masked(
+    queries: Float[Tensor, "sequence head query d_head"],
+    keys: Float[Tensor, "sequence kv_head key d_head"],
+    values: Float[Tensor, "sequence kv_head key d_value"],
+    mask: Shaped[Tensor, "#sequence #head query key"] | None,
+    scale: float,
+) -> Float[Tensor, "sequence head query d_value"]:
+    """Attention under a mask. Without one, each query is causal, or is alone and sees all keys."""
+    _, n_heads, n_queries, _ = queries.shape
+    options = {"scale": scale, "is_causal": mask is None and n_queries > 1}
+    if queries.is_cpu:
+        # Few processors are fast in half precision, and the kernel adds up in fp32 in any case.
+        wide = (queries, keys, values, mask)
+        if queries.dtype != torch.float32:
+            wide = tuple(map(widened, wide))  # type: ignore[assignment]
+        return scaled_dot_product_attention(*wide, enable_gqa=True, **options)  # type: ignore[arg-type]
+    # CUDA's fused kernels take a mask only in the usual layout, and without shared heads.
+    n_groups = keys.shape[1]
+    if mask is None or n_groups == n_heads or not keys.stride(0):
+        grouped, (keys, values) = queries, repeated(n_heads, keys, values)
+    else:
+        # The heads that share keys count as further queries, so those keys are read only once.
+        grouped = queries.unflatten(1, (n_groups, -1)).flatten(2, 3)
+        mask = mask.expand(-1, max(mask.shape[1], n_heads // n_groups), -1, -1)
+        mask = mask.unflatten(1, (-1, n_heads // n_groups)).flatten(2, 3)
+    mask = None if mask is None else mask.contiguous()
+    with sdpa_kernel(_CUDA_KERNELS):
+        z = scaled_dot_product_attention(grouped, keys, values, mask, **options)  # type: ignore[arg-type]
+    return z.unflatten(2, (-1, n_queries)).flatten(1, 2)
+
+
+def causal(
+    queries: Float[Tensor, "1 head query d_head"],
+    keys: Float[Tensor, "1 kv_head key d_head"],
+    values: Float[Tensor, "1 kv_head key d_value"],
+    scale: float,
+) -> Float[Tensor, "1 head query d_value"] | None:
+    """Attention for the last tokens of a row, whose keys are given from its end backwards.
+
+    That needs no mask. It returns `None` where a mask would be faster all the same.
+    """
+    n_queries, n_earlier = queries.shape[2], keys.shape[2] - queries.shape[2]
+    needs_graph = any(x.requires_grad for x in (queries, keys, values))
+    if queries.is_cpu and not needs_graph and keys.shape == values.shape:
+        return _causal_in_parts(*map(widened, (queries, keys, values)), scale)
+    if n_earlier > n_queries:
+        return None
+    # The kernel lines the first query up with the first key.
+    queries = pad(queries, (0, 0, n_earlier, 0)) if n_earlier else queries
+    return masked(queries, keys.flip(2), values.flip(2), None, scale)[:, :, n_earlier:]
+
+
+def _causal_in_parts(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Some queries attend to one another, and apart from that to all earlier keys.
+
+    The two results are weighted by their softmaxes' denominators, which have no gradient.
+    """
+    kernel, stop, parts = torch._scaled_dot_product_flash_attention_for_cpu, queries.shape[2], []
+    for some in queries.split(_CPU_QUERIES, 2):
+        own = slice(stop - some.shape[2], stop)
+        near = keys[:, :, own].flip(2), values[:, :, own].flip(2)
+        z, log_total = kernel(some, *near, is_causal=True, scale=scale)
+        if stop < keys.shape[2]:
+            far, log_far = kernel(some, keys[:, :, stop:], values[:, :, stop:], scale=scale)
+            z.lerp_(far, (log_far - log_total).sigmoid_()[..., None])
+        parts.append(z.transpose(1, 2))
+        stop = own.start
+    return torch.cat(parts, 1).transpose(1, 2)
+
+
+def repeated(n_heads: int, *tensors: Float[Tensor, "sequence kv_head key _"]) -> list[Tensor]:
+    """Keys or values with a copy for each query head. Sequences that shared them still do."""
+
+    def copies(x: Tensor) -> Tensor:
+        distinct = x if x.stride(0) else x[:1]
+        return distinct.repeat_interleave(n_heads // x.shape[1], 1).expand(len(x), -1, -1, -1)
+
+    return [x if x.shape[1] == n_heads else copies(x) for x in tensors]

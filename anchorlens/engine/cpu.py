@@ -129,7 +129,7 @@ def _linear_forward(
         # A hook may put another weight in its place before each call, as pruning does.
         if own.get("weight") is not weight or torch.is_grad_enabled():
             return _linear(input, module.weight, module.bias)
-        bias = own["bias"] if "bias" in own else module.bias
+        bias = own["bias"] if "bias" in own else module.bias  # noqa: SIM401
         if (key := (input.shape, input.dtype, torch.is_autocast_enabled("cpu"))) not in kernel_for:
             kernel_for[key] = _kernel(input, weight, bias)
         return kernel_for[key](input, weight, bias)

@@ -112,26 +112,10 @@ class _Kind(NamedTuple):
     threads: int
 
 
-class _Choice(NamedTuple):
-    """The name of a kernel, and the seconds of its fastest run."""
-
-    name: str
-    seconds: float
-
-
 def fastest(weight: Tensor, n_tokens: int) -> Kernel:
     """The kernel for a product of some number of tokens with a weight."""
-    return KERNELS[_choice_for(weight, n_tokens).name]
-
-
-def slowdown(weight: Tensor, n_tokens: int) -> float:
-    """How many times as long a product with a weight takes for `n_tokens` as for one token."""
-    return _choice_for(weight, n_tokens).seconds / _choice_for(weight, 1).seconds
-
-
-def _choice_for(weight: Tensor, n_tokens: int) -> _Choice:
     tokens = _TOKENS[bisect_left(_TOKENS, n_tokens, hi=len(_TOKENS) - 1)]
-    return _choice(tokens, *weight.shape, _layout(weight), torch.get_num_threads())
+    return KERNELS[_choice(tokens, *weight.shape, _layout(weight), torch.get_num_threads())]
 
 
 def _layout(weight: Tensor) -> str:
@@ -141,24 +125,23 @@ def _layout(weight: Tensor) -> str:
 
 
 @cache
-def _choice(*kind: int | str) -> _Choice:
-    """The choice for a `_Kind` of product: the kept one, or else the fastest now."""
+def _choice(*kind: int | str) -> str:
+    """The name of the kernel for a `_Kind` of product: the kept one, or else the fastest now."""
     path = _folder() / "-".join(map(str, kind))
     if kept := _read(path):
         return kept
-    choice, settled = _measure(_Kind(*kind))  # type: ignore[arg-type]
+    name, settled = _measure(_Kind(*kind))  # type: ignore[arg-type]
     # Of several processes, the first to finish decides. Without a folder, each decides alone.
     if settled and not _read(path):
         with suppress(OSError, AnchorlensError), atomic(path) as scratch:
-            scratch.write_text(f"{choice.name} {choice.seconds!r}", encoding="utf-8")
-    return _read(path) or choice
+            scratch.write_text(name, encoding="utf-8")
+    return _read(path) or name
 
 
-def _read(path: Path) -> _Choice | None:
-    with suppress(OSError, ValueError):
-        name, seconds = path.read_text("utf-8").split()
-        if name in KERNELS and float(seconds) > 0:
-            return _Choice(name, float(seconds))
+def _read(path: Path) -> str | None:
+    with suppress(OSError, UnicodeError):
+        if (name := path.read_text("utf-8")) in KERNELS:
+            return name
     return None
 
 
@@ -173,8 +156,8 @@ def _folder() -> Path:
     return Path(home, "anchorlens", "kernels", machine)
 
 
-def _measure(kind: _Kind) -> tuple[_Choice, bool]:
-    """The fastest kernel, and whether the timings settled."""
+def _measure(kind: _Kind) -> tuple[str, bool]:
+    """The name of the fastest kernel, and whether the timings settled."""
     x, runs = torch.ones(kind.tokens, kind.d_in, dtype=torch.float32, device="cpu"), _runs(kind)
     # oneDNN can take the weight first only where its rows can be read in place.
     names = [name for name in KERNELS if name != "onednn-swapped" or kind.layout == "rows"]
@@ -190,9 +173,10 @@ def _measure(kind: _Kind) -> tuple[_Choice, bool]:
             times = {name: seconds for name, seconds in times.items() if min(seconds) < limit}
         if settled := all(map(_has_settled, times.values())):
             break
-    best, *others = (_Choice(name, min(seconds)) for name, seconds in times.items())
-    for other in others:
-        best = other if other.seconds < (1 - _MARGIN) * best.seconds else best
+    best, *others = times
+    for name in others:
+        if min(times[name]) < (1 - _MARGIN) * min(times[best]):
+            best = name
     return best, settled
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anchorlens as al
-from anchorlens.engine import cpu, kernels
+from anchorlens.engine import cpu
 from tests.core import oracle
 from tests.core.oracle import STEPS, close, pad_left, ragged_batch, random_probes
 from tests.tiny import FAMILIES, HOOKED, tiny_bridge, tiny_model
@@ -226,9 +226,7 @@ def test_wide_models_keep_their_numbers_and_gradients_through_fast_products():
 @pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on an x86 processor")
 @pytest.mark.parametrize("family", ["llama", "gpt2", "compatibility"])
 def test_no_large_product_misses_the_fast_kernel(family, monkeypatch):
-    monkeypatch.setattr(
-        "anchorlens.engine.kernels._choice", lambda *_: kernels._Choice("onednn", 1.0)
-    )
+    monkeypatch.setattr("anchorlens.engine.kernels._choice", lambda *_: "onednn")
     shape = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 4}
     model = (tiny_bridge if family == "compatibility" else tiny_model)(
         family.replace("compatibility", "llama"), **shape, initializer_range=0.05

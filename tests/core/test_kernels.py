@@ -29,7 +29,7 @@ def choose(monkeypatch, tmp_path):
         for name, each in zip_longest(kernels.KERNELS, seconds, fillvalue=[9]):
             times = cycle(each) if isinstance(each, list) else each
             monkeypatch.setitem(kernels.KERNELS, name, taking(times))
-        return kernels._choice.__wrapped__(*KIND).name
+        return kernels._choice.__wrapped__(*KIND)
 
     return choose
 
@@ -71,7 +71,7 @@ def test_a_cache_folder_that_is_damaged_or_cannot_be_made_is_no_error(choose, tm
 @pytest.mark.parametrize("layout", ["rows", "columns", "slice"])
 def test_measuring_leaves_the_random_seed_alone(layout):
     before = torch.get_rng_state()
-    assert kernels._measure(kernels._Kind(3, 5000, 640, layout, 2))[0].name in kernels.KERNELS
+    assert kernels._measure(kernels._Kind(3, 5000, 640, layout, 2))[0] in kernels.KERNELS
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -79,7 +79,7 @@ def test_measuring_leaves_the_random_seed_alone(layout):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_each_kernel_gives_the_defaults_numbers_and_gradients(monkeypatch, family, name):
     used = []
-    monkeypatch.setattr(kernels, "_choice", lambda *_: used.append(1) or kernels._Choice(name, 1.0))
+    monkeypatch.setattr(kernels, "_choice", lambda *_: used.append(1) or name)
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
     model = tiny_model(family, **shape, initializer_range=0.05)
     work = model, ragged_batch(), al.Ablate("span", "z"), al.LogProb("answer")
@@ -94,7 +94,7 @@ def test_each_kernel_gives_the_defaults_numbers_and_gradients(monkeypatch, famil
 
 @pytest.mark.parametrize("name", kernels.KERNELS)
 def test_a_product_may_be_written_to_in_place(monkeypatch, name):
-    monkeypatch.setattr(kernels, "_choice", lambda *_: kernels._Choice(name, 1.0))
+    monkeypatch.setattr(kernels, "_choice", lambda *_: name)
     x, weight = torch.ones(1, 2, 256, requires_grad=True), torch.ones(256, 256)
     with cpu.fast_products():
         torch.nn.functional.linear(x, weight).mul_(2).sum().backward()

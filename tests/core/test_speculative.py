@@ -20,12 +20,15 @@ NEW = 12
     ("prompt", "written", "length", "expected"),
     [
         ([1, 2, 3, 4, 5], [2], 2, [3, 4]),
-        ([2, 9, 2, 3], [7, 2], 5, [3, 7, 2]),
+        ([2, 9, 2, 3], [7, 2], 5, [3, 7]),
+        ([7, 2, 9, 8, 2, 3], [7, 2], 5, [9, 8, 2, 3, 7]),
+        ([1, 7, 2, 9, 7, 2, 3], [1, 7, 2], 1, [9]),
+        ([5], [5, 5], 4, [5]),
         ([1, 2, 3], [4], 3, []),
         ([1, 2, 3], [2], 0, []),
     ],
 )
-def test_a_draft_is_what_followed_the_last_token_before(prompt, written, length, expected):
+def test_a_draft_is_what_followed_the_longest_match(prompt, written, length, expected):
     assert draft(prompt, written, length) == expected
 
 
@@ -69,13 +72,6 @@ def test_right_guesses_save_passes(monkeypatch):
     passes = guessing(monkeypatch, batch, truth)
     assert al.generate(MODEL, batch, max_new_tokens=NEW).tokens == truth
     assert (len(truth[0]), len(passes)) == (NEW, 2)
-
-
-def test_a_wrong_guess_is_followed_by_a_short_one(monkeypatch):
-    batch = ragged_batch()[:1]
-    passes = guessing(monkeypatch, batch, plainly(batch).tokens, wrong={1})
-    al.generate(MODEL, batch, max_new_tokens=NEW)
-    assert passes == [8, 3, 7]
 
 
 def test_wrong_guesses_leave_nothing_for_later_reads(monkeypatch):

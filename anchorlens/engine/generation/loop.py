@@ -36,9 +36,6 @@ StopRule: TypeAlias = Callable[[str], bool] | str | Sequence[str] | None
 # A sample seldom follows a draft unless the model is copying, which shows in a likely last token.
 # Drafts after every token would make open-ended text a tenth slower.
 _LEAST_LOG_PROB_TO_DRAFT = math.log(0.5)
-# After a draft of which nothing was right, the next is this short. On questions and answers, that
-# halves the number of long drafts, and adds at most one pass in thirty.
-_CAUTIOUS_DRAFT = 2
 
 
 @dataclass
@@ -54,7 +51,6 @@ class _Continuation:
     log_probs: list[float] = field(default_factory=list)
     finished: bool = False
     projected: Tensor | None = None
-    last_draft_failed: bool = False
 
     @property
     def tokens(self) -> list[int]:
@@ -66,8 +62,6 @@ class _Continuation:
 
     def extend(self, choices: Sequence[ScoredToken], draft: Sequence[int]) -> None:
         """Take the first choice, and one more for as long as the draft agrees with the choices."""
-        if draft:
-            self.last_draft_failed = choices[0][0] != draft[0]
         for (token, logit, log_prob), drafted in zip_longest(choices, draft):
             self.chosen.append(token)
             if token not in self.end_tokens:
@@ -266,7 +260,6 @@ def _decode(
             written = len(row.chosen)
             unsure = sampler.temperature and row.log_probs[-1] < _LEAST_LOG_PROB_TO_DRAFT
             room = 0 if unsure else row.limit - written - 1
-            room = min(room, _CAUTIOUS_DRAFT) if row.last_draft_failed else room
             drafts[at] = decoder.draft(at, row.chosen, len(growing), room)
             numbered = enumerate([row.chosen[-1], *drafts[at]], written - 1)
             inputs += [(at, index, token) for index, token in numbered]

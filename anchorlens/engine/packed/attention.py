@@ -53,9 +53,9 @@ def _fused(
     if needed is not None and not needed.any():
         return queries.new_zeros(*queries.shape[:3], values.shape[-1])
     if not edge_masks and is_causal(attention, mask):
-        z = _along_one_row(attention, needed, queries, keys, values, scale)
-        if z is not None:
-            return z
+        joined = _along_one_row(attention, needed, queries, keys, values, scale)
+        if joined is not None:
+            return joined
     n_sequences, _, n_queries, _ = queries.shape
     all_pairs = n_queries * keys.shape[2]
     may_split = queries.is_cpu and n_sequences > 1 and all_pairs > _CALL_COST

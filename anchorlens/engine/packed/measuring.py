@@ -108,8 +108,9 @@ class Measurer:
 
     def _ids(self, name: str, layer: int, runs: list[int]) -> Int[Tensor, " token"]:
         """The ids by which a recorder knows the tokens that a readout reads in some runs."""
-        if (key := (name, *self.tree.runs_begun(layer, runs))) not in self._known_ids:
-            slots, bound = self.tree.slots_read(name, key[1:]), self.workload.readouts[name]
+        begun = self.tree.runs_begun(layer, runs)
+        if (key := (name, *begun)) not in self._known_ids:
+            slots, bound = self.tree.slots_read(name, begun), self.workload.readouts[name]
             if bound.attended is not None:
                 slots = slots + bound.mask[self.tree.rows].nonzero()[:, 0] * self.tree.n_slots
             self._known_ids[key] = slots.flatten()

@@ -72,8 +72,11 @@ class PackedBatch:
         path: Int[Tensor, " token"],
         position: Int[Tensor, " token"],
     ) -> None:
-        keys_per_query = max(1, len(paths[path.unique_consecutive()].unique()) / len(path))
+        used = path.unique_consecutive()
+        keys_per_query = max(1, len(paths[used].unique()) / len(path))
         length = _best_length(float(position.float().mean()) + 1, keys_per_query)
+        if len(path) > len(used) * _MAX_QUERIES:
+            length = _MAX_QUERIES  # Most calls will hold one row, whose keys are fetched once.
         n_sequences = max(round(len(path) / length), ceil(len(path) / _MAX_QUERIES))
         index = torch.arange(n_sequences * ceil(len(path) / n_sequences)).view(n_sequences, -1)
         self.real = index < len(path)

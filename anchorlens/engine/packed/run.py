@@ -83,8 +83,11 @@ class PackedRun:
         edits = self.background, *self.edits.values()
         edited = [pair for edit in edits for pair in edit.get(layer, ())]
         hooked = edited + [(recorder.site, recorder.record) for recorder in recorders]
-        on_edges = (function for site, function in hooked if site in EDGE_SITES)
+        on_edges = [function for site, function in hooked if site in EDGE_SITES]
         fused = self.model.fused and all(isinstance(each, EdgeMask) for each in on_edges)
+        if fused and not on_edges and torch.is_grad_enabled() and len(self.tree.rows) == 1:
+            # The backward pass keeps every token's activations anyway, and a whole row has no mask.
+            max_tokens = max(max_tokens, 2 * self.tree.tokens.shape[1])
         # An edit's function is never given an activation that was not computed.
         whole = any(site in _AFTER_ATTENTION for site, _ in edited)
         for stream in self.streams:

@@ -61,7 +61,7 @@ def causal(
     n_queries, n_earlier = queries.shape[2], keys.shape[2] - queries.shape[2]
     needs_graph = any(x.requires_grad for x in (queries, keys, values))
     if queries.is_cpu and not needs_graph and keys.shape == values.shape:
-        return _causal_in_parts(*map(widened, (queries, keys, values)), scale)
+        return _causal_in_parts(widened(queries), widened(keys), widened(values), scale)
     if n_earlier > n_queries:
         return None
     # The kernel lines the first query up with the first key.

@@ -19,7 +19,8 @@ _ROTATION = "apply_rotary_pos_emb"
 
 def shorter_forms(modules: Collection[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
     """For `overridden`: another `forward` for each module that has a shorter one."""
-    forms = {kind: form for kind in set(map(type, modules)) if (form := _form_of(kind.forward))}
+    kinds: set[Any] = set(map(type, modules))
+    forms = {kind: form for kind in kinds if (form := _form_of(kind.forward))}
     found = (module for module in modules if type(module) in forms)
     return {
         module: {"forward": MethodType(forms[type(module)], module)}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from hashlib import blake2b
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,6 @@ import torch
 from jaxtyping import Bool, Int, Integer, Shaped
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
 from anchorlens import ops
 from anchorlens.arguments import instance, integer, integers, per_row
@@ -75,9 +75,10 @@ class Batch:
         self.tokenizer = tokenizer
         real = self.real
         require(real.any(-1), "There are no tokens")
-        require((real | ops.before(real) | ops.after(real)).all(-1), "There is padding mid-row")
-        for name, mask in self.anchors.items():
-            require((real | ~mask.cpu()).all(-1), f"Anchor {name!r} covers padding")
+        if not real.all():
+            require((real | ops.before(real) | ops.after(real)).all(-1), "There is padding mid-row")
+            for name, mask in self.anchors.items():
+                require((real | ~mask.cpu()).all(-1), f"Anchor {name!r} covers padding")
 
     def _as_mask(self, name: str, given: _MaskLike) -> Bool[Tensor, "batch pos"]:
         mask = _as_tensor(name, given).to(self.tokens.device)
@@ -103,12 +104,12 @@ class Batch:
         """
         if any(isinstance(row, int) for row in tokens):
             raise AnchorlensError("tokens is a list of rows. Put a single row in a list.")
-        tokens = _integer_lists(tokens, "tokens")
-        if not tokens:
+        flat, lengths = _flattened(tokens, "tokens")
+        if not len(lengths):
             raise AnchorlensError("There are no rows to make a batch of.")
-        lengths = [len(row) for row in tokens]
-        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in tokens], True)
-        real = torch.arange(ids.shape[1]) < torch.tensor(lengths)[:, None]
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(real.shape, dtype=np.int64)
+        ids[real] = flat
         masks = {name: _positions_to_mask(name, at, lengths) for name, at in anchors.items()}
         return cls(ids, masks, real, tokenizer)
 
@@ -142,9 +143,10 @@ class Batch:
         if isinstance(rows, str | Anchor):
             raise AnchorlensError("batch[...] takes rows. For tokens, use batch.keep(anchor).")
         index = chosen_rows(rows, len(self))
-        anchors = {name: mask[index] for name, mask in self.anchors.items()}
-        part = Batch(self.tokens[index], anchors, self.attention_mask[index], self.tokenizer)
-        return part.numbered(self.rows[index])
+        part = copy(self)
+        part.tokens, part.attention_mask = self.tokens[index], self.attention_mask[index]
+        part.rows, part.anchors = self.rows[index], {n: m[index] for n, m in self.anchors.items()}
+        return part
 
     def numbered(self, rows: Int[Tensor, " batch"] | Sequence[int] | None = None) -> "Batch":
         """The same batch with other `rows`; by default 0, 1, 2 and so on."""
@@ -245,26 +247,33 @@ def _as_tensor(name: str, given: Any) -> Tensor:
         ) from None
 
 
-def _integer_lists(given: Any, name: str) -> list[list[int]]:
-    """A list of integers for each row."""
-    return [integers(row, f"Each row of {name}") for row in per_row(given, name)]
+def _flattened(given: Any, name: str) -> tuple[Int[np.ndarray, " entry"], Int[np.ndarray, " row"]]:
+    """The integers of all rows, and how many each row has."""
+    rows = per_row(given, name)
+    if {*map(type, rows)} != {list} or not {*map(type, chain.from_iterable(rows))} <= {int}:
+        rows = [integers(row, f"Each row of {name}") for row in rows]
+    return np.fromiter(chain.from_iterable(rows), np.int64), np.fromiter(map(len, rows), np.int64)
 
 
-def _positions_to_mask(name: str, positions: Any, lengths: list[int]) -> Bool[Tensor, "batch pos"]:
+def _positions_to_mask(
+    name: str, positions: Any, lengths: Int[np.ndarray, " batch"]
+) -> Bool[np.ndarray, "batch pos"]:
     if len(positions) != len(lengths):
         raise AnchorlensError(f"Anchor {name!r} needs a list of positions for each row.")
-    rows = list(zip(_integer_lists(positions, f"the positions of {name!r}"), lengths, strict=True))
-    inside = [all(-length <= at < length for at in chosen) for chosen, length in rows]
-    require(torch.tensor(inside), f"Anchor {name!r} has a position past the end")
-    row_index = [row for row, (chosen, _) in enumerate(rows) for _ in chosen]
-    mask = torch.zeros(len(lengths), max(lengths), dtype=torch.bool)
-    mask[row_index, [at % length for chosen, length in rows for at in chosen]] = True
+    at, counts = _flattened(positions, f"the positions of {name!r}")
+    row, length = np.arange(len(lengths)).repeat(counts), lengths.repeat(counts)
+    if len(outside := row[(at < -length) | (at >= length)]):
+        inside = np.bincount(outside, minlength=len(lengths)) == 0
+        require(torch.from_numpy(inside), f"Anchor {name!r} has a position past the end")
+    mask = np.zeros((len(lengths), lengths.max()), dtype=bool)
+    mask[row, at % length] = True
     return mask
 
 
 def ragged(values: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]) -> list[list[int]]:
     """The masked values of each row, as lists."""
-    return [row.tolist() for row in values[mask].split(mask.sum(-1).tolist())]
+    flat = iter(values[mask].tolist())
+    return [list(islice(flat, length)) for length in mask.sum(-1).tolist()]
 
 
 def require(holds: Bool[Tensor, " batch"], problem: str, remedy: str = "") -> None:

@@ -1,11 +1,11 @@
 """From text and character spans to tokens and anchors."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
+from functools import cache, partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from anchorlens.arguments import flag, instance, integer, integers, per_row
 from anchorlens.errors import AnchorlensError
@@ -29,6 +29,8 @@ from anchorlens.tokens.tokenizing import Tokenized, Tokenizer
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -142,14 +144,24 @@ def encode(
         examples = [Example(row.pop("question", ""), **row) for row in cells]
     tokenizer = Tokenizer(tokenizer_of(model))
     template = as_template(template, tokenizer.wrapped)
-    renderer, rows = PromptRenderer(template, tokenizer.wrapped), []
-    for row, example in enumerate(per_row(examples, "examples")):
-        with _naming_row(row):
-            _check_example(example, template)
-            encoded = _encode_example(tokenizer, renderer, example)
-        ids, anchors = _with_bos(model, encoded, template.chat, prepend_bos)
+    renderer, examples = PromptRenderer(template, tokenizer.wrapped), per_row(examples, "examples")
+    thinks, with_bos = _thinks(tokenizer), _bos_rule(model, prepend_bos)
+
+    def render(example: Example) -> RenderedPrompt:
+        _check_example(example, template)
+        answer = (example.answer or "") if example.answer_tokens is None else ""
+        return renderer.render(example.question, example.context, answer)
+
+    def find_anchors(example: Example, prompt: RenderedPrompt, tokens: Tokenized) -> _EncodedRow:
+        return with_bos(_example_anchors(tokenizer, example, prompt, tokens), template.chat)
+
+    prompts = _for_rows(render, examples)
+    texts = [
+        (p.text, _asked(p) + [_after_thought(a, thinks) for a in [p.answer] if a]) for p in prompts
+    ]
+    rows = _for_rows(find_anchors, examples, prompts, tokenizer.encode(texts))
+    for _, anchors in rows:
         anchors["prompt"] = sorted({*anchors[BOS], *anchors["prompt"]})
-        rows.append((ids, anchors))
     return _to_batch(rows, model)
 
 
@@ -195,47 +207,43 @@ def encode_text(
     if template_arguments and not has_chats:
         raise AnchorlensError("template_arguments are for chats, and these texts are all strings.")
     check_arguments(template_arguments or {}, tokenizer.wrapped)
-    chat, rows = None, []
-    for row, given in enumerate(texts):
-        with _naming_row(row):
-            if isinstance(given, str):
-                tokens, turns = tokenizer.encode(given), list[LocatedText]()
-            else:
-                messages = as_messages(given)
-                chat = chat or ChatRenderer(tokenizer.wrapped, template_arguments)
-                tokens, turns = _encode_chat(tokenizer, chat, messages)
-            contents = [turn.span for turn in turns]
-            found = {
-                name: tokens.covering(_locate_in_chat(tokens.text, turns, parts[row]), contents)
-                for name, parts in columns.items()
-            }
-        rows.append(_with_bos(model, (tokens.ids, found), bool(turns), prepend_bos))
-    return _to_batch(rows, model)
+    renderer = cache(partial(ChatRenderer, tokenizer.wrapped, template_arguments))
+    thinks, with_bos = has_chats and _thinks(tokenizer), _bos_rule(model, prepend_bos)
+
+    def render(given: Any) -> tuple[tuple[str, list[Span]], list[LocatedText]]:
+        if isinstance(given, str):
+            return (given, []), []
+        messages = as_messages(given)
+        text, turns = renderer().render(messages)
+        literal = [
+            _after_thought(turn, thinks) if message["role"] == "assistant" else turn.span
+            for message, turn in zip(messages, turns, strict=True)
+        ]
+        return (text, literal), turns
+
+    def find_anchors(tokens: Tokenized, turns: list[LocatedText], *parts: Any) -> _EncodedRow:
+        contents = [turn.span for turn in turns]
+        found = {
+            name: tokens.covering(_locate_in_chat(tokens.text, turns, part), contents)
+            for name, part in zip(columns, parts, strict=True)
+        }
+        return with_bos((tokens.ids, found), bool(turns))
+
+    rendered = _for_rows(render, texts)
+    tokens, turns = tokenizer.encode([text for text, _ in rendered]), [t for _, t in rendered]
+    return _to_batch(_for_rows(find_anchors, tokens, turns, *columns.values()), model)
 
 
-def _encode_chat(
-    tokenizer: Tokenizer, chat: ChatRenderer, messages: list[ChatMessage]
-) -> tuple[Tokenized, list[LocatedText]]:
-    text, turns = chat.render(messages)
-    literal = [
-        _after_thought(turn, tokenizer) if message["role"] == "assistant" else turn.span
-        for message, turn in zip(messages, turns, strict=True)
-    ]
-    return tokenizer.encode(text, literal), turns
+def _asked(prompt: RenderedPrompt) -> list[Span]:
+    return [text.span for text in (prompt.question, prompt.context) if text]
 
 
-def _encode_example(
-    tokenizer: Tokenizer, renderer: PromptRenderer, example: Example
+def _example_anchors(
+    tokenizer: Tokenizer, example: Example, prompt: RenderedPrompt, tokens: Tokenized
 ) -> _EncodedRow:
-    generated = example.answer_tokens is not None
-    prompt = renderer.render(
-        example.question, example.context, "" if generated else example.answer or ""
-    )
-    asked = [text.span for text in (prompt.question, prompt.context) if text]
-    replies = [_after_thought(prompt.answer, tokenizer)] if prompt.answer else []
-    tokens, answer = tokenizer.encode(prompt.text, asked + replies), prompt.answer
+    asked, answer = _asked(prompt), prompt.answer
     prompt_length = len(tokens.ids)
-    if generated:
+    if example.answer_tokens is not None:
         tokens, answer = _append_generated(tokenizer, tokens, example)
     whole = exact = []
     if answer:
@@ -244,7 +252,7 @@ def _encode_example(
         exact = tokens.covering(answer.spans(example.exact_answer)) or whole
     anchors = {"prompt": list(range(min([prompt_length, *whole[:1]])))}
     for name, spans in _question_spans(prompt, example).items():
-        anchors[name] = tokens.covering(spans, asked)
+        anchors[name] = tokens.covering(spans, asked) if spans else []
     return tokens.ids, anchors | {"answer": whole, "exact_answer": exact}
 
 
@@ -292,9 +300,12 @@ def _append_generated(
     return prompt + tail, LocatedText(example.answer, len(prompt.text) + start, example.answer)
 
 
-def _after_thought(turn: LocatedText, tokenizer: Tokenizer) -> Span:
+def _thinks(tokenizer: Tokenizer) -> bool:
+    return mentions_thought(template_source(tokenizer.wrapped))
+
+
+def _after_thought(turn: LocatedText, thinks: bool) -> Span:
     """The part of an assistant's turn that is only text. A thought's marks stay special tokens."""
-    thinks = mentions_thought(template_source(tokenizer.wrapped))
     return turn.start + (after_thought(turn.shown, thinks=thinks) or 0), turn.end
 
 
@@ -320,27 +331,33 @@ def _for_each_row(name: str, parts: Any, n_rows: int) -> list[Any]:
     return listed
 
 
-def _with_bos(model: Model, row: _EncodedRow, chat: bool, wanted: bool | None) -> _EncodedRow:
-    """A row with its BOS token added or removed, and with an anchor for it."""
-    (ids, anchors), bos = row, tokenizer_of(model).bos_token_id
-    present = ids[:1] == [bos]
-    if wanted is None:
-        wanted = present or (not chat and bool(bos_tokens(model, "")))
-    if flag(wanted, "prepend_bos") and bos is None:
+def _bos_rule(model: Model, asked: bool | None) -> Callable[[_EncodedRow, bool], _EncodedRow]:
+    """A function that adds or removes a row's BOS token, and gives it an anchor."""
+    bos, plain_text_has_one = tokenizer_of(model).bos_token_id, bool(bos_tokens(model, ""))
+    if asked is not None and flag(asked, "prepend_bos") and bos is None:
         raise AnchorlensError("This tokenizer has no BOS token to prepend.")
-    if wanted and not present:
-        ids, anchors = [bos, *ids], {name: [p + 1 for p in at] for name, at in anchors.items()}
-    elif present and not wanted:
-        ids, anchors = ids[1:], {name: [p - 1 for p in at if p] for name, at in anchors.items()}
-    return ids, {BOS: [0] if wanted else []} | anchors
+
+    def with_bos(row: _EncodedRow, chat: bool) -> _EncodedRow:
+        (ids, anchors), present = row, row[0][:1] == [bos]
+        wanted = (present or (plain_text_has_one and not chat)) if asked is None else asked
+        if wanted and not present:
+            ids, anchors = [bos, *ids], {name: [p + 1 for p in at] for name, at in anchors.items()}
+        elif present and not wanted:
+            ids, anchors = ids[1:], {name: [p - 1 for p in at if p] for name, at in anchors.items()}
+        return ids, {BOS: [0] if wanted else [], **anchors}
+
+    return with_bos
 
 
-@contextmanager
-def _naming_row(row: int) -> Iterator[None]:
+def _for_rows(function: Callable[..., T], *columns: Iterable[Any]) -> list[T]:
+    """Map a function over the rows, and name the row in an error."""
+    done: list[T] = []
     try:
-        yield
+        for cells in zip(*columns, strict=True):
+            done.append(function(*cells))
     except AnchorlensError as error:
-        raise AnchorlensError(f"In row {row}: {error}") from None
+        raise AnchorlensError(f"In row {len(done)}: {error}") from None
+    return done
 
 
 def _to_batch(rows: list[_EncodedRow], model: Model) -> Batch:

@@ -14,6 +14,8 @@ Span: TypeAlias = tuple[int, int]
 #: Part of a text: a substring, a `(start, end)` span of characters, a pattern, or a list of these.
 Part: TypeAlias = str | Span | re.Pattern[str] | Sequence[str | Span | re.Pattern[str]]
 
+_WORD = re.compile(r"\w")
+
 
 @dataclass(frozen=True)
 class LocatedText:
@@ -105,6 +107,8 @@ def locate(text: str, part: Part | None) -> list[Span]:
 
 def locate_outside(text: str, part: Part | None, taken: Sequence[Span]) -> list[Span]:
     """Like `locate`, but prefers an occurrence that lies outside the spans `taken`."""
+    if part is None:
+        return []
     if isinstance(part, list | tuple) and not is_span(part):
         return [span for piece in part for span in locate_outside(text, piece, taken)]
     # The taken spans are blanked out. For a pattern the blank is a line break, which ends ".*".
@@ -126,11 +130,13 @@ def is_span(part: Any) -> bool:
 def _find(text: str, piece: str) -> int:
     if not piece.strip():
         raise AnchorlensError("An anchor's text is empty.")
-    if whole_words := re.search(rf"(?<!\w){re.escape(piece)}(?!\w)", text):
-        return whole_words.start()
-    if piece not in text:
+    if (first := text.find(piece)) < 0:
         raise AnchorlensError(f"{piece!r} does not occur in {text!r}.")
-    return text.index(piece)
+    # Compiling an expression for each piece would take longer than tokenising its row.
+    at = first
+    while at >= 0 and ((at and _WORD.match(text, at - 1)) or _WORD.match(text, at + len(piece))):
+        at = text.find(piece, at + 1)
+    return first if at < 0 else at
 
 
 def _match(text: str, pattern: re.Pattern[str]) -> Span:

@@ -1,9 +1,10 @@
 """Token ids together with the characters that each one covers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
+from operator import eq
 from os.path import commonprefix
 from threading import Lock
 from typing import Any
@@ -17,6 +18,8 @@ _SPACE_MARKS = "▁Ġ"
 _ENCODING_LOCK = Lock()
 # A long generated text is searched for a token boundary in steps of this many tokens.
 _DECODE_STRIDE = 16
+# The tokenizer's threads share this many texts at a time. Their spans take much memory.
+_TEXTS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Tokenized:
 
     def until(self, end: int) -> "Tokenized":
         """Without the tokens that start at or after a character."""
-        n = sum(start < end for start, _ in self.spans)
+        n = len([start for start, _ in self.spans if start < end])
         return Tokenized(self.text[: self.spans[n - 1][1]], self.ids[:n], self.spans[:n])
 
     def covering(self, spans: Sequence[Span], within: Sequence[Span] = ()) -> list[int]:
@@ -43,19 +46,25 @@ class Tokenized:
         `within` gives the user's texts in a prompt, such as the question. Tokens on their edges
         that belong to the template are left out.
         """
-        hits = {i for a, b in spans for i, (s, e) in enumerate(self.spans) if s < b and a < e}
-        return sorted(
-            i for i in hits if not any(self._belongs_to_template(i, *text) for text in within)
-        )
+        hits = [
+            (i, s, e) for a, b in spans for i, (s, e) in enumerate(self.spans) if s < b and a < e
+        ]
+        on_edges = {
+            i
+            for first, last in within
+            for i, s, e in hits
+            if (s < first or last < e) and self._belongs_to_template(i, first, last)
+        }
+        return sorted({hit[0] for hit in hits} - on_edges)
 
     def _belongs_to_template(self, position: int, first: int, last: int) -> bool:
-        """Whether a token crosses the edge of a user's text, and belongs to the template.
+        """Whether a token that is not inside a user's text overlaps it, but is the template's.
 
         Llama 3's single token for `?\\n` does. A token belongs to the user if it holds a letter or
         digit of theirs, or if all that it holds of the template is a leading space.
         """
         start, end = self.spans[position]
-        if (first <= start and end <= last) or end <= first or last <= start:
+        if end <= first or last <= start:
             return False
         users_part = self.text[max(start, first) : min(end, last)]
         only_a_space = end <= last and self.text[start:first] == " "
@@ -77,10 +86,16 @@ class Tokenizer:
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._spaces = {wrapped.backend_tokenizer.token_to_id(mark) for mark in _SPACE_MARKS}
 
-    def encode(self, text: str, literal: Sequence[Span] = ()) -> Tokenized:
-        """Tokenise a text. Inside the spans `literal`, `<|im_end|>` is only text."""
-        if not any(self._special.search(text, *span) for span in literal):
-            return self._encode(text, literal=False)
+    def encode(self, texts: Sequence[tuple[str, Sequence[Span]]]) -> Iterator[Tokenized]:
+        """Tokenise texts. Each comes with the spans in which `<|im_end|>` is only text."""
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            found = self._encode_together([text for text, _ in some], literal=False)
+            for (text, literal), tokens in zip(some, found, strict=True):
+                quotes = literal and any(self._special.search(text, *span) for span in literal)
+                yield self._encode_in_pieces(text, literal) if quotes else tokens
+
+    def _encode_in_pieces(self, text: str, literal: Sequence[Span]) -> Tokenized:
         # Cut at the special tokens outside `literal`. The pieces alternate between text and those.
         marks = [found.span() for found in self._special.finditer(text)]
         cuts = [at for s, e in marks if not _overlaps(s, e, literal) for at in (s, e)]
@@ -132,22 +147,27 @@ class Tokenizer:
         return 0, 0
 
     def _encode(self, text: str, literal: bool) -> Tokenized:
+        return self._encode_together([text], literal)[0]
+
+    def _encode_together(self, texts: list[str], literal: bool) -> list[Tokenized]:
+        backend = self.wrapped.backend_tokenizer
         with _ENCODING_LOCK:
-            found = self.wrapped(
-                text,
-                add_special_tokens=False,
-                return_offsets_mapping=True,
-                split_special_tokens=literal,
-                verbose=False,
-            )
-        ids, spans = found["input_ids"], list(found["offset_mapping"])
-        for at, (start, end) in enumerate(spans):
-            if start == end > 0:
-                # Some tokenizers trim spaces from offsets, so a token of spaces covers nothing.
-                spans[at] = (start - 1, end)
-            elif ids[at] in self._spaces and text[start:end].strip(f" {_SPACE_MARKS}"):
-                # A space that the tokenizer added is given the offsets of the next character.
-                spans[at] = (start, start)
+            # As in transformers, each call sets this state for itself.
+            backend.no_padding()
+            backend.no_truncation()
+            backend.encode_special_tokens = literal
+            found = backend.encode_batch(texts, add_special_tokens=False)
+        return [self._mended(t, f.ids, f.offsets) for t, f in zip(texts, found, strict=True)]
+
+    def _mended(self, text: str, ids: list[int], spans: list[Span]) -> Tokenized:
+        if any(starmap(eq, spans)) or not self._spaces.isdisjoint(ids):
+            for at, (start, end) in enumerate(spans):
+                if start == end > 0:
+                    # Some tokenizers trim spaces from offsets, so a token of spaces covers nothing.
+                    spans[at] = (start - 1, end)
+                elif ids[at] in self._spaces and text[start:end].strip(f" {_SPACE_MARKS}"):
+                    # A space that the tokenizer added is given the offsets of the next character.
+                    spans[at] = (start, start)
         return Tokenized(text, ids, spans)
 
 

@@ -21,8 +21,9 @@ from anchorlens.detect.own_generate import OwnGenerate
 from anchorlens.detect.passage import passage_dependence
 from anchorlens.detect.provenance import Provenance
 from anchorlens.detect.scorer import Scorer
+from anchorlens.engine.settings import current, options
 from anchorlens.errors import AnchorlensError
-from anchorlens.models import tokenizer_of
+from anchorlens.models import input_device, tokenizer_of
 from anchorlens.pathways.measures import A_ANCHORED, Q_ANCHORED
 
 _LEADING_COLUMNS = ["question", "response", "exact_answer", "p_correct", "pathway"]
@@ -89,7 +90,8 @@ class Detector:
         seed = integer(seed, "seed", 0)
         built_in = None if built_in is None else integer(built_in, "built_in", 0)
         prompt = qa.choose_prompt(tokenizer_of(model), prompt)
-        scorer, excluded = fit_scorer(model, data, prompt, judge, seed, built_in)
+        with options(probe_device=current.get().probe_device or input_device(model)):
+            scorer, excluded = fit_scorer(model, data, prompt, judge, seed, built_in)
         return cls(scorer, prompt, Provenance.of(model, prompt), excluded)
 
     def score(

@@ -91,7 +91,8 @@ FIGURES: dict[str, Chart] = {
     ),
     "risk_coverage": LineChart(
         "Risk against coverage",
-        "The error rate if only the most trusted answers are given. Lower is better.",
+        "The error rate if only the most trusted answers are given. Lower is better. Every method "
+        "ranks all test rows here, including those whose score the detector would withhold.",
         SECTION,
         {"risk_coverage": ""},
         Scale("Error rate", ".1%", settings={"rangemode": "tozero", "tickformat": ".0%"}),

@@ -51,7 +51,7 @@ def options(
         cpu_tuning: `False` turns off all tuning for CPUs. Matrix products then use PyTorch's
             default kernels, and the memory allocator is left alone.
         probe_device: Where probes are fitted, if the call names no device. By default that is
-            where their activations are. A study sets it to its model's device.
+            where their activations are. A study and `Detector.fit` use the model's device.
 
     Yields:
         Nothing. The options hold in this thread until the block ends.

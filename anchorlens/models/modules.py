@@ -16,6 +16,10 @@ WRAPPED = "_original_component"
 #: A `HookedTransformer` (TransformerLens 3.9) or a `TransformerBridge`. No release has both types.
 Model: TypeAlias = Any
 
+#: The dicts in which torch keeps a module's hooks.
+hooks_of = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 _children_of = attrgetter("_modules")
 
 

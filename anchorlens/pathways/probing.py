@@ -65,6 +65,12 @@ class ProbeData:
         arrays = {DEFAULT_POSITION: untouched, f"knockout/{DEFAULT_POSITION}": edited}
         return cls(examples, arrays, DEFAULT_POSITION, seed)
 
+    def with_edited(self, edited: Stored) -> "ProbeData":
+        """The same untouched run and its probes, beside another edited run."""
+        data = replace(self, arrays={**self.arrays, f"knockout/{self.position}": edited})
+        vars(data)["calibrated"] = self.calibrated
+        return data
+
     @staticmethod
     def can_fit(examples: pd.DataFrame) -> bool:
         """Whether these rows are enough to fit probes on, with some left to test them."""

@@ -20,6 +20,7 @@ from anchorlens.models.checkpoints.sizes import count_parameters, quantisation, 
 from anchorlens.models.checkpoints.weights import choose_dtype, empty_module
 from anchorlens.pathways.definition import Experiment
 from anchorlens.pathways.registry import DEFINITIONS
+from anchorlens.qa.responses import passage
 from anchorlens.study.collection import positions, sample_sizes
 from anchorlens.study.resume import RUNS, default_folder_prefix
 from anchorlens.study.settings import EXPERIMENTS, Settings, locate
@@ -160,7 +161,7 @@ def row_tokens(table: pd.DataFrame) -> float:
 
 def has_passages(table: pd.DataFrame) -> bool:
     """Whether any row has a passage."""
-    return bool(table.filter(["context"]).notna().any(axis=None))
+    return any(map(passage, table.filter(["context"]).dropna().to_dict("records")))
 
 
 def estimate(settings: Settings, tables: Mapping[str, pd.DataFrame]) -> Budget:

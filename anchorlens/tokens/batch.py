@@ -252,7 +252,11 @@ def _flattened(given: Any, name: str) -> tuple[Int[np.ndarray, " entry"], Int[np
     rows = per_row(given, name)
     if {*map(type, rows)} != {list} or not {*map(type, chain.from_iterable(rows))} <= {int}:
         rows = [integers(row, f"Each row of {name}") for row in rows]
-    return np.fromiter(chain.from_iterable(rows), np.int64), np.fromiter(map(len, rows), np.int64)
+    try:
+        flat = np.fromiter(chain.from_iterable(rows), np.int64)
+    except OverflowError:
+        raise AnchorlensError(f"A number in {name} is too large.") from None
+    return flat, np.fromiter(map(len, rows), np.int64)
 
 
 def _positions_to_mask(

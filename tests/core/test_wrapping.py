@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import anchorlens as al
 from anchorlens.models import describe, fingerprint, tokenizer_of
+from anchorlens.models.adapters.checks import can_pick_tokens
 from anchorlens.models.loading import as_model
 from tests.core.oracle import close, ragged_batch
 from tests.tiny import CHAT, save_tiny, slow, tiny_module, tiny_tokenizer
@@ -228,6 +229,26 @@ def test_the_users_hooks_fire_until_they_are_removed(path):
         assert al.route(model).name == "plain"
     assert_same_logits(model, held)
     assert al.route(model).name == "engine"
+
+
+@pytest.mark.parametrize("path", ["layers.2", "layers.2.mlp.down_proj", "norm"])
+def test_the_users_backward_hooks_change_the_gradients(path):
+    """Every path from the edit to the readout goes through the hooked module."""
+    held, edit = tiny_module(), al.Ablate("all", "mlp_post").at(2 if "mlp" in path else 1)
+    work = wrap(held), ragged_batch(), edit, al.LogProb("answer")
+    part = held.model.get_submodule(path)
+    untouched = al.attribute(*work).effect.nan_to_num()
+    assert untouched.any()
+    with part.register_full_backward_pre_hook(lambda _, grads: (3 * grads[0],)):
+        close(al.attribute(*work).effect.nan_to_num(), 3 * untouched, 1e-3)
+    seen = []
+    with part.register_full_backward_hook(lambda *_: seen.append(1)):
+        close(al.attribute(*work).effect.nan_to_num(), untouched, 1e-3)
+    assert seen
+
+
+def test_a_held_model_unembeds_only_the_tokens_that_are_read():
+    assert can_pick_tokens(al.models.adapt(wrap(tiny_module())))
 
 
 def test_what_cannot_be_reproduced_is_refused():

@@ -14,7 +14,7 @@ from anchorlens.study.settings import Settings
 from tests.core.oracle import close, ragged_batch, random_probes
 from tests.devices import chosen
 from tests.devices.chosen import DEVICE
-from tests.devices.study_worker import devices_of_fits
+from tests.devices.study_worker import devices_of_fits, fitting_devices
 from tests.docs.test_pages import PROGRAMS
 from tests.study import toy
 from tests.tiny import save_tiny, tiny_module, tiny_tokenizer
@@ -179,6 +179,13 @@ def test_a_study_fits_its_probes_on_the_models_device(models, tmp_path):
     toy.assert_same_tables(
         *(al.load_study(tmp_path / name) for name in ("there", "here")), atol=1e-2
     )
+
+
+@pytest.mark.slow
+def test_a_detector_fits_its_probes_on_the_models_device(models):
+    with fitting_devices() as devices:
+        al.Detector.fit(models[0], toy.with_responses(32), built_in=0)
+    assert devices == {DEVICE}
 
 
 def test_half_precision(on_cpu, folder):

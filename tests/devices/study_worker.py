@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -11,13 +12,24 @@ from tests.devices.chosen import load_models_here
 from tests.study import toy
 
 
+@contextmanager
+def fitting_devices():
+    """Yields a set that gains the devices of the features in this block's fits."""
+    devices, solve = set(), LogisticSolver.solve
+
+    def noting(solver, *args, **kwargs):
+        devices.add(solver.features.device)
+        return solve(solver, *args, **kwargs)
+
+    with mock.patch.object(LogisticSolver, "solve", noting):
+        yield devices
+
+
 def devices_of_fits(model, data, out):
-    """Run a study, and return the devices of the features in this process's fits."""
-    with mock.patch.object(
-        LogisticSolver, "solve", autospec=True, side_effect=LogisticSolver.solve
-    ) as solve:
+    """Run a study, and return the devices of this process's fits."""
+    with fitting_devices() as devices:
         al.run_study(model, data, out=out, **toy.BARE)
-    return {call.args[0].features.device for call in solve.call_args_list}
+    return devices
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import get_session
 from openai import _base_client
 
 import anchorlens as al
@@ -65,6 +66,7 @@ def waits(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_certificates(monkeypatch, tmp_path):
     """The server speaks plain HTTP, and loading certificates is most of the cost of a client."""
+    get_session()  # The hub's client is made once for all tests, and it does need them.
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
 

@@ -3,19 +3,13 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import compress
-from operator import attrgetter
 from typing import Any
 
 from torch import nn
 
-from anchorlens.models.modules import package_of
+from anchorlens.models.modules import hooks_of, package_of
 
 _LIBRARIES = ("transformer_lens", "transformers", "accelerate")
-
-#: The dicts in which torch keeps a module's hooks.
-hooks_of = attrgetter(
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-)
 
 
 def foreign_hooks(modules: Collection[nn.Module]) -> Iterator[tuple[dict[int, Any], int]]:

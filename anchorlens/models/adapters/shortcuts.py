@@ -22,9 +22,8 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from anchorlens.models.adapters.foreign_hooks import hooks_of
 from anchorlens.models.adapters.fusing import fused_implementation
-from anchorlens.models.modules import WRAPPED, overridden, package_of
+from anchorlens.models.modules import WRAPPED, hooks_of, overridden, package_of
 
 #: The dicts in which torch keeps some modules' hooks, and how many of those hooks do nothing.
 _Watched: TypeAlias = tuple[list[dict[int, Any]], int]

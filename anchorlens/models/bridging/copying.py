@@ -93,18 +93,20 @@ def use_original_parameters(copied: nn.Module, original: nn.Module) -> None:
 
 
 def user_hooks(module: nn.Module) -> list[tuple[str, int, Callable[..., Any]]]:
-    """The forward hooks that no library put on a module, each with its kind and key."""
+    """The hooks that no library put on a module, each with its kind and key."""
     return [
         (kind, key, hook)
-        for kind in _FORWARD_HOOKS
+        for kind in _FORWARD_HOOKS + _BACKWARD_HOOKS
         for key, hook in vars(module)[kind].items()
         if package_of(hook) not in _LIBRARIES
     ]
 
 
 def copy_user_hooks(module: nn.Module, target: nn.Module) -> None:
-    """Put the user's forward hooks on another module too."""
+    """Put the user's hooks on another module too."""
     for kind, key, hook in user_hooks(module):
         vars(target)[kind][key] = hook
-        if key in vars(module)[f"{kind}_with_kwargs"]:
+        if kind == "_backward_hooks":
+            vars(target)["_is_full_backward_hook"] = module._is_full_backward_hook
+        elif key in vars(module).get(f"{kind}_with_kwargs", ()):
             vars(target)[f"{kind}_with_kwargs"][key] = True

@@ -144,7 +144,7 @@ def _transfer_user_hooks(
             target = None if module._modules else wrappers.get(target)
         if target is None:
             raise AnchorlensError(
-                f"The model has a forward hook on {path or 'itself'}. TransformerLens does not "
+                f"The model has a hook on {path or 'itself'}. TransformerLens does not "
                 "call that module, so the hook would not fire. Remove it, or move it to a block, "
                 "an MLP's or attention's output projection, or a norm."
             )

@@ -17,7 +17,7 @@ from anchorlens.errors import AnchorlensError
 from anchorlens.models.bridging.copying import use_original_parameters, user_hooks
 from anchorlens.models.bridging.peft_layers import is_peft_layer, layer_state
 from anchorlens.models.bridging.shared_weights import bridge_on_shared_weights, language_model
-from anchorlens.models.modules import Model, weight_checksum
+from anchorlens.models.modules import Model, hooks_of, weight_checksum
 
 # What a user may have set on a bridge, and expects to stay when it is rebuilt.
 _USER_SETTINGS = (
@@ -92,7 +92,7 @@ class SyncedForward:
             for tensor in (*module._parameters.values(), *module._buffers.values()):
                 if tensor is not None:
                     state.append((tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape))
-            if module._forward_hooks or module._forward_pre_hooks:
+            if any(hooks_of(module)):
                 state += [key for _, key, _ in user_hooks(module)]
             if is_peft_layer(module):
                 state.append(layer_state(module))

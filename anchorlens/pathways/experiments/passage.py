@@ -82,8 +82,9 @@ def run(sample: Sample) -> Iterator[Tables]:
 
     found = _read(sample, other, place // PASSAGES_AT_ONCE)
     untouched = found[UNTOUCHED, "activations"]
+    data = ProbeData.of_runs(sample.rows, untouched, untouched, sample.seed)
     for name in RUNS:
-        data = ProbeData.of_runs(sample.rows, untouched, found[name, "activations"], sample.seed)
+        data = data.with_edited(found[name, "activations"])
         values = {
             "after": data.p_correct[1],
             "refitted": data.refitted.logits(data.runs[1]),

@@ -1,0 +1,60 @@
+"""The shorter forms give transformers' own numbers, and never replace a user's function."""
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from anchorlens.models.adapters import attention_kernels
+from anchorlens.models.adapters.shorter_forms import shorter_forms
+from anchorlens.models.modules import overridden
+from tests.core.oracle import close, ragged_batch
+from tests.tiny import tiny_module
+
+TOKENS = ragged_batch().tokens
+
+
+def replaced(module):
+    return {type(part).__name__ for part in shorter_forms(list(module.modules()))}
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", {"LlamaRMSNorm", "LlamaAttention"}),
+        ("qwen3", {"Qwen3RMSNorm", "Qwen3Attention"}),
+        ("gemma2", {"Gemma2Attention"}),  # Its norm adds one to the weight.
+        ("gpt_neox", set()),  # It rotates only a part of each head.
+        ("gpt2", {"NewGELUActivation"}),
+    ],
+)
+@pytest.mark.parametrize("gradients", [False, True])
+def test_only_copies_of_the_same_code_are_replaced(family, expected, gradients):
+    module = tiny_module(family)
+    assert replaced(module) == expected
+    with torch.set_grad_enabled(gradients):
+        logits = module(TOKENS).logits
+        with overridden(shorter_forms(list(module.modules()))):
+            close(module(TOKENS).logits.detach(), logits.detach())
+
+
+def test_a_function_that_the_user_has_replaced_stays(monkeypatch):
+    module = tiny_module()
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x)
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda _, x: x)
+    assert not replaced(module)
+
+
+@pytest.mark.parametrize(("n_queries", "n_keys"), [(1, 9), (300, 300), (257, 400), (40, 700)])
+@pytest.mark.parametrize("gradients", [False, True])
+def test_attention_without_a_mask_equals_that_with_one(n_queries, n_keys, gradients):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(4, n_queries), (2, n_keys), (2, n_keys)]
+    q, k, v = (3 * torch.randn(1, *shape, 8, generator=generator) for shape in shapes)
+    visible = torch.ones(1, 1, n_keys, n_keys).tril().bool()[:, :, -n_queries:]
+    found = attention_kernels.causal(q.requires_grad_(gradients), k.flip(2), v.flip(2), 0.3)
+    if found is None:
+        assert gradients
+        assert n_keys > 2 * n_queries
+    else:
+        assert found.requires_grad == gradients
+        close(found.detach(), attention_kernels.masked(q, k, v, visible, 0.3).detach())

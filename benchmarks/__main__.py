@@ -30,7 +30,7 @@ Work = Literal[
     "positions", "queries", "layer-edits", "attention-edits", "held-edits", "readouts",
     "several-readouts", "sampling", "steering", "one-row-generation", "integrated", "circuits",
     "edges", "paths", "long-rows", "memory", "passages", "users-hook",
-    "probes", "score", "spans", "bootstrap", "startup", "study", "calls",
+    "probes", "score", "spans", "bootstrap", "startup", "study", "calls", "growth",
 ]  # fmt: skip
 Peer = Literal[
     "transformers", "lens", "nnsight", "sklearn",
@@ -99,6 +99,8 @@ def main(options: Options) -> None:
             study.race(bench, options.rows, table)
         elif work == "calls":
             calls.race(bench, options.rows, table)
+        elif work == "growth":
+            calls.growth(bench, options.rows)
         else:
             for benchmark in BENCHMARKS[work](bench, options.rows):
                 table.run(benchmark)

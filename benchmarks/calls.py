@@ -4,6 +4,7 @@ The short row runs on the chosen model, since fixed costs matter only beside a r
 cases run on a small random Llama, so that the loops by hand take seconds.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor
 
 import anchorlens as al
-from benchmarks import attribution, edits, primitives, readouts, sampling
+from benchmarks import attribution, edits, other_calls, primitives, readouts, sampling
 from benchmarks.bench import FILLERS, SMALL, Bench, random_llama
 from benchmarks.by_hand import calls, fits, sweeps
 from benchmarks.by_hand.parts import Part, in_parts
 from benchmarks.by_hand.peers import Pass
 from benchmarks.by_hand.sampling import sample
+from benchmarks.measure import Timing, timed
 from benchmarks.table import Benchmark, Table, uncompared
 
 # The rows of the case with many. The long row has twice as many tokens.
@@ -33,7 +35,6 @@ _TEMPLATE, _ANSWER, _PAIR = primitives.TEMPLATES["bare"], al.LogProb("answer"), 
 
 
 def race(bench: Bench, rows: int | None, table: Table) -> None:
-    """Run with a tenth of the rows as well to see how time and memory grow."""
     many = rows or MANY
     small = _small(bench, many)
     long = replace(small, filler=max(0, 2 * many - SHORT))
@@ -43,6 +44,23 @@ def race(bench: Bench, rows: int | None, table: Table) -> None:
         for benchmark in benchmarks(each, n_rows):
             work = f"{benchmark.work}, {SHORT + each.filler} tokens"
             quick.run(replace(benchmark, work=work))
+
+
+def growth(bench: Bench, rows: int | None) -> None:
+    """Print what ten times the rows, and ten times the length, cost in each of our calls."""
+    many = rows or MANY
+    small = _small(bench, many)
+    al.route(small.model, 2 * many + 4 * SHORT)
+    sizes = [(many // 10, SHORT), (many, SHORT), (1, many // 5), (1, 2 * many)]
+    found: dict[str, list[Timing | None]] = defaultdict(lambda: [None] * len(sizes))
+    for column, (n_rows, length) in enumerate(sizes):
+        for benchmark in _all(replace(small, filler=max(0, length - SHORT)), n_rows):
+            found[benchmark.work][column] = replace(timed(benchmark.ours, _AT_LEAST), result=None)
+    print("| work |", *(f"{n} rows of {length} tokens |" for n, length in sizes))
+    print("|---" * (1 + len(sizes)) + "|")
+    for work, timings in found.items():
+        cells = (f"{t.seconds:.3g} s, {t.megabytes:.0f} MB |" if t else "|" for t in timings)
+        print(f"| {work} |", *cells)
 
 
 def _small(bench: Bench, rows: int) -> Bench:
@@ -77,6 +95,7 @@ def _all(bench: Bench, rows: int) -> Iterator[Benchmark]:
     yield from edits.attention_edits(bench, rows)
     yield from attribution.integrated(bench, rows)
     yield from _without_a_pass(bench, rows)
+    yield from other_calls.benchmarks(bench, rows)
 
 
 def _single_runs(bench: Bench, rows: int) -> Iterator[Benchmark]:

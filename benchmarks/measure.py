@@ -97,6 +97,8 @@ class LinearFlops(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func in (torch.ops.aten.mm.default, torch.ops.mkldnn._linear_pointwise.default):
             self.total += 2 * result.numel() * args[0].shape[-1]
+        elif func is torch.ops.aten.bmm.default and 0 in (args[0].stride(0), args[1].stride(0)):
+            self.total += 2 * result.numel() * args[0].shape[-1]  # A weight split among threads.
         elif func is torch.ops.aten.addmm.default:
             self.total += 2 * result.numel() * args[1].shape[-1]
         return result

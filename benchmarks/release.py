@@ -11,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parents[1]
 # The size of the default study, and how many test rows its costly experiments take by default.
@@ -33,7 +34,11 @@ def race(revision: str, model: str, rows: int | None) -> None:
         packed = subprocess.run(archive, check=True, stdout=subprocess.PIPE).stdout
         with tarfile.open(fileobj=io.BytesIO(packed)) as files:
             files.extractall(folder, filter="data")
-        then, now = (_seconds(Path(code), model, rows, sample) for code in (folder, ROOT))
+        runs = [_study(Path(code), model, rows, sample) for code in (folder, ROOT)]
+    then, now = (run["seconds"] for run in runs)
+    # The sweeps and the reweighting stop at this layer, so their times depend on it.
+    layers = ([facts["layer"] for facts in run["datasets"].values()] for run in runs)
+    print("The chosen layer was {}, and is {} today.\n".format(*layers))
     shared = [stage for stage in then if stage in now]
     for seconds in (then, now):
         seconds["all stages that both have"] = sum(seconds[stage] for stage in shared)
@@ -44,12 +49,12 @@ def race(revision: str, model: str, rows: int | None) -> None:
         print("|", " | ".join([stage, *cells, ratio]), "|")
 
 
-def _seconds(code: Path, model: str, rows: int, sample: dict[str, int]) -> dict[str, float]:
-    """The seconds of each stage, with the package that is in the folder `code`."""
+def _study(code: Path, model: str, rows: int, sample: dict[str, int]) -> dict[str, Any]:
+    """The `study.json` of a run with the package that is in the folder `code`."""
     with tempfile.TemporaryDirectory() as out:
         settings = json.dumps({"limit": rows, "sample": sample, "out": out})
         # -P keeps the working directory, which may hold today's package, off the path.
         command = [sys.executable, "-P", "-c", _STUDY, model, settings]
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
         subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
-        return json.loads(Path(out, "study.json").read_text("utf-8"))["seconds"]
+        return json.loads(Path(out, "study.json").read_text("utf-8"))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import calls
+from benchmarks import calls, other_calls
 from benchmarks.measure import Timing
 from benchmarks.table import PeerTiming, Table, difference
 from tests import test_benchmarks
@@ -23,6 +23,16 @@ def test_every_peer_gives_our_numbers():
             assert float(difference(ours, theirs)) < 1e-3 < ours.abs().max(), benchmark.work
             compared += 1
     assert compared > 10
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_the_calls_without_a_peer_run():
+    names = []
+    for benchmark in other_calls.benchmarks(test_benchmarks.bench("llama"), 3):
+        benchmark.ours()
+        names.append(benchmark.work)
+    assert {"qa.load", "Detector.score", "pathways.head_sweep", "load_curve"} < set(names)
 
 
 def test_each_ratio_is_against_the_fastest_peer_of_its_kind(capsys):

@@ -19,9 +19,9 @@ import platform
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
-from itertools import cycle, islice
-from math import gcd
+from functools import cache, lru_cache
+from itertools import count, cycle, islice
+from math import gcd, log
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple, TypeAlias
@@ -41,8 +41,10 @@ MIN_WEIGHTS = 2**16
 # A product is timed at its number of tokens, rounded up to one of these or down to the last. They
 # are odd because some kernels are fast only on round numbers.
 _TOKENS = (1, 3, 7, 15, 23, 31, 63, 255)
-# A timed run multiplies by about this many weights: by several small matrices, or part of a large
-# one. They come in turn from a pool that is too large for a processor's cache.
+# Its weight's sides are rounded to these.
+_SIDES = (192, 384, 576, 960, 1536, 3072, 6144)
+# A timed run multiplies by about this many weights, in one matrix or in several. They come in turn
+# from a pool that is too large for a processor's cache.
 _RUN_WEIGHTS, _POOL_WEIGHTS = 2**21, 24 * 2**20
 # The share of the time that a kernel must save, to be preferred to an earlier candidate.
 _MARGIN = 0.1
@@ -115,7 +117,16 @@ class _Kind(NamedTuple):
 def fastest(weight: Tensor, n_tokens: int) -> Kernel:
     """The kernel for a product of some number of tokens with a weight."""
     tokens = _TOKENS[bisect_left(_TOKENS, n_tokens, hi=len(_TOKENS) - 1)]
-    return KERNELS[_choice(tokens, *weight.shape, _layout(weight), torch.get_num_threads())]
+    threads = torch.get_num_threads()
+    return KERNELS[_choice(tokens, *_timed_shape(*weight.shape, threads), _layout(weight), threads)]
+
+
+@lru_cache(maxsize=256)
+def _timed_shape(d_out: int, d_in: int, threads: int) -> tuple[int, int]:
+    """One of a few shapes that is near a weight's, and that as many threads can share."""
+    rows, columns = (min(_SIDES, key=lambda side: abs(log(side / n))) for n in (d_out, d_in))
+    rows = min(rows, max(side for side in _SIDES if side * columns <= 2 * _RUN_WEIGHTS))
+    return next(n for n in count(rows) if gcd(n, threads) == gcd(d_out, threads)), columns
 
 
 def _layout(weight: Tensor) -> str:
@@ -182,12 +193,9 @@ def _measure(kind: _Kind) -> tuple[str, bool]:
 
 def _runs(kind: _Kind) -> Iterator[list[Tensor]]:
     """The weights for one timed run after another."""
-    # A large weight loses rows, but the threads can share what is left as they can the whole.
-    step = gcd(kind.d_out, kind.threads * 64)
-    d_out = min(kind.d_out, max(1, _RUN_WEIGHTS // kind.d_in // step) * step)
-    size = d_out * kind.d_in
+    d_out, size = kind.d_out, kind.d_out * kind.d_in
     # Constants, since drawing random numbers would advance the user's seed.
-    pool = torch.ones(max(3, _POOL_WEIGHTS // size), size, dtype=torch.float32, device="cpu")
+    pool = torch.ones(_POOL_WEIGHTS // size, size, dtype=torch.float32, device="cpu")
     if kind.layout == "rows":
         weights = list(pool.view(-1, d_out, kind.d_in))
     else:

@@ -1,6 +1,7 @@
 """The kernel is chosen by its time, once for a machine, and never changes a result."""
 
 from itertools import count, cycle, zip_longest
+from math import gcd
 
 import pytest
 import torch
@@ -71,7 +72,7 @@ def test_a_cache_folder_that_is_damaged_or_cannot_be_made_is_no_error(choose, tm
 @pytest.mark.parametrize("layout", ["rows", "columns", "slice"])
 def test_measuring_leaves_the_random_seed_alone(layout):
     before = torch.get_rng_state()
-    assert kernels._measure(kernels._Kind(3, 5000, 640, layout, 2))[0] in kernels.KERNELS
+    assert kernels._measure(kernels._Kind(3, 576, 6144, layout, 2))[0] in kernels.KERNELS
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -121,3 +122,13 @@ def test_each_kernel_takes_any_layout_and_any_number_of_threads(monkeypatch, nam
             found = kernels.KERNELS[name](tokens, weight, bias)
             assert found.is_contiguous()
             close(found, tokens @ weight.T + bias)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 12])
+def test_weights_of_any_shape_are_timed_on_a_few_small_ones(threads):
+    """A probe's features are such a weight, so each data set would have another shape."""
+    timed = {n: kernels._timed_shape(n, 20_000, threads) for n in range(4, 60_000, 7)}
+    assert len(set(timed.values())) <= 18
+    for n, (d_out, d_in) in timed.items():
+        assert gcd(d_out, threads) == gcd(n, threads)
+        assert 3 * d_out * d_in < kernels._POOL_WEIGHTS

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import anchorlens as al
 from anchorlens.engine import batching, cpu
 from anchorlens.engine.packed import attention
+from anchorlens.engine.packed.packing import PackedBatch
 from anchorlens.models.adapters.checks import can_pick_tokens
 from tests.core.oracle import close, ragged_batch
 from tests.core.test_selfcheck import long_rows
@@ -283,3 +284,11 @@ def test_a_metric_that_first_looks_without_gradients_keeps_them(model, metric):
 
     expected = attribute(lambda x, batch: x[:, -1, 7] + metric(x.clone(), batch))
     close(attribute(lambda x, batch: x[:, -1, 7] + metric(x, batch)), expected)
+
+
+def test_filler_tokens_are_only_at_the_end_of_the_last_sequence():
+    for n_rows in range(1, 300):
+        paths = torch.arange(3 * n_rows).view(n_rows, 3)
+        packed = PackedBatch(paths, paths.flatten() // 3, paths.flatten() % 3)
+        assert packed.real[:, 0].all()
+        assert packed.real.sum() == paths.numel()

@@ -78,7 +78,8 @@ class PackedBatch:
         if len(path) > len(used) * _MAX_QUERIES:
             length = _MAX_QUERIES  # Most calls will hold one row, whose keys are fetched once.
         n_sequences = max(round(len(path) / length), ceil(len(path) / _MAX_QUERIES))
-        index = torch.arange(n_sequences * ceil(len(path) / n_sequences)).view(n_sequences, -1)
+        length = ceil(len(path) / n_sequences)
+        index = torch.arange(ceil(len(path) / length) * length).view(-1, length)
         self.real = index < len(path)
         self.index = index = index.clamp(max=len(path) - 1)
         self.path, self.position = path[index], position[index]

@@ -5,7 +5,7 @@ from einops import einsum
 from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 
-from anchorlens.transfers import as_index, sent
+from anchorlens.transfers import as_index, sent, sent_to
 
 # Unit vectors count as dependent if they are this close to it, or within their dtype's rounding.
 # It allows for a few fp32 operations on them, each of which rounds by about 1e-7.
@@ -88,9 +88,7 @@ def rescale(
         >>> al.ops.rescale(pattern, edges, 0.5).flatten().tolist()
         [0.25, 0.5]
     """
-    scaled = pattern * (
-        sent(factor, pattern.device).to(pattern) if isinstance(factor, Tensor) else factor
-    )
+    scaled = pattern * (sent_to(factor, pattern) if isinstance(factor, Tensor) else factor)
     return torch.where(sent(edges, pattern.device), scaled, pattern)
 
 
@@ -114,8 +112,7 @@ def replace(
         >>> al.ops.replace(torch.zeros(1, 2, 3), mask, torch.ones(3)).tolist()
         [[[0.0, 0.0, 0.0], [1.0, 1.0, 1.0]]]
     """
-    device = activation.device
-    return activation.index_put(as_index(mask, device), sent(values, device).to(activation))
+    return activation.index_put(as_index(mask, activation.device), sent_to(values, activation))
 
 
 def orthonormal_basis(directions: Float[Tensor, "direction d"]) -> Float[Tensor, "rank d"]:
@@ -228,5 +225,4 @@ def probe_logits(
         [3.0, 4.0]
     """
     x = activations.float()
-    weight, bias = (sent(each, x.device).float() for each in (weight, bias))
-    return einsum(x, weight, "... layer d, layer d -> ... layer") + bias
+    return einsum(x, sent_to(weight, x), "... layer d, layer d -> ... layer") + sent_to(bias, x)

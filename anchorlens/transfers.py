@@ -19,6 +19,11 @@ def sent(x: Tensor, device: torch.device) -> Tensor:
     return x.to(device)
 
 
+def sent_to(x: Tensor, other: Tensor) -> Tensor:
+    """`x.to(other)`. It is cast first, since an Apple GPU has no float64."""
+    return sent(x.to(other.dtype), other.device)
+
+
 def as_index(index: Tensor, device: torch.device) -> tuple[Tensor, ...]:
     """Integers or a mask, in the form that indexes a tensor on a device without waiting for it."""
     if device.type != "cpu" and index.is_cpu and index.dtype == torch.bool:

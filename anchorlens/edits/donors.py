@@ -10,17 +10,20 @@ from torch import Tensor
 
 from anchorlens.arguments import one_of
 from anchorlens.edits.tokens import PrepareTokens, TokenFunction, Where
+from anchorlens.engine.batching import free_memory
 from anchorlens.engine.changes import Context
 from anchorlens.engine.running import run
 from anchorlens.engine.workload import Workload
 from anchorlens.readouts import Activations, Reading
 from anchorlens.tokens.batch import Batch, ragged, require
-from anchorlens.transfers import sent
+from anchorlens.transfers import sent, sent_to
 
 Alignment: TypeAlias = Literal["strict", "start", "end", "mean"]
 
 # How many numbers of a reference are held at once while its mean is taken: 256 MB in float64.
 _HELD_VALUES = 2**25
+# The share of a GPU's free memory that a donor's activations may take, in each of three copies.
+_DEVICE_SHARE = 1 / 16
 
 
 def align_spans(
@@ -70,13 +73,17 @@ class DonorActivations:
     mean: bool = False
 
     def fetch(self, rows: Int[Tensor, " row"]) -> Float[Tensor, "row layer index ..."]:
-        """Run some of the donor's rows on the untouched model. The result stays on its device."""
+        """Run some of the donor's rows on the untouched model. A small result stays on its GPU."""
         mask = self.mask[rows]
         counts = mask.sum(-1)
         readout = _EachToken(self.site, "span", self.context.layers, int(counts.max()))
         batch = self.batch[rows].with_anchors(span=mask)
-        workload = Workload.of(self.context.model, batch, {"": readout})
-        values = run(replace(workload, is_donor=True))[0]["", None]
+        workload = Workload.of(model := self.context.model, batch, {"": readout})
+        numbers = len(rows) * len(self.context.layers) * readout.width * model.width(self.site)
+        small = model.device.type == "cuda" and 4 * numbers <= _DEVICE_SHARE * free_memory(
+            model.device
+        )
+        values = run(replace(workload, is_donor=True, on_device=small))[0]["", None]
         if self.mean:
             counts = sent(counts, values.device).view(-1, *[1] * (values.ndim - 1))
             return values.sum(2, keepdim=True) / counts
@@ -95,7 +102,7 @@ class DonorActivations:
                 row = torch.searchsorted(fetched, donor_row[where.row])
                 index = donor_index[where.row, where.index]
                 place = sent(torch.stack([row, index.clamp(min=0)]), values.device)
-                new = values[place[0], self.context.layers.index(where.layer), place[1]].to(x)
+                new = sent_to(values[place[0], self.context.layers.index(where.layer), place[1]], x)
                 paired = sent(index >= 0, x.device).view(-1, *[1] * (x.ndim - 1))
                 return torch.where(paired, new, x)
 

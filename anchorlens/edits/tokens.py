@@ -21,7 +21,7 @@ from anchorlens.engine.changes import Change, Context
 from anchorlens.engine.layout import Layout
 from anchorlens.models import token_site
 from anchorlens.tokens.anchors import AnchorLike
-from anchorlens.transfers import sent, take
+from anchorlens.transfers import sent, sent_to, take
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def token_change(
             # Generated tokens share one column, so they are counted from the end of their prompt.
             prompt_end = (at.columns[row[generated]] < mask.shape[1] - 1).sum(-1)
             place[generated] += at.position[tokens][generated] - prompt_end
-        new = sent(function(old, Where(at.layer, row, place)), old.device).to(old)
+        new = sent_to(function(old, Where(at.layer, row, place)), old)
         if chosen is not None:
             new = torch.where(sent(at.heads(chosen)[tokens][:, :, None], old.device), new, old)
         if chosen_neurons is not None:

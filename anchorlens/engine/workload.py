@@ -73,8 +73,8 @@ class Workload:
         steps: The edited runs.
         untouched: Whether the run without a step is measured too.
         background: Changes that apply in every run, the untouched one included.
-        is_donor: Whether the batch is run only to supply activations to an edit. Its results then
-            stay on the model's device.
+        is_donor: Whether the batch is run only to supply activations to an edit.
+        on_device: Whether the results stay on the model's device. Otherwise they go to the CPU.
     """
 
     model: Adapter
@@ -85,6 +85,7 @@ class Workload:
     untouched: bool = True
     background: Sequence[Change] = ()
     is_donor: bool = False
+    on_device: bool = False
 
     @classmethod
     def of(cls, model: Adapter, batch: Batch, readouts: Mapping[str, ReadoutLike]) -> "Workload":
@@ -170,7 +171,7 @@ class Workload:
 
     def delivered(self, measured: Tensor) -> Tensor:
         """A readout's result, on the device where its caller wants it."""
-        return measured.to(self.model.device if self.is_donor else "cpu")
+        return measured.to(self.model.device if self.on_device else "cpu")
 
     def check_edits_reach_readouts(self) -> None:
         """Refuse a workload whose effects would all be zero by construction."""

@@ -13,7 +13,7 @@ from anchorlens.engine.changes import Apply, Change
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.sites import EDGE_SITES
-from anchorlens.transfers import sent
+from anchorlens.transfers import sent_to
 
 
 def gated(change: Change, gate: Float[Tensor, "batch layer head"]) -> list[Change]:
@@ -58,7 +58,7 @@ def spread(weight: Float[Tensor, "sequence query head"], site: str, x: Tensor) -
     """A weight for each token and head, in a shape that multiplies the activation `x`."""
     if site in EDGE_SITES:
         weight = rearrange(weight, "seq query head -> seq head query")
-    return sent(weight if x.ndim == 3 else weight[..., None], x.device).to(x)
+    return sent_to(weight if x.ndim == 3 else weight[..., None], x)
 
 
 def total(values: Sequence[Tensor]) -> Float[Tensor, ""]:

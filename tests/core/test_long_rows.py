@@ -14,7 +14,8 @@ from anchorlens.engine.packed.packing import PackedBatch
 from anchorlens.models.adapters.checks import can_pick_tokens
 from tests.core.oracle import close, ragged_batch
 from tests.core.test_selfcheck import long_rows
-from tests.tiny import slow, tiny_model, tiny_module, tiny_tokenizer
+from tests.families import family_bridge
+from tests.tiny import HOOKED, slow, tiny_model, tiny_module, tiny_tokenizer
 
 ANSWER = al.LogProb("answer")
 
@@ -292,3 +293,22 @@ def test_filler_tokens_are_only_at_the_end_of_the_last_sequence():
         packed = PackedBatch(paths, paths.flatten() // 3, paths.flatten() % 3)
         assert packed.real[:, 0].all()
         assert packed.real.sum() == paths.numel()
+
+
+def test_a_function_is_given_the_same_value_for_each_copy_of_a_token():
+    seen = {}
+
+    def note(x, where):
+        for index, value in zip(where.index.tolist(), x, strict=True):
+            close(seen.setdefault(index, value), value)
+        return x
+
+    al.read(
+        long_model("llama"), long_rows(1, 404), ANSWER, edit=al.Transform("all", note, "z").at(0)
+    )
+    assert len(seen) == 403
+
+
+@pytest.mark.skipif(HOOKED, reason="needs a bridge")
+def test_queries_of_another_dtype_than_their_keys_are_fused():
+    assert al.route(family_bridge("GPTJForCausalLM", torch.bfloat16), 20).fused

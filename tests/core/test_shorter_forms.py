@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from anchorlens.models.adapters import attention_kernels
+from anchorlens.models.adapters import attention_kernels, precision
 from anchorlens.models.adapters.shorter_forms import shorter_forms
 from anchorlens.models.modules import overridden
 from tests.core.oracle import close, ragged_batch
@@ -58,3 +58,19 @@ def test_attention_without_a_mask_equals_that_with_one(n_queries, n_keys, gradie
     else:
         assert found.requires_grad == gradients
         close(found.detach(), attention_kernels.masked(q, k, v, visible, 0.3).detach())
+
+
+@pytest.mark.parametrize("shape", [(2, 5), (0,), ()])
+def test_a_product_on_bfloat16_cores_keeps_the_precision_of_its_input(monkeypatch, shape):
+    def mm(x, weight, out_dtype):  # As on CUDA.
+        assert x.dtype == weight.dtype == torch.bfloat16
+        return x.to(out_dtype) @ weight.to(out_dtype)
+
+    monkeypatch.setattr(precision, "_has_bfloat16_cores", lambda _: True)
+    monkeypatch.setattr(torch, "mm", mm)
+    generator = torch.Generator().manual_seed(0)
+    x, weight, slope = (torch.randn(s, generator=generator) for s in [(*shape, 64), (9, 64), (9,)])
+    found = precision._linear(x.requires_grad_(), weight := weight.bfloat16(), slope.bfloat16())
+    (found * slope).sum().backward()
+    close(found.detach(), x.detach() @ weight.float().T + slope.bfloat16(), 2e-4)
+    close(x.grad, (slope @ weight.float()).expand_as(x), 2e-4)

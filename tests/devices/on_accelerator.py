@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 import anchorlens as al
 from anchorlens import qa
@@ -91,6 +92,44 @@ def test_attention_the_lens_and_direct_shares_give_the_cpus_numbers(models, rout
     with al.options(route=route):
         for there, here in zip(*map(everything, models), strict=True):
             close(there, here)
+
+
+def test_numpy_arguments_do_not_reach_the_device_in_float64(models):
+    """An Apple GPU has no such dtype."""
+    dtypes = set()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if torch.is_tensor(result := func(*args, **kwargs or {})) and not result.is_cpu:
+                dtypes.add(result.dtype)
+            return result
+
+    probes = al.Probes(np.ones((3, 32)), np.zeros(3), anchor="answer")
+    edit = al.Rescale("span", None, torch.full((5,), 0.5).double())
+    edit += al.Transform("span", lambda x, _: x.cpu().double() * 2)
+    with Watch():
+        al.read(models[0], ragged_batch(), probes, edit=edit)
+    assert torch.float32 in dtypes
+    assert torch.float64 not in dtypes
+
+
+@pytest.mark.slow
+def test_long_rows_give_the_cpus_numbers(on_cpu, tmp_path):
+    folder = save_tiny(tmp_path, max_position_embeddings=2048)
+    tokens = torch.randint(300, (2, 1301), generator=torch.Generator().manual_seed(0))
+    batch = al.Batch.from_rows(tokens, {"span": [[3, 4], [700]], "answer": [[-2, -1]] * 2})
+    edits = al.Knockout("span"), al.Rescale("span", None, 0.5), al.Ablate("span", "mlp_out")
+
+    def everything(model):
+        found = [al.read(model, batch, ANSWER), *al.generate(model, batch, max_new_tokens=2).logits]
+        found += [al.read(model, batch, ANSWER, edit=edit) for edit in edits]
+        # The simulation cannot recompute patterns in a backward pass.
+        estimated = edits[2:] if chosen.SIMULATED else edits
+        return found + [al.attribute(model, batch[:1], edit, ANSWER).effect for edit in estimated]
+
+    here = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    for found, expected in zip(everything(al.load_model(folder)), everything(here), strict=True):
+        close(found, expected, 1e-3)
 
 
 def test_it_has_cudas_rules():

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from anchorlens.engine.changes import EdgeMask
@@ -36,7 +35,8 @@ def kernel_for(
     if torch.is_grad_enabled() and attention.key_position.shape[1] > MANY_KEYS:
         # The patterns of all calls and layers would wait for the backward pass. It computes each
         # of them again instead.
-        return partial(checkpoint, partial(_stepwise, edge_hooks), use_reentrant=False)
+        stepwise = partial(_stepwise, edge_hooks)
+        return partial(checkpoint, stepwise, use_reentrant=False, preserve_rng_state=False)
     return None
 
 
@@ -82,15 +82,16 @@ def _along_one_row(
     values: Float[Tensor, "sequence kv_head key d_value"],
     scale: float,
 ) -> Float[Tensor, "sequence head query d_value"] | None:
-    """Joins sequences whose tokens follow each other, and leaves out the copies that fill them."""
+    """Joins sequences whose tokens follow each other, without the copies that fill the last."""
     position = attention.position
     stop = keys.shape[2] - int(position[0, 0])
     start = 0 if needed is None else min(int(needed.flatten().byte().argmax()), stop - 1)
     joined = queries.transpose(1, 2).flatten(0, 1)[None, start:stop].transpose(1, 2)
     if (z := kernels.causal(joined, keys[:1], values[:1], scale=scale)) is None:
         return None
-    z, missing = z[0].transpose(0, 1), (start, position.numel() - stop)
-    z = pad(z, (0, 0, 0, 0, *missing)) if any(missing) else z
+    z, n_copies = z[0].transpose(0, 1), position.numel() - stop
+    if start or n_copies:
+        z = torch.cat([z.new_zeros(start, *z.shape[1:]), z, z[-1:].expand(n_copies, -1, -1)])
     return z.unflatten(0, position.shape).transpose(1, 2)
 
 

@@ -3,16 +3,17 @@
 Queries are `[sequence, head, query, d_head]`. Keys and values may have fewer heads.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from anchorlens.models.adapters.precision import widened
 
-# cuDNN's kernel is left out. It is compiled for each new shape, and few of our calls share one.
-_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # A CPU's causal kernel skips no score in a block of 512 keys, so it gets fewer queries at a time.
 _CPU_QUERIES = 256
 
@@ -26,13 +27,13 @@ def masked(
 ) -> Float[Tensor, "sequence head query d_value"]:
     """Attention under a mask. Without one, each query is causal, or is alone and sees all keys."""
     _, n_heads, n_queries, _ = queries.shape
-    options = {"scale": scale, "is_causal": mask is None and n_queries > 1}
+    options: dict[str, Any] = {"scale": scale, "is_causal": mask is None and n_queries > 1}
     if queries.is_cpu:
         # Few processors are fast in half precision, and the kernel adds up in fp32 in any case.
-        wide = (queries, keys, values, mask)
-        if queries.dtype != torch.float32:
-            wide = tuple(map(widened, wide))  # type: ignore[assignment]
-        return scaled_dot_product_attention(*wide, enable_gqa=True, **options)  # type: ignore[arg-type]
+        queries, keys, values, mask = map(widened, (queries, keys, values, mask))
+        return scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True, **options)
+    # GPT-J has its queries in fp32, whatever its keys are in.
+    keys, values = keys.to(queries.dtype), values.to(queries.dtype)
     # CUDA's fused kernels take a mask only in the usual layout, and without shared heads.
     n_groups = keys.shape[1]
     if mask is None or n_groups == n_heads or not keys.stride(0):
@@ -43,9 +44,21 @@ def masked(
         mask = mask.expand(-1, max(mask.shape[1], n_heads // n_groups), -1, -1)
         mask = mask.unflatten(1, (-1, n_heads // n_groups)).flatten(2, 3)
     mask = None if mask is None else mask.contiguous()
-    with sdpa_kernel(_CUDA_KERNELS):
-        z = scaled_dot_product_attention(grouped, keys, values, mask, **options)  # type: ignore[arg-type]
+    with _without_cudnn():
+        z = scaled_dot_product_attention(grouped, keys, values, mask, **options)
     return z.unflatten(2, (-1, n_queries)).flatten(1, 2)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """cuDNN plans its attention anew for each shape, and few of our calls share one."""
+    if enabled := torch.backends.cuda.cudnn_sdp_enabled():
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        if enabled:
+            torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def causal(

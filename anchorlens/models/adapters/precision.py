@@ -79,9 +79,9 @@ def _linear(
 ) -> Float[Tensor, "*batch d_out"]:
     """`linear` on a few rows of the weight at a time. All of them may take gigabytes in fp32."""
     if _has_bfloat16_cores(weight) and not (torch.is_grad_enabled() and weight.requires_grad):
-        product = _WideProduct.apply(input.float().flatten(0, -2), weight.T)
+        product = _WideProduct.apply(input.float().reshape(-1, input.shape[-1]), weight.T)
         product = product if bias is None else product + bias
-        return product.view(*input.shape[:-1], -1)
+        return product.view(*input.shape[:-1], len(weight))
     size = max(1, (_CPU_CHUNK if weight.is_cpu else _GPU_CHUNK) // weight.shape[1])
     x, result = input.float(), input.new_empty(*input.shape[:-1], len(weight), dtype=torch.float32)
     for start in range(0, len(weight), size):

@@ -19,8 +19,8 @@ _ROTATION = "apply_rotary_pos_emb"
 
 def shorter_forms(modules: Collection[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
     """For `overridden`: another `forward` for each module that has a shorter one."""
-    kinds: set[Any] = set(map(type, modules))
-    forms = {kind: form for kind in kinds if (form := _form_of(kind.forward))}
+    kinds = set(map(type, modules))
+    forms = {kind: form for kind in kinds if (form := _form_of(getattr(kind, "forward", None)))}
     found = (module for module in modules if type(module) in forms)
     return {
         module: {"forward": MethodType(forms[type(module)], module)}

@@ -14,6 +14,8 @@ as they do in a packed sequence.
 Attention is fused only if the packed route gives the same results that way too.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -23,6 +25,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from anchorlens import ops
+from anchorlens.engine import cpu
 from anchorlens.engine.changes import Change, EdgeMask
 from anchorlens.engine.hooks import layer_hooks, prepare, site_hooks
 from anchorlens.engine.layout import Layout
@@ -30,7 +33,7 @@ from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import PlainPass, run_plain
 from anchorlens.engine.workload import BoundReadout, Workload
 from anchorlens.errors import out_of_memory
-from anchorlens.models import Adapter, Attention
+from anchorlens.models import Adapter, Attention, Hook
 from anchorlens.models.adapters.checks import own_cache_works
 from anchorlens.readouts import LOGITS, Activations
 from anchorlens.tokens.batch import Batch
@@ -46,7 +49,7 @@ _MASKED_KEYS = 4096
 # How many times the usual rounding error the worst token may have.
 _OUTLIER = 30
 # The ordinary pass holds a score for each pair of tokens, so it takes a longer row in parts.
-_LONGEST_WHOLE, _PART = 512, 32
+_LONGEST_WHOLE, _PART, _FUSED_PART = 512, 32, 64
 
 #: By site and layer, what the compared tokens hold, as `[row, token, ...]`.
 _Trace: TypeAlias = dict[tuple[str, int], Tensor]
@@ -69,15 +72,12 @@ def compare_routes(
     rows = [[(11 + 37 * at) % model.cfg.d_vocab for at in range(length)]]
     if short:
         rows.append([*rows[0][:3], *reversed(rows[0][4:])])
-    alone = [_trace(model, [row], length, depth) for row in rows]
+    alone = [_trace(model, [row], length, depth, fuse=fuse) for row in rows]
     expected = {key: torch.cat([trace[key] for trace in alone]) for key in alone[0]}
 
     def compare(fused: bool, patterns: bool) -> None:
-        model.fused = fused
-        try:
+        with _fusing(model, fused):
             _compare(model, expected, _trace(model, rows, length, depth, expected, patterns))
-        finally:
-            model.fused = False
 
     try:
         if fuse:
@@ -110,8 +110,14 @@ def _trace(
     depth: int,
     plain: _Trace | None = None,
     patterns: bool = True,
+    fuse: bool = False,
 ) -> _Trace:
-    """Run rows on the plain route or, given that route's trace, on the packed one."""
+    """Run rows on the plain route or, given that route's trace, on the packed one.
+
+    With `fuse`, the plain route may fuse the attention of a long row's earlier parts.
+    """
+    if length > _LONGEST_WHOLE:
+        cpu.release_memory()  # Each run frees blocks of other sizes, which would add up.
     batch, layers, trace = Batch.from_rows(rows, {}), tuple(range(depth)), {}
     from_end = batch.lengths[:, None] - 1 - torch.arange(batch.tokens.shape[1])
     from_end = pad(from_end, (0, 1), value=-1)
@@ -150,7 +156,7 @@ def _trace(
     if plain:
         results = PackedRun(*work, [0], batch_tokens).run(lambda _: None)
     elif length > _LONGEST_WHOLE and own_cache_works(model):
-        _run_in_parts(model, batch, changes, depth)
+        _run_in_parts(model, batch, changes, depth, fuse)
     else:
         results = run_plain(*work, [0], lambda _: None)
     if site == LOGITS:
@@ -158,18 +164,37 @@ def _trace(
     return trace
 
 
-def _run_in_parts(model: Adapter, row: Batch, changes: list[Change], depth: int) -> None:
+def _run_in_parts(
+    model: Adapter, row: Batch, changes: list[Change], depth: int, fuse: bool
+) -> None:
     """The ordinary forward pass with the model's own KV cache. The changes are in its last part."""
     length, cache = row.tokens.shape[1], model.new_cache(1)
     running = PlainPass(row, torch.arange(1), torch.arange(length)[None])
-    for stop in reversed(range(length, 0, -_PART)):
-        part, hooks = range(max(0, stop - _PART), stop), []
-        if stop == length:
-            edit = prepare(changes, running.rows)
-            for layer in range(depth):
-                hooks += layer_hooks(model, layer, site_hooks(edit, running.layout(layer, part)))
+
+    def run(start: int, stop: int, hooks: list[Hook]) -> None:
         with running.hooked(model, hooks), model.stopped_after(depth):
-            model.next_logits(row.tokens[:, part.start : stop], row.real[:, :stop], cache)
+            model.next_logits(row.tokens[:, start:stop], row.real[:, :stop], cache)
+
+    last, size = range(length - _PART, length), _FUSED_PART if fuse else _PART
+    with _fusing(model, fuse), model.shortcuts() if fuse else nullcontext():
+        for start in range(0, last.start, size):
+            run(start, min(start + size, last.start), [])
+    edit = prepare(changes, running.rows)
+    by_layer = [site_hooks(edit, running.layout(layer, last)) for layer in range(depth)]
+    run(
+        last.start,
+        length,
+        [h for k, its in enumerate(by_layer) for h in layer_hooks(model, k, its)],
+    )
+
+
+@contextmanager
+def _fusing(model: Adapter, fused: bool) -> Iterator[None]:
+    model.fused = fused
+    try:
+        yield
+    finally:
+        model.fused = False
 
 
 def _attended(

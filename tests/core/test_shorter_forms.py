@@ -45,19 +45,20 @@ def test_a_function_that_the_user_has_replaced_stays(monkeypatch):
 
 
 @pytest.mark.parametrize(("n_queries", "n_keys"), [(1, 9), (300, 300), (257, 400), (40, 700)])
-@pytest.mark.parametrize("gradients", [False, True])
-def test_attention_without_a_mask_equals_that_with_one(n_queries, n_keys, gradients):
+def test_attention_without_a_mask_equals_that_with_one(n_queries, n_keys):
     generator = torch.Generator().manual_seed(0)
-    shapes = [(4, n_queries), (2, n_keys), (2, n_keys)]
-    q, k, v = (3 * torch.randn(1, *shape, 8, generator=generator) for shape in shapes)
+    shapes = [(4, n_queries), (4, n_queries), (2, n_keys), (2, n_keys)]
+    slope, *inputs = (torch.randn(1, *shape, 8, generator=generator) for shape in shapes)
+    q, k, v = (x.requires_grad_() for x in inputs)
     visible = torch.ones(1, 1, n_keys, n_keys).tril().bool()[:, :, -n_queries:]
-    found = attention_kernels.causal(q.requires_grad_(gradients), k.flip(2), v.flip(2), 0.3)
-    if found is None:
-        assert gradients
-        assert n_keys > 2 * n_queries
-    else:
-        assert found.requires_grad == gradients
-        close(found.detach(), attention_kernels.masked(q, k, v, visible, 0.3).detach())
+
+    def with_gradients(z):
+        return z.detach(), *torch.autograd.grad(z, inputs, slope)
+
+    found = with_gradients(attention_kernels.causal(q, k.flip(2), v.flip(2), 2.0))
+    expected = with_gradients(attention_kernels.masked(q, k, v, visible, 2.0))
+    for pair in zip(found, expected, strict=True):
+        close(*pair)
 
 
 @pytest.mark.parametrize("shape", [(2, 5), (0,), ()])

@@ -25,9 +25,6 @@ from anchorlens.models.adapters.sites import EDGE_SITES
 # branches that need gradients, the tree goes through the backward pass too, so the limit is lower.
 _SMALL_TREE = 1 / 2
 _SMALL_TREE_WITH_GRADIENTS = 1 / 16
-# A backward pass keeps every token's activations in any case, and the start of a row needs no mask.
-# So with gradients, a block is given this many tokens of a lone row at once.
-_LONE_ROW_WITH_GRADIENTS = 2048
 # A token's activations at these sites reach no other token in the same layer.
 _AFTER_ATTENTION = SITE_ORDER[SITE_ORDER.index("z") :]
 
@@ -88,15 +85,14 @@ class PackedRun:
         hooked = edited + [(recorder.site, recorder.record) for recorder in recorders]
         on_edges = [function for site, function in hooked if site in EDGE_SITES]
         fused = self.model.fused and all(isinstance(each, EdgeMask) for each in on_edges)
-        if fused and not on_edges and torch.is_grad_enabled() and len(self.tree.rows) == 1:
-            max_tokens = max(max_tokens, _LONE_ROW_WITH_GRADIENTS)
-        # An edit's function is never given an activation that was not computed.
-        whole = any(site in _AFTER_ATTENTION for site, _ in edited)
         for stream in self.streams:
             if not stream.running:
                 continue
             calls = stream.packed.calls(stream.running, max_tokens, fused)
             hooks = partial(self._hooks, stream, layer, recorders)
+            # An edit's function is never given an activation that was not computed.
+            applying = edited if stream.has_branches else self.background.get(layer, ())
+            whole = any(site in _AFTER_ATTENTION for site, _ in applying)
             tokens = partial(self._needed, stream, layer, None if whole else recorders)
             with torch.set_grad_enabled(torch.is_grad_enabled() and stream.has_branches):
                 stream.hidden = run_layer(

@@ -5,6 +5,7 @@ Queries are `[sequence, head, query, d_head]`. Keys and values may have fewer he
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,8 +73,7 @@ def causal(
     That needs no mask. It returns `None` where a mask would be faster all the same.
     """
     n_queries, n_earlier = queries.shape[2], keys.shape[2] - queries.shape[2]
-    needs_graph = any(x.requires_grad for x in (queries, keys, values))
-    if queries.is_cpu and not needs_graph and keys.shape == values.shape:
+    if queries.is_cpu and keys.shape == values.shape:
         return _causal_in_parts(widened(queries), widened(keys), widened(values), scale)
     if n_earlier > n_queries:
         return None
@@ -83,21 +83,46 @@ def causal(
 
 
 def _causal_in_parts(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """Some queries attend to one another, and apart from that to all earlier keys.
-
-    The two results are weighted by their softmaxes' denominators, which have no gradient.
-    """
-    kernel, stop, parts = torch._scaled_dot_product_flash_attention_for_cpu, queries.shape[2], []
+    stop, parts = queries.shape[2], []
     for some in queries.split(_CPU_QUERIES, 2):
         own = slice(stop - some.shape[2], stop)
         near = keys[:, :, own].flip(2), values[:, :, own].flip(2)
-        z, log_total = kernel(some, *near, is_causal=True, scale=scale)
-        if stop < keys.shape[2]:
-            far, log_far = kernel(some, keys[:, :, stop:], values[:, :, stop:], scale=scale)
-            z.lerp_(far, (log_far - log_total).sigmoid_()[..., None])
-        parts.append(z.transpose(1, 2))
+        far = keys[:, :, stop:], values[:, :, stop:]
+        parts.append(_NearAndFar.apply(scale, some, *near, *far).transpose(1, 2))
         stop = own.start
     return torch.cat(parts, 1).transpose(1, 2)
+
+
+class _NearAndFar(torch.autograd.Function):
+    """On a CPU, some queries attend causally to one another, and in a second call to earlier keys.
+
+    The two results are weighted by their softmaxes' denominators. Given the whole result and the
+    whole denominator, the kernel's backward pass gives each call's exact share of the gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, scale: float, queries: Tensor, *near_and_far: Tensor) -> Tensor:
+        forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        kernel = partial(forward, queries, scale=scale)
+        z, log_total = kernel(*near_and_far[:2], is_causal=True)
+        if near_and_far[2].numel():
+            far, log_far = kernel(*near_and_far[2:])
+            z.lerp_(far, (log_far - log_total).sigmoid_()[..., None])
+            torch.logaddexp(log_total, log_far, out=log_total)
+        ctx.scale = scale
+        ctx.save_for_backward(queries, *near_and_far, z, log_total)
+        return z
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        queries, *near_and_far, z, log_total = ctx.saved_tensors
+        backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        kernel = partial(backward, grads[0], queries, scale=ctx.scale)
+        of_queries, *of_near = kernel(*near_and_far[:2], z, log_total, 0.0, True)
+        if not near_and_far[2].numel():
+            return None, of_queries, *of_near, None, None
+        more, *of_far = kernel(*near_and_far[2:], z, log_total, 0.0, False)
+        return None, of_queries + more, *of_near, *of_far
 
 
 def repeated(n_heads: int, *tensors: Float[Tensor, "sequence kv_head key _"]) -> list[Tensor]:

@@ -63,6 +63,19 @@ def test_a_hook_that_is_added_later_acts_as_it_always_does(family):
 
 
 @torch.no_grad()
+def test_a_hook_fires_after_a_pass_that_did_not_have_it():
+    model, calls = tiny_bridge(), []
+    with shortcuts(model):
+        model(TOKENS)
+        with model.blocks[1].mlp.hook_out.register_forward_hook(lambda *_: calls.append(1)):
+            model(TOKENS)
+            with adapt(model).without_foreign_hooks():
+                model(TOKENS)
+            model(TOKENS)
+    assert len(calls) == 2
+
+
+@torch.no_grad()
 def test_a_pass_still_stops_at_a_layer_and_calls_may_nest():
     model = tiny_bridge()
     expected = model(TOKENS, stop_at_layer=1)

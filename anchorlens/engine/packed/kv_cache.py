@@ -46,7 +46,7 @@ class LayerCache:
         self.write(slot, keys, values)
         if not call.self_contained:
             keys, values = self.read(attended)
-        if len(keys) < len(slot):
+        if keys.shape[0] < slot.shape[0]:
             keys, values = (x.expand(len(slot), -1, -1, -1) for x in (keys, values))
         return keys, values
 

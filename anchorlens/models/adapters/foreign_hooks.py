@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from anchorlens.models.modules import hooks_of, package_of
 
@@ -35,6 +36,7 @@ def without_foreign_hooks(modules: Collection[nn.Module]) -> Iterator[None]:
             after = before | hooks
             hooks.clear()
             hooks.update(after)
+        RemovableHandle.next_id += 1  # That is how `shortcuts` sees that hooks have been added.
 
 
 def _is_foreign(module: nn.Module, key: int, hook: Callable[..., Any]) -> bool:

@@ -15,18 +15,17 @@ self-check runs with these shortcuts, and compares the result with a pass that h
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils.hooks import RemovableHandle
 
 from anchorlens.models.adapters.fusing import fused_implementation
 from anchorlens.models.modules import WRAPPED, hooks_of, overridden, package_of
-
-#: The dicts in which torch keeps some modules' hooks, and how many of those hooks do nothing.
-_Watched: TypeAlias = tuple[list[dict[int, Any]], int]
 
 # With any of these, wrappers hand activations to one another, or do not call what they wrap.
 _SETTINGS = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
@@ -41,6 +40,21 @@ _ALSO_WATCHED = {
 }
 
 _GLOBAL_HOOKS = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+
+
+@dataclass(slots=True)
+class _Watched:
+    """The dicts in which torch keeps some modules' hooks, and how many of those do nothing."""
+
+    hooks: list[dict[int, Any]]
+    n_idle: int
+    # torch numbers all hooks. Until it gives out another number, none has been added.
+    idle_at: int | None = None
+
+    def is_idle(self) -> bool:
+        if self.idle_at != RemovableHandle.next_id and sum(map(len, self.hooks)) <= self.n_idle:
+            self.idle_at = RemovableHandle.next_id
+        return self.idle_at == RemovableHandle.next_id
 
 
 @contextmanager
@@ -85,7 +99,7 @@ def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
             watched += inner, *filter(None, inner._modules.values())
             n_idle += _own_pre_hooks(inner)
         hooks = [*hooks_of(wrapper), *chain.from_iterable(map(hooks_of, watched)), *_GLOBAL_HOOKS]
-        yield wrapper, (hooks, n_idle)
+        yield wrapper, _Watched(hooks, n_idle)
 
 
 def _own_pre_hooks(wrapper: nn.Module) -> int:
@@ -126,8 +140,7 @@ def _with_shortcut(kind: Any) -> type:
 
     def call(wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = wrapper.__dict__
-        hooks, n_idle = own["_watched"]
-        if sum(map(len, hooks)) <= n_idle and "forward" not in own:
+        if own["_watched"].is_idle() and "forward" not in own:
             output = shortcut(own, args, kwargs)
             if output is not NotImplemented:
                 return output

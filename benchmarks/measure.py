@@ -17,6 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anchorlens.engine import cpu
 from anchorlens.engine.kernels import KERNELS, Kernel
 
+# Work that takes fewer seconds than this is run at least twice.
+_SHORT = 3
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -32,7 +35,8 @@ def timed(work: Callable[[], Any], at_least: float = 2.0) -> Timing:
     with _PeakMemory() as memory:
         result, seconds = _once(work)
     times = [seconds]
-    while sum(times) < at_least:
+    # The first run of short work may go mostly to what is done only once, such as timing kernels.
+    while sum(times) < at_least or (at_least and len(times) == 1 and seconds < _SHORT):
         times.append(_once(work)[1])
     return Timing(result, min(times), memory.extra / 1e6)
 

@@ -22,6 +22,10 @@ T = TypeVar("T")
 _RETRY_AFTER = 32
 # The share of the free memory that a KV cache may take. The rest is for activations.
 _CACHE_SHARE = 1 / 2
+# The tokens that may keep every layer's activations, as a multiple of `batch_tokens`. They may be
+# more for a model that is smaller than about SmolLM2-135M, whose size this is in the units below.
+_LEAST_WITH_GRADIENTS, _MOST_WITH_GRADIENTS = 3 / 8, 3 / 2
+_SMALL_MODEL = 24_000
 
 
 @dataclass
@@ -94,6 +98,13 @@ class MicroBatches:
         cost, most = self.cost[left].double(), self.budget * batch_tokens
         share = cost.sum() / max(1, ceil(cost.sum() / most)) if self.even else most
         return max(1, int((cost.cumsum(0) - cost / 2 <= share).sum()))
+
+
+def budget_with_gradients(model: Adapter) -> float:
+    """The tokens in a packed backward pass, as a multiple of `batch_tokens`."""
+    # A block keeps about 16 vectors for a token. One that is read keeps two rows of logits too.
+    size = model.n_layers * model.cfg.d_model + model.cfg.d_vocab / 8
+    return min(_MOST_WITH_GRADIENTS, _LEAST_WITH_GRADIENTS * max(1, _SMALL_MODEL / size))
 
 
 def free_memory(device: torch.device) -> int:

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.engine import cpu, settings
-from anchorlens.engine.batching import MicroBatches
+from anchorlens.engine.batching import MicroBatches, budget_with_gradients
 from anchorlens.engine.gradients import add_gradients
 from anchorlens.engine.packed.kv_cache import KVCache, current_cache
 from anchorlens.engine.packed.prefix_tree import sort_by_prefix
@@ -25,10 +25,9 @@ from anchorlens.readouts.base import UntouchedRunNeeded
 
 Loss: TypeAlias = Callable[[Tensor, Int[Tensor, " row"]], Float[Tensor, ""]]
 
-# The tokens in a packed micro-batch, as a multiple of `batch_tokens`. A token keeps one layer's
-# activations, but with gradients it keeps those of every layer, so far fewer fit.
+# The tokens in a packed micro-batch, as a multiple of `batch_tokens`. Without gradients, a token
+# keeps only one layer's activations.
 _BUDGET = 32
-_BUDGET_WITH_GRADIENTS = 3 / 8
 # A token also holds indices into its row. In a row this long, we count those as a second token.
 _LONG_ROW = 512
 
@@ -153,7 +152,7 @@ def _packed_microbatches(workload: Workload, steps: range, gradients: bool) -> M
     # which has keys, values and a block's output beside its residual stream.
     kept = sum(len(b.earlier) * b.mask.sum(-1) / 4 for b in workload.readouts.values())
     if gradients:
-        return MicroBatches(order, branches, _BUDGET_WITH_GRADIENTS)
+        return MicroBatches(order, branches, budget_with_gradients(workload.model))
     # Donor activations for all layers stay in memory, so they count against the budget. They have
     # no keys and values, so each counts as half a token.
     changes = chain(workload.background, *(workload.edits[edit] for edit in set(edits)))

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 from einops import rearrange
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.engine.changes import Apply, Change
@@ -24,12 +24,20 @@ def gated(change: Change, gate: Float[Tensor, "batch layer head"]) -> list[Chang
         pending.append(difference(change.site, x.detach(), apply(x.detach(), at)).detach())
         return x
 
-    def add_difference(x: Tensor, at: Layout) -> Tensor:
-        return x + spread(gate[at.row, at.layer], change.site, x) * pending.pop().to(x)
+    def adding(rows: Int[Tensor, " row"]) -> Apply:
+        # The gradient of an index is as large as what it indexes, so these rows are cut out once.
+        rows = rows.sort().values
+        by_layer = gate[rows].unbind(1)
+
+        def add_difference(x: Tensor, at: Layout) -> Tensor:
+            weight = by_layer[at.layer][torch.searchsorted(rows, at.row.contiguous())]
+            return x + spread(weight, change.site, x) * pending.pop().to(x)
+
+        return add_difference
 
     return [
         replace(change, prepare=lambda rows: partial(record_difference, change.prepare(rows))),
-        replace(change, site=gated_site(change.site), prepare=lambda _: add_difference),
+        replace(change, site=gated_site(change.site), prepare=adding),
     ]
 
 

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from anchorlens import ops
 from anchorlens.engine import Route, settings
-from anchorlens.engine.batching import MicroBatches
+from anchorlens.engine.batching import MicroBatches, budget_with_gradients
 from anchorlens.engine.changes import Change
 from anchorlens.engine.hooks import SITE_ORDER, PreparedEdit, prepare
 from anchorlens.engine.layout import Layout
@@ -40,10 +40,6 @@ from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.readouts.base import UntouchedRunNeeded
 from anchorlens.sweeps import gates
 from anchorlens.sweeps.sweeping import SweepSetup
-
-# The tokens of all paths in a micro-batch, as a multiple of `batch_tokens`. It is twice what the
-# engine gives a backward pass, so that the donors and the recording pass still get enough rows.
-_BUDGET = 3 / 4
 
 
 @dataclass(frozen=True)
@@ -238,6 +234,9 @@ class _Paths:
     def __init__(self, setup: SweepSetup, n_points: int, route: Route) -> None:
         self.setup, self.n_points, self.route = setup, n_points, route
         workload = replace(setup.workload, untouched=False)
+        # The tokens of all paths in a micro-batch, as a multiple of `batch_tokens`. It is twice
+        # the usual, so that the donors and the recording pass still get enough rows.
+        self.budget = 2 * budget_with_gradients(workload.model)
         self.edits = [_MovingEdit(changes) for changes in workload.edits]
         self.paths = _plan(workload.edits, setup.layers)
         self.shares = [{edit: _Share() for edit in path.edits} for path in self.paths]
@@ -257,7 +256,7 @@ class _Paths:
         if self.route.name == "plain":
             return plain_microbatches(workload.model, workload.batch, gradients=True)
         tokens = (workload.end - workload.first_touched).sum(0)
-        return MicroBatches(sort_by_prefix(workload.batch)[0], tokens, _BUDGET)
+        return MicroBatches(sort_by_prefix(workload.batch)[0], tokens, self.budget)
 
     def run(
         self, rows: Int[Tensor, " row"], batch_tokens: int
@@ -289,7 +288,7 @@ class _Paths:
         paths, size = range(len(self.paths)), 1
         if self.route.name != "plain":
             # Micro-batches may go a little over the budget, which is no reason to split them.
-            size = max(1, int(2 * _BUDGET * batch_tokens / tokens.max().clamp(min=1)))
+            size = max(1, int(2 * self.budget * batch_tokens / tokens.max().clamp(min=1)))
         return [paths[start : start + size] for start in paths[::size]]
 
     def _slopes(

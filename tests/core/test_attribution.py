@@ -1,9 +1,12 @@
 """Attribution is exact in the limit of small edits, and is refused where it has no meaning."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import anchorlens as al
+from anchorlens.engine.batching import budget_with_gradients
 from tests.core.oracle import SITES, close, ragged_batch, random_probes
 
 ANSWER = al.LogProb("answer")
@@ -70,3 +73,21 @@ def test_padding_on_the_left_has_no_part_in_a_knockouts_estimate(model):
     with al.options(route="plain"):
         found = al.attribute(model, ragged_batch("left"), *work)
     close(found.effect, al.attribute(model, ragged_batch(), *work).effect)
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 16])
+def test_each_row_keeps_its_own_estimate_in_any_micro_batch(model, batch_tokens):
+    batch, rest = ragged_batch()[[3, 0, 4, 1, 2]], (al.Ablate("span", "z"), ANSWER, al.each_head())
+    alone = [al.attribute(model, batch[[row]], *rest).effect for row in range(len(batch))]
+    with al.options(batch_tokens=batch_tokens):
+        close(al.attribute(model, batch, *rest).effect, torch.cat(alone))
+
+
+def test_only_a_small_model_takes_more_tokens_through_a_backward_pass():
+    def budget(n_layers, d_model, d_vocab):
+        cfg = SimpleNamespace(d_model=d_model, d_vocab=d_vocab)
+        return budget_with_gradients(SimpleNamespace(n_layers=n_layers, cfg=cfg))
+
+    large = budget(32, 4096, 128256)
+    assert budget(24, 2048, 49152) == budget(2, 64, 256000) == large
+    assert large < budget(12, 768, 50257) < budget(4, 128, 4096) == 4 * large

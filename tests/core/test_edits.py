@@ -114,7 +114,7 @@ def test_knockout_by_head_and_query(model, renormalize):
 def test_rescale_and_its_gradient_equal_a_hand_written_hook(model, route):
     batch = ragged_batch("left")
     factor = (1 + torch.arange(15.0).view(5, 3) / 10).requires_grad_()
-    with al.options(route=route, batch_tokens=32):
+    with al.options(route=route, batch_tokens=8):
         edit = al.Rescale("span", al.Anchor("span").after, factor * 1)
         found = al.backward(model, batch, edit, ANSWER, lambda values, rows: values.sum())
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())

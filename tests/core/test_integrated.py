@@ -65,7 +65,7 @@ def test_it_equals_hand_written_hooks(model, route):
         for row in rows_of(BATCH)
     ]
     work = model, ragged_batch("left"), al.Ablate("span", "mlp_out"), ANSWER
-    with al.options(route=route, batch_tokens=16):
+    with al.options(route=route, batch_tokens=4):
         close(al.attribute(*work, method="integrated").effect, torch.stack(expected))
 
 

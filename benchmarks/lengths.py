@@ -51,8 +51,9 @@ def memory(bench: Bench, _: int | None) -> Iterator[Benchmark]:
     tiny = replace(bench, module=module, runners={"transformers": peers.Transformers(module)})
     row, label = _random_row(model, MEMORY_LENGTH), f"tiny model, {MEMORY_LENGTH} tokens"
     ours = partial(al.read, model, row, _ANSWER)
-    for call in ("first read", "read"):
-        yield Benchmark(f"{call}, {label}", 1, ours, _loops(tiny, row, lengths.log_prob))
+    loops = _loops(tiny, row, lengths.log_prob)
+    yield Benchmark(f"first read, {label}", 1, ours, loops, first_call=True)
+    yield Benchmark(f"read, {label}", 1, ours, loops)
 
     def attribute() -> Tensor:
         return al.attribute(model, row, al.Ablate("subject", "mlp_out"), _ANSWER).effect

@@ -1,7 +1,7 @@
 """Runs benchmarks, and prints a line of a Markdown table for each."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,16 @@ Variants = Sequence[Callable[[], Any]]
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Our code for some work, and each peer's variants of it. A peer's fastest one counts."""
+    """Our code for some work, and each peer's variants of it. A peer's fastest one counts.
+
+    With `first_call`, ours is run only once, so that its time includes the checks of first use.
+    """
 
     work: str
     rows: int
     ours: Callable[[], Any]
     peers: Mapping[str, Variants] = field(default_factory=dict)
+    first_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,8 @@ class Table:
         print("|---" * len(columns) + "|")
 
     def run(self, benchmark: Benchmark) -> None:
-        ours, flops = self.time_ours(benchmark.ours)
+        table = replace(self, at_least=0) if benchmark.first_call else self
+        ours, flops = table.time_ours(benchmark.ours)
         wanted = filter(benchmark.peers.__contains__, self.peers)
         theirs = {name: self.time_peer(benchmark.peers[name]) for name in wanted}
         self.line(benchmark.work, benchmark.rows, ours, theirs, flops)

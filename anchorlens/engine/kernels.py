@@ -8,7 +8,7 @@ factor comes first and how the threads share the weight. The best way can win by
    operands, which takes about a tenth of a second. As in a model, each weight is read from memory
    and not from the processor's cache.
 2. The kernels take turns, and the fastest run of each counts, since noise only adds time. A later
-   candidate must win by a clear margin, so a near tie always goes the same way.
+   candidate must win by a margin, so a tie goes to PyTorch's default.
 3. Kernels round differently. So the choice is kept in the user's cache folder, and later processes
    on this kind of machine give the same numbers to the last bit. A choice from timings that
    never settled is not kept, so a busy moment has no lasting cost.
@@ -47,9 +47,9 @@ _SIDES = (192, 384, 576, 960, 1536, 3072, 6144)
 # from a pool that is too large for a processor's cache.
 _RUN_WEIGHTS, _POOL_WEIGHTS = 2**21, 24 * 2**20
 # The share of the time that a kernel must save, to be preferred to an earlier candidate.
-_MARGIN = 0.1
-# Timings have settled when each kernel's best three runs lie within the margin of one another.
-_SETTLED_RUNS, _MAX_ROUNDS = 3, 12
+_MARGIN = 0.03
+# Timings have settled when each kernel's best three runs lie within a tenth of one another.
+_SETTLED_RUNS, _SETTLED_SPREAD, _MAX_ROUNDS = 3, 0.1, 12
 # After those three runs, a kernel that takes this many times the best time is not run again.
 _HOPELESS = 1.5
 # These make a library use fewer instructions than the processor has.
@@ -208,4 +208,4 @@ def _runs(kind: _Kind) -> Iterator[list[Tensor]]:
 
 
 def _has_settled(runs: list[float]) -> bool:
-    return sum(run <= (1 + _MARGIN) * min(runs) for run in runs) >= _SETTLED_RUNS
+    return sum(run <= (1 + _SETTLED_SPREAD) * min(runs) for run in runs) >= _SETTLED_RUNS

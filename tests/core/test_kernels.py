@@ -39,8 +39,9 @@ def choose(monkeypatch, tmp_path):
     ("seconds", "expected"),
     [
         (([1], [2], [3]), "default"),
-        (([1], [0.95], [0.93]), "default"),
-        (([1], [0.5], [0.48]), "onednn"),
+        (([1], [0.99], [0.98]), "default"),
+        (([1], [0.93], [0.95]), "onednn"),
+        (([1], [0.5], [0.49]), "onednn"),
         (([1], [2], [0.7]), "onednn-swapped"),
         (([9, 1, 9], [2], [2]), "default"),
         (([3], [2], [2], [1.1], [0.9]), "split-swapped"),

@@ -37,6 +37,14 @@ def test_only_copies_of_the_same_code_are_replaced(family, expected, gradients):
             close(module(TOKENS).logits.detach(), logits.detach())
 
 
+@pytest.mark.parametrize("dtype", precision.HALF)
+def test_gpt2_rounds_in_half_precision_as_transformers_does(dtype):
+    module = tiny_module("gpt2").to(dtype)
+    logits = module(TOKENS).logits
+    with overridden(shorter_forms(list(module.modules()))):
+        assert torch.equal(module(TOKENS).logits, logits)
+
+
 def test_a_function_that_the_user_has_replaced_stays(monkeypatch):
     module = tiny_module()
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x)
@@ -44,7 +52,9 @@ def test_a_function_that_the_user_has_replaced_stays(monkeypatch):
     assert not replaced(module)
 
 
-@pytest.mark.parametrize(("n_queries", "n_keys"), [(1, 9), (300, 300), (257, 400), (40, 700)])
+@pytest.mark.parametrize(
+    ("n_queries", "n_keys"), [(1, 9), (300, 300), (257, 400), (40, 700), (800, 900)]
+)
 def test_attention_without_a_mask_equals_that_with_one(n_queries, n_keys):
     generator = torch.Generator().manual_seed(0)
     shapes = [(4, n_queries), (4, n_queries), (2, n_keys), (2, n_keys)]

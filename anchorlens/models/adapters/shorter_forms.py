@@ -14,6 +14,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
+from anchorlens.models.adapters.precision import HALF
+
 _ROTATION = "apply_rotary_pos_emb"
 
 
@@ -70,12 +72,16 @@ def _originals() -> list[Any]:
 
 
 def _rms_norm(norm: Any, hidden_states: Float[Tensor, "*token d"]) -> Float[Tensor, "*token d"]:
-    x = hidden_states
+    x, weight = hidden_states, norm.weight
+    if x.dtype is weight.dtype is torch.float32 and weight.ndim == 1:
+        return torch.rms_norm(x, x.shape[-1:], weight, norm.variance_epsilon)
     # In half precision, transformers rounds before it multiplies by the weight.
-    return norm.weight * torch.rms_norm(x, x.shape[-1:], None, norm.variance_epsilon).to(x.dtype)
+    return weight * torch.rms_norm(x, x.shape[-1:], None, norm.variance_epsilon).to(x.dtype)
 
 
-def _gelu(_: nn.Module, input: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
+def _gelu(module: nn.Module, input: Float[Tensor, " *shape"]) -> Float[Tensor, " *shape"]:
+    if input.dtype in HALF:  # transformers rounds after each of eight steps, and that shows.
+        return type(module).forward(module, input)
     return functional.gelu(input, approximate="tanh")
 
 

@@ -24,13 +24,13 @@ def calls_of_hook_points(model, monkeypatch):
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_only_attention_keeps_its_idle_hook_points(family, monkeypatch):
+def test_only_attention_that_is_not_fused_keeps_its_idle_hook_points(family, monkeypatch):
     model = tiny_bridge(family)
     expected, calls = model(TOKENS), calls_of_hook_points(model, monkeypatch)
     with shortcuts(model):
         close(model(TOKENS), expected)
     inside = {name.removeprefix("blocks.1.") for name in calls if "blocks.1." in (name or "")}
-    assert inside
+    assert bool(inside) == (family == "gpt2")
     assert all(name.startswith("attn.hook_") for name in inside)
     assert ("attn.hook_pattern" in inside) == (family == "gpt2")
 

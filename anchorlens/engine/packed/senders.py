@@ -21,8 +21,8 @@ class EarlySenders:
         self.tree, self.edits, self.layer = tree, edits, layer
         # By edit, the runs that edit this layer and begin above it.
         self.runs: dict[int, list[int]] = {}
-        for run in (tree.first_layer > layer).nonzero()[:, 0].tolist():
-            if (step := tree.runs[run]) and layer in step.layers:
+        for run, first in enumerate(tree.first_layer.tolist()):
+            if first > layer and (step := tree.runs[run]) and layer in step.layers:
                 self.runs.setdefault(step.edit, []).append(run)
         sites = {site for edit in self.runs for site, _ in edits[edit].get(layer, ())}
         self.recorders = []

@@ -48,6 +48,8 @@ class ResidualStream:
         """Drop the sequences that are finished, and start those that begin at this layer."""
         before, stop = self.running, bisect_right(self._first_layer, layer)
         now = range(min(stop, bisect_left(self._last_layer, layer)), stop)
+        if now == before:
+            return
         parts = [self.hidden[now.start - before.start :]] if now.start < before.stop else []
         joining = slice(max(before.stop, now.start), stop)
         if joining.start < stop:

@@ -251,19 +251,20 @@ def _argument_for_call(
     length: int, attention: Attention, dtype: torch.dtype, cache: Any, value: Any
 ) -> Any:
     """An argument that was recorded for `length` positions, for the tokens of one call."""
-    if hasattr(value, "get_seq_length"):
-        return cache
+    if id(value) in attention.memo:
+        return attention.memo[id(value)]
     if isinstance(value, tuple):
         return tuple(_argument_for_call(length, attention, dtype, cache, item) for item in value)
-    if not isinstance(value, Tensor) or value.ndim < 2 or length not in value.shape[1:]:
+    if not isinstance(value, Tensor):
+        return cache if hasattr(value, "get_seq_length") else value
+    if value.ndim < 2 or length not in value.shape[1:]:
         return value
     # What is left is a mask, or a table with an entry for each position, such as rotary angles.
-    if id(value) not in attention.memo:
-        attention.memo[id(value)] = (
-            additive_mask(attention, window_of(value), dtype, value.device)
-            if value.ndim == 4
-            else take(value[0], attention.position)
-        )
+    attention.memo[id(value)] = (
+        additive_mask(attention, window_of(value), dtype, value.device)
+        if value.ndim == 4
+        else take(value[0], attention.position)
+    )
     return attention.memo[id(value)]
 
 

@@ -12,8 +12,7 @@ are named here are skipped, and not their subclasses, which compute something of
 self-check runs with these shortcuts, and compares the result with a pass that has none.
 """
 
-import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -51,10 +50,11 @@ class _Watched:
     # torch numbers all hooks. Until it gives out another number, none has been added.
     idle_at: int | None = None
 
-    def is_idle(self) -> bool:
-        if self.idle_at != RemovableHandle.next_id and sum(map(len, self.hooks)) <= self.n_idle:
+    def look(self) -> bool:
+        """Whether all the hooks are idle."""
+        if idle := sum(map(len, self.hooks)) <= self.n_idle:
             self.idle_at = RemovableHandle.next_id
-        return self.idle_at == RemovableHandle.next_id
+        return idle
 
 
 @contextmanager
@@ -65,13 +65,12 @@ def past_idle_wrappers(bridge: Any, fused: bool) -> Iterator[None]:
         for block in bridge.blocks:
             found.update(_find_shortcuts(block, fused))
     kinds = list(map(type, found))
-    attentions = [w._modules[WRAPPED] for w in found if type(w).__name__ == _ATTENTION]
     try:
         for wrapper, kind in zip(found, kinds, strict=True):
             vars(wrapper)["_watched"] = found[wrapper]
             # Python looks `__call__` up on the class, and the wrapper's own takes much of the time.
             object.__setattr__(wrapper, "__class__", _with_shortcut(kind))
-        with overridden(_fused_configs(attentions)):
+        with overridden(_attributes(found)):
             yield
     finally:
         for wrapper, kind in zip(found, kinds, strict=True):
@@ -124,13 +123,26 @@ def _can_be_skipped(wrapper: Any, kind: str) -> bool:
     return not own.get("_use_processed_weights")
 
 
-def _fused_configs(attentions: list[Any]) -> dict[nn.Module, dict[str, Any]]:
-    """For each module, a copy of its config that names the fused kernel."""
-    copies = {id(module.config): module.config for module in attentions}
-    for key, config in copies.items():
-        copies[key] = copy.copy(config)
-        vars(copies[key])["_attn_implementation_internal"] = fused_implementation()
-    return {module: {"config": copies[id(module.config)]} for module in attentions}
+def _attributes(wrappers: Iterable[Any]) -> dict[nn.Module, dict[str, Any]]:
+    """For `overridden`: what the wrapped modules are given while they are called directly."""
+    found = {}
+    for wrapper in wrappers:
+        # As plain attributes, its parts are found without a call of torch's `__getattr__`.
+        if parts := (module := wrapper._modules[WRAPPED])._modules:
+            found[module] = dict(parts)
+            if type(wrapper).__name__ == _ATTENTION:
+                found[module]["config"] = _FusedConfig(module.config)
+    return found
+
+
+class _FusedConfig:
+    """An attention module's config, except that it names the fused kernel."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self._attn_implementation = config, fused_implementation()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_config"), name)
 
 
 @cache
@@ -140,7 +152,8 @@ def _with_shortcut(kind: Any) -> type:
 
     def call(wrapper: nn.Module, *args: Any, **kwargs: Any) -> Any:
         own = wrapper.__dict__
-        if own["_watched"].is_idle() and "forward" not in own:
+        watched = own["_watched"]
+        if (watched.idle_at == RemovableHandle.next_id or watched.look()) and "forward" not in own:
             output = shortcut(own, args, kwargs)
             if output is not NotImplemented:
                 return output
@@ -176,9 +189,13 @@ def _attention(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any
     if args or "hidden_states" not in kwargs:
         return NotImplemented
     parts = own["_modules"]
-    hidden = parts["hook_in"](kwargs["hidden_states"])
-    output, *others = parts[WRAPPED].forward(**kwargs | {"hidden_states": hidden})
-    return parts["hook_out"](output), *others
+    kwargs["hidden_states"] = _through(parts["hook_in"], kwargs["hidden_states"])
+    output, *others = parts[WRAPPED].forward(**kwargs)
+    return _through(parts["hook_out"], output), *others
+
+
+def _through(point: nn.Module, activation: Tensor) -> Tensor:
+    return point(activation) if any(hooks_of(point)) else activation
 
 
 _SHORTCUTS: dict[str, Callable[[dict[str, Any], tuple[Any, ...], dict[str, Any]], Any]] = {

@@ -80,9 +80,12 @@ def fast_modules(
     return overridden({module: {"forward": forward(module)} for module in modules})
 
 
-def tokens_per_call(batch_tokens: int, device: torch.device) -> int:
-    """How many tokens to give a block at once."""
-    if device.type != "cpu" or not _enabled():
+def tokens_per_call(batch_tokens: int, device: torch.device, fused_length: int = 0) -> int:
+    """How many tokens to give a block at once.
+
+    Fused attention is faster on many of a row's tokens, which outweighs the caches in a long row.
+    """
+    if device.type != "cpu" or not _enabled() or fused_length > batch_tokens:
         return batch_tokens
     return min(batch_tokens, _TOKENS_PER_THREAD * max(2, torch.get_num_threads()))
 

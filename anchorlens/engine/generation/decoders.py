@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches, within_free_memory
 from anchorlens.engine.changes import Change, first_touched
 from anchorlens.engine.generation.projection import Projector
@@ -67,7 +66,7 @@ class CachedDecoder:
         depth: int,
     ) -> None:
         self.model, self.rows, self.lengths = model, rows, batch.lengths[rows]
-        self.max_tokens = cpu.tokens_per_call(batch_tokens, model.device)
+        self.batch_tokens = batch_tokens
         self.prompts = ragged(batch.tokens[rows], batch.real[rows])
         distinct, self.prompt_of, n_samples = rows.unique_consecutive(True, True)
         self.first_sample = n_samples.cumsum(0) - n_samples
@@ -133,7 +132,7 @@ class CachedDecoder:
 
     def _run(self, row: Tensor, position: Tensor, tokens: Tensor) -> Float[Tensor, "token d_model"]:
         packed = PackedBatch(self.paths[:, : int(position.max()) + 1], row, position)
-        calls = packed.calls(range(len(packed)), self.max_tokens, self.fused)
+        calls = packed.calls(range(len(packed)), self.batch_tokens, self.model.device, self.fused)
         hidden = embed(self.model, tokens[packed.index], packed.position)
         for layer, cache in enumerate(self.layers):
             hooks = partial(self._hooks, packed, layer)

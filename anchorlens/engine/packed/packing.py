@@ -17,6 +17,7 @@ from jaxtyping import Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from anchorlens.engine import cpu
 from anchorlens.engine.layout import Layout
 from anchorlens.models import Attention
 from anchorlens.models.adapters.masks import by_diagonal
@@ -72,7 +73,8 @@ class PackedBatch:
         path: Int[Tensor, " token"],
         position: Int[Tensor, " token"],
     ) -> None:
-        used = path.unique_consecutive()
+        used, counts = path.unique_consecutive(return_counts=True)
+        self._longest_path = int(counts.max())
         keys_per_query = max(1, len(paths[used].unique()) / len(path))
         length = _best_length(float(position.float().mean()) + 1, keys_per_query)
         if len(path) > len(used) * _MAX_QUERIES:
@@ -90,14 +92,17 @@ class PackedBatch:
         self._calls: dict[tuple[int, int], BlockCall] = {}
 
     def __len__(self) -> int:
-        return len(self.path)
+        return self.path.shape[0]
 
-    def calls(self, sequences: range, max_tokens: int, fused: bool = False) -> list[BlockCall]:
-        """Some sequences, split into calls of about `max_tokens` tokens."""
-        start, stop = sequences.start, sequences.stop
+    def calls(
+        self, sequences: range, batch_tokens: int, device: torch.device, fused: bool
+    ) -> list[BlockCall]:
+        """Some sequences, split into calls of at most about `batch_tokens` tokens."""
+        start, stop, total = sequences.start, sequences.stop, len(self)
+        max_tokens = cpu.tokens_per_call(batch_tokens, device, fused * self._longest_path)
         cost = self.path.shape[1] * (1 if fused else max(1.0, self._n_keys / MANY_KEYS))
         size = max(1, int(max_tokens / cost))
-        size = ceil(len(self) / ceil(len(self) / size))
+        size = ceil(total / ceil(total / size))
         # The cuts stay where they are as the range moves, so most calls are reused by later layers.
         cuts = [start, *range(start - start % size + size, stop, size), stop]
         self._calls = {

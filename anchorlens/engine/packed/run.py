@@ -79,7 +79,6 @@ class PackedRun:
             cache.write(nodes, *self.cached_layers[layer].read(slots))
         for stream in self.streams:
             stream.advance(layer, untouched=self.streams[0])
-        max_tokens = cpu.tokens_per_call(self.batch_tokens, self.model.device)
         edits = self.background, *self.edits.values()
         edited = [pair for edit in edits for pair in edit.get(layer, ())]
         hooked = edited + [(recorder.site, recorder.record) for recorder in recorders]
@@ -88,7 +87,7 @@ class PackedRun:
         for stream in self.streams:
             if not stream.running:
                 continue
-            calls = stream.packed.calls(stream.running, max_tokens, fused)
+            calls = stream.packed.calls(stream.running, self.batch_tokens, self.model.device, fused)
             hooks = partial(self._hooks, stream, layer, recorders)
             # An edit's function is never given an activation that was not computed.
             applying = edited if stream.has_branches else self.background.get(layer, ())

@@ -16,7 +16,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from anchorlens.models.adapters.precision import widened
 
 # A CPU's causal kernel skips no score in a block of 512 keys, so it gets fewer queries at a time.
-_CPU_QUERIES = 256
+# From 768 queries on it works in larger blocks of them, which gains more, above all backwards.
+_CPU_QUERIES, _MANY_QUERIES = 256, 768
 
 
 def masked(
@@ -84,13 +85,13 @@ def causal(
 
 def _causal_in_parts(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     stop, parts = queries.shape[2], []
-    for some in queries.split(_CPU_QUERIES, 2):
+    for some in queries.split(_CPU_QUERIES if stop < _MANY_QUERIES else stop, 2):
         own = slice(stop - some.shape[2], stop)
         near = keys[:, :, own].flip(2), values[:, :, own].flip(2)
         far = keys[:, :, stop:], values[:, :, stop:]
         parts.append(_NearAndFar.apply(scale, some, *near, *far).transpose(1, 2))
         stop = own.start
-    return torch.cat(parts, 1).transpose(1, 2)
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).transpose(1, 2)
 
 
 class _NearAndFar(torch.autograd.Function):

@@ -7,6 +7,7 @@
 3. The rows are split into micro-batches that fit in memory (`running`, `batching`).
 4. On the packed route, each micro-batch becomes a prefix tree with a branch for each edited run,
    and goes through the model's blocks without padding (`packed`).
+5. Beside a user's hook, a sweep takes the plain route up to it and is packed above (`handover`).
 
 `generation` decodes on either route, and `cpu` holds all tuning for CPUs. To users, the packed
 route is called "engine".

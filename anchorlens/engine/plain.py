@@ -1,20 +1,27 @@
 """The plain route: the model's ordinary forward pass on whole rows, once for each step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from anchorlens.engine import cpu
 from anchorlens.engine.batching import MicroBatches
-from anchorlens.engine.hooks import PreparedEdit, layer_hooks, must_fire, prepare, site_hooks
+from anchorlens.engine.hooks import (
+    PreparedEdit,
+    SiteHook,
+    layer_hooks,
+    must_fire,
+    prepare,
+    site_hooks,
+)
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import unembed
 from anchorlens.engine.resuming import KEPT_VECTORS, UntouchedPass
@@ -96,18 +103,16 @@ def run_plain(
     advance: Callable[[float], object],
     shortcuts: bool = False,
     resume_tokens: int = 0,
+    large_logits: bool = True,
 ) -> LayerResults:
     """Run some steps on some rows. The rows keep their padding, which users' hooks expect.
 
-    Only a model that has passed the self-check may be given the last two arguments. `shortcuts`
+    Only a model that has passed the self-check may be given the last three arguments. `shortcuts`
     runs it under `cpu.fast_layers`. With `resume_tokens`, the steps take what they do not change
     from the untouched run. It is the `batch_tokens` that limits how much of that run is kept.
     """
     model, edits = workload.model, workload.prepare(rows, steps)
-    passes = _Passes(workload, rows, room=_BUDGET * resume_tokens)
-    if passes.kept and any(c.site in EDGE_SITES for edit in workload.edits for c in edit):
-        # A layer must round alike whether it is edited or not, or every later input would change.
-        model.fused = False
+    passes = Passes(workload, rows, resume_tokens)
     results: LayerResults = defaultdict(list)
     untouched: _Recorded = {}
 
@@ -121,7 +126,11 @@ def run_plain(
             return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
-    with cpu.fast_layers(model, unembedding=False) if shortcuts else nullcontext():
+    with ExitStack() as stack:
+        if passes.resumes:
+            stack.enter_context(unfused_if_edges_are_edited(workload))
+        if shortcuts:
+            stack.enter_context(cpu.fast_layers(model, unembedding=not large_logits))
         for run in runs:
             step = None if run is None else workload.steps[run]
             recorded = passes.run(step, edits[step.edit] if step else {})
@@ -142,37 +151,56 @@ def run_plain(
     return results
 
 
-class _Passes:
+@contextmanager
+def unfused_if_edges_are_edited(workload: Workload) -> Iterator[None]:
+    """A layer must round alike whether it is edited or not, or every later input would change."""
+    model, fused = workload.model, workload.model.fused
+    model.fused &= not any(c.site in EDGE_SITES for edit in workload.edits for c in edit)
+    try:
+        yield
+    finally:
+        model.fused = fused
+
+
+def watched_layers(model: Adapter, places: Collection[int | str]) -> int:
+    """How many of the first layers have a user's hook in them or above them."""
+    if not {"norm", "logits", "other"}.isdisjoint(places):
+        return model.n_layers
+    return max((k + 1 for k in places if isinstance(k, int)), default=0)
+
+
+class Passes:
     """Forward passes on some rows. They run the layers and logits that are read, or are hooked.
 
     Attributes:
         places: Where the user's hooks are.
+        resumes: Whether the steps take what they do not change from the untouched pass.
     """
 
-    def __init__(self, workload: Workload, rows: Int[Tensor, " row"], room: int) -> None:
+    def __init__(self, workload: Workload, rows: Int[Tensor, " row"], resume_tokens: int) -> None:
         self.workload, self.rows, model = workload, rows, workload.model
         self.background = prepare(workload.background, rows)
         self.places = places = hooked_places(model)
         # A user's hook expects to fire, and to see every token.
-        hooked = max((k + 1 for k in places if isinstance(k, int)), default=0)
-        self.least_depth = model.n_layers if places & {"norm", "logits", "other"} else hooked
+        self.least_depth = watched_layers(model, places)
         self.all_logits = bool(places & {"logits", "other"})
         reads_logits = any(bound.site == LOGITS for bound in workload.readouts.values())
         self.picks = reads_logits and not self.all_logits and can_pick_tokens(model)
-        self.kept = None
-        if room and workload.untouched and "other" not in places:
-            end = (workload.start + workload.end)[rows, None]
-            needed = torch.arange(workload.batch.tokens.shape[1]) < end
-            altered = {*places, *self.background}
-            self.kept = UntouchedPass(model, altered, self.least_depth, needed, room)
+        self._room = _BUDGET * resume_tokens
+        self.resumes = bool(self._room) and workload.untouched and "other" not in places
+
+    @cached_property
+    def _kept(self) -> UntouchedPass:
+        """It holds on to each part's `forward`, so it is made once the faster ones are in place."""
+        workload, altered = self.workload, {*self.places, *self.background}
+        end = (workload.start + workload.end)[self.rows, None]
+        needed = torch.arange(workload.batch.tokens.shape[1]) < end
+        return UntouchedPass(workload.model, altered, self.least_depth, needed, self._room)
 
     def run(self, step: Step | None, edit: PreparedEdit) -> _Recorded:
         """The pass of a step or, without one, the untouched pass, which must come first."""
         workload, rows, recorded = self.workload, self.rows, {}
-        model, batch = workload.model, workload.batch
-        positions = range(batch.tokens.shape[1])
-        columns = torch.arange(len(positions)).expand(len(batch), -1)
-        plain_pass = PlainPass(batch, rows, columns, workload.is_donor)
+        model = workload.model
 
         def record(name: str, site: str, layer: int, activation: Tensor) -> None:
             bound = workload.readouts[name]
@@ -188,8 +216,38 @@ class _Passes:
             for name, bound in workload.readouts.items()
             for site, layer in _places_read(bound, step, model.n_layers - 1)
         ]
-        hooks = []
+        recorders: dict[int, list[SiteHook]] = defaultdict(list)
+        for name, site, layer in reads:
+            if site != LOGITS:
+                recorders[layer].append((site, partial(record, name, site, layer)))
         depth = max(self.least_depth, workload.last_layer(step) + 1)
+        masks = {n: workload.readouts[n].mask[rows] for n, site, _ in reads if site == LOGITS}
+        with self._edited(depth, step, edit, recorders):
+            logits = self._forward(depth, masks)
+        return recorded | {(name, LOGITS, model.n_layers - 1): logits[name] for name in masks}
+
+    def input_of(
+        self, layer: int, step: Step | None, edit: PreparedEdit
+    ) -> Float[Tensor, "row pos d_model"]:
+        """As `run`, for a pass that ends where a layer begins."""
+        model, batch = self.workload.model, self.workload.batch
+        with self._edited(layer, step, edit, {}):
+            hidden, *_ = model.run_layers(batch.tokens[self.rows], batch.real[self.rows], layer)
+        return hidden.clone()  # A hook may return a tensor that it writes to again.
+
+    @contextmanager
+    def _edited(
+        self,
+        depth: int,
+        step: Step | None,
+        edit: PreparedEdit,
+        recorders: dict[int, list[SiteHook]],
+    ) -> Iterator[None]:
+        """Surrounds one pass through the first `depth` layers."""
+        workload, model, batch = self.workload, self.workload.model, self.workload.batch
+        positions, hooks = range(batch.tokens.shape[1]), []
+        columns = torch.arange(len(positions)).expand(len(batch), -1)
+        plain_pass = PlainPass(batch, self.rows, columns, workload.is_donor)
         for layer in range(depth):
             here = []
             if layer in self.background:
@@ -199,15 +257,10 @@ class _Passes:
             elif step and layer in workload.path_layers[step.edit]:
                 layout = plain_pass.layout(layer, positions, step.head)
                 here += site_hooks(edit, replace(layout, active=~layout.active))
-            for name, site, read_at in reads:
-                if read_at == layer and site != LOGITS:
-                    here.append((site, partial(record, name, site, layer)))
-            hooks += layer_hooks(model, layer, here)
-        masks = {n: workload.readouts[n].mask[rows] for n, site, _ in reads if site == LOGITS}
-        resuming = self.kept and (self.kept.reusing() if step else self.kept.recording())
+            hooks += layer_hooks(model, layer, here + recorders.get(layer, []))
+        resuming = self.resumes and (self._kept.reusing() if step else self._kept.recording())
         with resuming or nullcontext(), plain_pass.hooked(model, hooks):
-            logits = self._forward(depth, masks)
-        return recorded | {(name, LOGITS, model.n_layers - 1): logits[name] for name in masks}
+            yield
 
     def _forward(self, depth: int, masks: dict[str, Tensor]) -> dict[str, Tensor]:
         """Run the model, and return the logits at each of some masks."""

@@ -87,16 +87,16 @@ def choose_route(model: Adapter, length: int, checked_length: int | None = None)
     return _checked_route(model, checked_length or length)
 
 
-def can_resume(model: Adapter, length: int) -> bool:
-    """Whether the plain route may take shortcuts, and skip blocks and tokens that are as they were.
+def engine_without_hooks(model: Adapter, length: int) -> Route | None:
+    """The packed route, if the model would take it at that length without the user's hooks.
 
-    It may if the model, without the user's hooks, passes the self-check at that length. This also
-    tells `model` whether to fuse the attention that no hook is inside.
+    The plain route may then take shortcuts, and skip blocks and tokens that are as they were. This
+    also tells `model` whether to fuse the attention that no hook is inside.
     """
     if settings.current.get().route == "plain" or length > model.stable_length:
-        return False
+        return None
     with model.without_foreign_hooks():
-        return _checked_route(model, length).name == "engine"
+        return found if (found := _checked_route(model, length)).name == "engine" else None
 
 
 def _checked_route(model: Adapter, needed: int) -> Route:

@@ -13,11 +13,12 @@ from torch import Tensor
 from anchorlens.engine import cpu, settings
 from anchorlens.engine.batching import MicroBatches, budget_with_gradients
 from anchorlens.engine.gradients import add_gradients
+from anchorlens.engine.handover import can_hand_over, run_with_handover
 from anchorlens.engine.packed.kv_cache import KVCache, current_cache
 from anchorlens.engine.packed.prefix_tree import sort_by_prefix
 from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
-from anchorlens.engine.routing import Route, can_resume, choose_route
+from anchorlens.engine.routing import Route, choose_route, engine_without_hooks
 from anchorlens.engine.workload import LayerResults, ResultKey, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
@@ -73,19 +74,25 @@ def _run_steps(
     advance: Callable[[float], object],
 ) -> Iterator[tuple[Int[Tensor, " row"], dict[ResultKey, Tensor]]]:
     """The rows and the results of each micro-batch."""
-    model = workload.model
-    checked = route.name == "plain" and can_resume(model, int(workload.batch.lengths.max()))
+    model, length = workload.model, int(workload.batch.lengths.max())
+    checked = engine_without_hooks(model, length) if route.name == "plain" else None
+    large_logits = (checked or route).large_logits
     # With one step, keeping the untouched run would cost about as much as it saves.
-    resume = checked and len(steps) > 1 and loss is None
+    resume = bool(checked) and len(steps) > 1 and loss is None
 
     def on_route(rows: Int[Tensor, " row"], batch_tokens: int) -> LayerResults:
         def progress(share: float) -> None:
             advance(share * len(rows))
 
+        if resume and can_hand_over(workload):
+            width = torch.full_like(rows, workload.batch.tokens.shape[1])
+            groups = _groups(steps, batch_tokens, _token_costs(width, width).sum())
+            return run_with_handover(workload, rows, groups, progress, batch_tokens, large_logits)
         if route.name == "plain":
-            return run_plain(workload, rows, steps, progress, checked, resume * batch_tokens)
+            tuning = bool(checked), resume * batch_tokens, large_logits
+            return run_plain(workload, rows, steps, progress, *tuning)
         packed = PackedRun(workload, rows, steps, batch_tokens, cache)
-        return packed.run(progress, route.large_logits)
+        return packed.run(progress, large_logits)
 
     def run_rows(rows: Int[Tensor, " row"], batch_tokens: int) -> dict[ResultKey, Tensor]:
         nonlocal workload
@@ -129,9 +136,16 @@ def _backpropagate(
         )
 
 
+def _token_costs(
+    n_tokens: Int[Tensor, "*edit row"], length: Int[Tensor, " row"]
+) -> Float[Tensor, "*edit row"]:
+    """The memory that some tokens of rows of a length need, in tokens of a short row."""
+    return n_tokens * (1 + length / _LONG_ROW)
+
+
 def _branch_costs(workload: Workload) -> Float[Tensor, "edit batch"]:
     """The memory that one step of each edit needs for each row, in tokens."""
-    return (workload.end - workload.first_touched) * (1 + workload.end / _LONG_ROW)
+    return _token_costs(workload.end - workload.first_touched, workload.end)
 
 
 def _step_groups(workload: Workload, route: Route) -> list[range]:
@@ -139,9 +153,14 @@ def _step_groups(workload: Workload, route: Route) -> list[range]:
     steps = range(len(workload.steps))
     if route.name == "plain" or not steps:
         return [steps]
-    budget = settings.batch_tokens(workload.model.device) * _BUDGET
-    size = max(1, int(budget / _branch_costs(workload).max().clamp(min=1)))
-    return [steps[start : start + size] for start in steps[::size]]
+    batch_tokens = settings.batch_tokens(workload.model.device)
+    return _groups(steps, batch_tokens, _branch_costs(workload).max())
+
+
+def _groups(steps: range, batch_tokens: int, cost: Float[Tensor, ""]) -> list[range]:
+    """As many steps at a time as fit, if each has that cost."""
+    size = max(1, int(batch_tokens * _BUDGET / cost.clamp(min=1)))
+    return [steps[start : start + size] for start in range(0, len(steps), size)]
 
 
 def _packed_microbatches(workload: Workload, steps: range, gradients: bool) -> MicroBatches:
@@ -157,7 +176,7 @@ def _packed_microbatches(workload: Workload, steps: range, gradients: bool) -> M
     # no keys and values, so each counts as half a token.
     changes = chain(workload.background, *(workload.edits[edit] for edit in set(edits)))
     donors = sum(len(c.layers) * c.touched.sum(-1) / 2 for c in changes if c.from_donor)
-    tree = tree_nodes * (1 + workload.end / _LONG_ROW)
+    tree = _token_costs(tree_nodes, workload.end)
     return MicroBatches(
         order, (tree + branches + kept * (1 + len(steps))).clamp(min=donors), _BUDGET
     )

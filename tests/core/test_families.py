@@ -83,6 +83,16 @@ def check_generation(model):
         oracle.close(logits, whole[0, tokens.shape[1] - 1 : -1].amax(-1), 2e-4)
 
 
+def check_sweep_beside_a_hook(model):
+    """The layers above the hook are packed, and start from what the ordinary pass gave them."""
+    work = model, rows(), al.Ablate("span", "resid_pre"), ANSWER
+    with model.blocks[0].register_forward_hook(lambda *_: None):
+        found = al.sweep(*work)
+    expected = al.sweep(*work)
+    oracle.close(found.baseline, expected.baseline, 2e-4)
+    oracle.close(found.intervened, expected.intervened, 2e-4)
+
+
 def outcome(name):
     """The family's line of the table, after checking every claim in it."""
     try:
@@ -109,6 +119,8 @@ def outcome(name):
         except al.AnchorlensError as error:
             assert re.search("has no site|in a trial of the site", str(error)), error  # noqa: PT017
             lacking.append(f"`{site}`")
+    if route == "engine" and "`resid_pre`" not in lacking:
+        check_sweep_beside_a_hook(model)
     return (
         route,
         edges,

@@ -176,6 +176,8 @@ def test_the_primitives_give_the_cpus_numbers(models, route, place):
         found += [*sampled.log_probs, al.read(model, sampled.batch, ANSWER, edit=steer)]
         with al.intervene(model, batch, al.Knockout("span")):
             found.append(al.read(model, batch, ANSWER))
+        with model.hooks([("blocks.0.hook_resid_post", lambda x, hook: 2 * x)]):
+            found.append(al.sweep(model, batch, al.Knockout("span"), ANSWER).effect)
         found.append(al.read(model, al.splice(batch, "span", DONOR).keep("all"), ANSWER))
         return [values.nan_to_num() for values in found]
 

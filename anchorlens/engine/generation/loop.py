@@ -24,7 +24,7 @@ from anchorlens.engine.generation.result import Generation
 from anchorlens.engine.generation.sampling import Sampler, ScoredToken
 from anchorlens.engine.packed.kv_cache import current_cache
 from anchorlens.engine.plain import plain_microbatches
-from anchorlens.engine.routing import Route, can_resume, choose_route
+from anchorlens.engine.routing import Route, choose_route, engine_without_hooks
 from anchorlens.engine.running import ready_to_run
 from anchorlens.engine.workload import checked_batch
 from anchorlens.errors import AnchorlensError
@@ -171,7 +171,7 @@ def generate(
             kind = OwnCacheDecoder if cached else PlainDecoder
             plain = kind(adapter, prompts, rows, changes, most)
             # Shortcuts are taken only where the self-check has tried them.
-            tried = cached and can_resume(adapter, int(prompts.lengths.max()))
+            tried = cached and engine_without_hooks(adapter, int(prompts.lengths.max()))
             with fast_layers(adapter) if tried else nullcontext():
                 run(plain)
             return found

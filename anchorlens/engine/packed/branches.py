@@ -1,15 +1,37 @@
 """Works out which tokens have to run, for some rows and steps of a workload."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from anchorlens.engine.changes import first_touched
+from anchorlens.engine.hooks import PreparedEdit
 from anchorlens.engine.packed.prefix_tree import PrefixTree
 from anchorlens.engine.workload import Step, Workload
 from anchorlens.tokens.batch import ragged
+
+
+@dataclass(frozen=True)
+class Midway:
+    """Runs that the plain route has taken up to a layer, and the edits that it has made ready.
+
+    Attributes:
+        untouched: That layer's input in the untouched run.
+        edited: Its input in each step, by the step's index.
+    """
+
+    layer: int
+    untouched: Float[Tensor, "row column d_model"]
+    edited: Mapping[int, Float[Tensor, "row column d_model"]]
+    edits: dict[int, PreparedEdit]
+    background: PreparedEdit
+
+    def changed(self, step: int) -> Bool[Tensor, "row column"]:
+        """The tokens whose input in a step is not the untouched one."""
+        return (self.edited[step] != self.untouched).any(-1).cpu()
 
 
 class BranchedTree:
@@ -28,17 +50,31 @@ class BranchedTree:
         prefixes: The prefix tree.
         paths: `[run, row, pos]`: the slot of each token. Before its branch, it is the tree's.
         branch_tokens: `[3, token]`: the run, row and position of each token in a branch.
+        inputs: `[run, row, column, d_model]`: where the runs start from, if they start `midway`.
     """
 
-    def __init__(self, workload: Workload, rows: Int[Tensor, " row"], steps: Sequence[int]) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        rows: Int[Tensor, " row"],
+        steps: Sequence[int],
+        midway: Midway | None = None,
+    ) -> None:
         self.workload, self.rows, batch = workload, rows, workload.batch
-        chosen = ((s, workload.steps[s]) for s in steps)
-        spans = sorted((workload.first_layer(x), workload.last_layer(x), s) for s, x in chosen)
+        lowest = midway.layer if midway else 0
+        changed = {s: midway.changed(s) & batch.real[rows] for s in steps} if midway else {}
+
+        def span(index: int) -> tuple[int, int, int]:
+            step, differs = workload.steps[index], midway and changed[index].any()
+            first = lowest if differs else max(lowest, workload.first_layer(step))
+            return first, workload.last_layer(step), index
+
+        spans = sorted(map(span, steps))
         edited = [workload.steps[step] for *_, step in spans]
         self.runs: list[Step | None] = [None, *edited]
         self.step_index: list[int | None] = [None, *(step for *_, step in spans)]
         self.depth = 1 + max(map(workload.last_layer, self.runs if workload.untouched else edited))
-        self.first_layer = torch.tensor([0, *(first for first, _, _ in spans)])
+        self.first_layer = torch.tensor([lowest, *(first for first, _, _ in spans)])
         self.last_layer = torch.tensor([self.depth - 1, *(last for _, last, _ in spans)])
 
         end = workload.end[rows]
@@ -46,12 +82,19 @@ class BranchedTree:
         positions = torch.arange(int(end.max()))
         self.columns = (workload.start[:, None] + positions).clamp(max=batch.tokens.shape[1] - 1)
         self.tokens = batch.tokens[rows].gather(1, self.columns[rows])
+        self.inputs = None
+        if midway:
+            self.inputs = torch.stack([midway.untouched, *(midway.edited[s] for *_, s in spans)])
+            n_alike = (torch.stack([changed[s] for *_, s in spans]).cumsum(-1) == 0).sum(-1)
+            branch_start = branch_start.minimum(n_alike - workload.start[rows])
 
         # A branch that starts at layer 0 begins from embeddings, and needs only the keys before it.
         self._whole_rows = workload.untouched or bool(self.first_layer.any())
         in_tree = positions < (end if self._whole_rows else branch_start.amax(0))[:, None]
         background = workload.background
         edited_from = first_touched(background, batch)[rows].tolist() if background else None
+        if midway:
+            edited_from = [0] * len(rows)  # A hook may have told equal prefixes apart.
         self.prefixes = PrefixTree(ragged(self.tokens, in_tree), edited_from)
         untouched = torch.full_like(self.tokens, -1)
         untouched[:, : self.prefixes.paths.shape[1]] = self.prefixes.paths

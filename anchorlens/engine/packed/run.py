@@ -11,7 +11,7 @@ from anchorlens.engine import cpu
 from anchorlens.engine.changes import EdgeMask
 from anchorlens.engine.hooks import SITE_ORDER, SiteHook, prepare, site_hooks
 from anchorlens.engine.packed.blocks import run_layer
-from anchorlens.engine.packed.branches import BranchedTree
+from anchorlens.engine.packed.branches import BranchedTree, Midway
 from anchorlens.engine.packed.kv_cache import KVCache, LayerCache
 from anchorlens.engine.packed.measuring import Measurer
 from anchorlens.engine.packed.packing import BlockCall
@@ -30,7 +30,10 @@ _AFTER_ATTENTION = SITE_ORDER[SITE_ORDER.index("z") :]
 
 
 class PackedRun:
-    """Some steps of a workload on some of its rows. `cache` may hold some of their prefixes."""
+    """Some steps of a workload on some of its rows.
+
+    `cache` may hold some of their prefixes, or they may start `midway` through the model.
+    """
 
     def __init__(
         self,
@@ -39,11 +42,12 @@ class PackedRun:
         steps: Sequence[int],
         batch_tokens: int,
         cache: KVCache | None = None,
+        midway: Midway | None = None,
     ) -> None:
         self.workload, self.model, self.batch_tokens = workload, workload.model, batch_tokens
-        self.edits = workload.prepare(rows, steps)
-        self.background = prepare(workload.background, rows)
-        self.tree = BranchedTree(workload, rows, steps)
+        self.edits = midway.edits if midway else workload.prepare(rows, steps)
+        self.background = midway.background if midway else prepare(workload.background, rows)
+        self.tree = BranchedTree(workload, rows, steps, midway)
         self.cached_layers = cache.layers if cache else []
         slots = cache.lookup(self.tree.prefixes, self.tree.depth) if cache else None
         # The nodes that are cached, and their slots in that cache.
@@ -63,13 +67,14 @@ class PackedRun:
 
     def run(self, advance: Callable[[float], object], large_logits: bool = False) -> LayerResults:
         """Run every layer that is needed. `advance` is told the share of the work in each."""
+        layers = range(int(self.tree.first_layer[0]), self.tree.depth)
         with cpu.fast_layers(self.model, unembedding=not large_logits):
-            for layer in range(self.tree.depth):
+            for layer in layers:
                 senders = EarlySenders(self.tree, self.edits, layer)
                 self._run_layer(layer, [*self.measurer.recorders(layer), *senders.recorders])
                 senders.send()
                 self.measurer.measure()
-                advance(1 / self.tree.depth)
+                advance(1 / len(layers))
             return self.measurer.finish()
 
     def _run_layer(self, layer: int, recorders: list[Recorder]) -> None:

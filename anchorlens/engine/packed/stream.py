@@ -54,7 +54,11 @@ class ResidualStream:
         joining = slice(max(before.stop, now.start), stop)
         if joining.start < stop:
             row, at = self._row[joining], self.packed.position[joining]
-            if layer == 0:
+            if self.tree.inputs is not None and layer == self.tree.first_layer[0]:
+                inputs, column = self.tree.inputs, self.tree.columns[self.tree.rows[row], at]
+                index = (self._run[joining] * inputs.shape[1] + row) * inputs.shape[2] + column
+                parts.append(take(inputs.flatten(0, 2), index))
+            elif layer == 0:
                 parts.append(embed(self.tree.workload.model, self.tree.tokens[row, at], at))
             else:
                 index = untouched._index_of_slot[self.tree.paths[0, row, at]]

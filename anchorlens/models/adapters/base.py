@@ -171,21 +171,27 @@ class Adapter(ABC):
 
     def run_layers(
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"], depth: int
-    ) -> None:
-        """Run the ordinary forward pass through the first `depth` layers, to fire their hooks."""
-        with self.stopped_after(depth):
+    ) -> list[Any]:
+        """Run the ordinary forward pass through the first `depth` layers, to fire their hooks.
+
+        Returns the positional arguments of the next block, which start with its input.
+        """
+        with self.stopped_after(depth) as arguments:
             self.forward(tokens, real)
+        return arguments
 
     @contextmanager
-    def stopped_after(self, depth: int) -> Iterator[None]:
+    def stopped_after(self, depth: int) -> Iterator[list[Any]]:
         """End this block as soon as a forward pass in it has run the first `depth` layers."""
+        arguments: list[Any] = []
 
-        def stop(*_: Any, **__: Any) -> None:
+        def stop(*args: Any, **_: Any) -> None:
+            arguments.extend(args)
             raise StopForward
 
         following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
         with overridden({following: {"forward": stop}}), suppress(StopForward):
-            yield
+            yield arguments
 
     def next_logits(
         self, tokens: Int[Tensor, "batch new"], real: Bool[Tensor, "batch pos"], cache: Any

@@ -41,12 +41,16 @@ class PlainDecoder:
         new_tokens: int,
     ) -> None:
         self.model, self.prompt_width = model, batch.tokens.shape[1]
+        self.edit = prepare(changes, rows.unique_consecutive())
+        self._lay_out(batch, rows, new_tokens)
+
+    def _lay_out(self, batch: Batch, rows: Int[Tensor, " row"], new_tokens: int) -> None:
+        """Place the prompts, with room for the new tokens."""
         self.tokens = pad(batch.tokens[rows], (0, new_tokens))
         self.real = pad(batch.real[rows], (0, new_tokens))
         self.end = (first_column(batch) + batch.lengths)[rows]
         columns = batch_columns(batch, torch.zeros_like(batch.lengths), self.real.shape[1])
         self.plain_pass = PlainPass(batch, rows, columns)
-        self.edit = prepare(changes, rows.unique_consecutive())
 
     def draft(self, row: int, written: Sequence[int], n_rows: int, limit: int) -> list[int]:
         """No drafts: a user's hook would see them, and they can change how positions are scaled."""
@@ -92,22 +96,14 @@ class OwnCacheDecoder(PlainDecoder):
     even of those that have ended.
     """
 
-    def __init__(
-        self,
-        model: Adapter,
-        batch: Batch,
-        rows: Int[Tensor, " row"],
-        changes: Sequence[Change],
-        new_tokens: int,
-    ) -> None:
-        super().__init__(model, batch, rows, changes, new_tokens)
+    def _lay_out(self, batch: Batch, rows: Int[Tensor, " row"], new_tokens: int) -> None:
         # The padding after a row moves round to its start.
         width, end = self.prompt_width, first_column(batch) + batch.lengths
         rolled = (torch.arange(width) + end[:, None]) % width
         self.tokens = pad(batch.tokens[rows].gather(1, rolled[rows]), (0, new_tokens))
         self.real = pad(batch.real[rows].gather(1, rolled[rows]), (0, new_tokens), value=True)
         self.plain_pass = PlainPass(batch, rows, pad(rolled, (0, new_tokens), value=width))
-        self.cache, self.n_cached = model.new_cache(len(rows)), 0
+        self.cache, self.n_cached = self.model.new_cache(len(rows)), 0
 
     def first(self) -> Float[Tensor, "row vocab"]:
         """The logits after each prompt."""

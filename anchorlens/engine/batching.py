@@ -50,15 +50,15 @@ class MicroBatches:
     """How to split the rows of a batch.
 
     Attributes:
-        order: The rows, in the order in which to run them.
-        cost: The memory that each row needs, in any unit.
+        order: The rows to run, in order.
+        cost: The memory that each row of the batch needs, in any unit.
         budget: What a micro-batch may cost, for each of `batch_tokens`. With 0, rows run alone.
         even: Give micro-batches equal shares, so that the last is not a few rows with the overhead
             of many. If false, each is as full as it can be.
     """
 
     order: Int[Tensor, " row"]
-    cost: Real[Tensor, " row"]
+    cost: Real[Tensor, " batch"]
     budget: float
     even: bool = True
 

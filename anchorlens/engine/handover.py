@@ -17,17 +17,22 @@ from anchorlens.engine import cpu
 from anchorlens.engine.packed.branches import Midway
 from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import Passes, unfused_if_edges_are_edited, watched_layers
-from anchorlens.engine.workload import LayerResults, Workload
-from anchorlens.errors import AnchorlensError
+from anchorlens.engine.workload import LayerResults, PlainRouteNeeded, Workload
+from anchorlens.models.adapters.foreign_hooks import any_takes_keywords
 from anchorlens.models.adapters.skipping import hooked_places
 
 
 def can_hand_over(workload: Workload) -> bool:
-    """Whether all that is read lies above the user's hooks, and no edit has a path across them."""
+    """Whether all that is read lies above the user's hooks, and only a block's input gets there.
+
+    A path carries activations past some layers. A hook that is given the mask or the rotary angles
+    may write to them, and so alter every later layer.
+    """
     model, readouts = workload.model, workload.readouts.values()
     read = [k for b in readouts for k in (*b.layers, *(layer for _, layer in b.earlier))]
     above = watched_layers(model, hooked_places(model)) <= min(read)
-    return above and workload.untouched and not any(workload.path_layers)
+    paths = any(workload.path_layers) or any(change.path for change in workload.background)
+    return above and workload.untouched and not (paths or any_takes_keywords(model.all_modules))
 
 
 def run_with_handover(
@@ -60,13 +65,10 @@ def run_with_handover(
                 hidden[index] = passes.input_of(layer, step, edits[step.edit])
                 progress(layer, 1)
         if watched_layers(model, hooked_places(model)) > layer:
-            raise AnchorlensError(
-                "A hook has added another hook to a later layer during the sweep. Add both "
-                "beforehand, or run the sweep inside options(route='plain')."
-            )
+            raise PlainRouteNeeded  # A hook has added another to a later layer.
         midway = Midway(layer, untouched, hidden, edits, passes.background)
         with model.without_foreign_hooks():  # Setting a run up embeds some made-up tokens.
             packed = PackedRun(above, rows, group, batch_tokens, midway=midway)
         advancing = partial(progress, model.n_layers - layer, len(group))
-        results |= packed.run(advancing, large_logits)
+        results |= packed.run_unless_nan(advancing, large_logits)
     return results

@@ -18,6 +18,7 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 
 from anchorlens.models import Adapter
+from anchorlens.models.adapters.foreign_hooks import in_the_pass_only
 from anchorlens.models.adapters.skipping import around, has_hooks, mlp_of, on_tokens, projections_of
 from anchorlens.models.modules import overridden
 
@@ -50,8 +51,9 @@ class UntouchedPass:
         vectors = room // (needed.numel() * model.cfg.d_model)
         for layer, block in enumerate(model.model.blocks):
             if layer not in altered and 2 * layer < vectors:
-                self._recording[block] = {"forward": partial(self._record, block, block.forward)}
-                self._reusing[block] = {"forward": partial(self._reuse_block, block, block.forward)}
+                forward = block.forward
+                self._recording |= in_the_pass_only(block, partial(self._record, block, forward))
+                self._reusing |= in_the_pass_only(block, partial(self._reuse_block, block, forward))
             # Most passes go through the last layers, so those are kept if not all can be.
             if (KEPT_VECTORS - 2) * (model.n_layers - layer) + 2 * model.n_layers <= vectors:
                 wanted = torch.ones_like(needed) if layer < watched else needed

@@ -19,7 +19,7 @@ from anchorlens.engine.packed.prefix_tree import sort_by_prefix
 from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
 from anchorlens.engine.routing import Route, choose_route, engine_without_hooks
-from anchorlens.engine.workload import LayerResults, ResultKey, Workload
+from anchorlens.engine.workload import LayerResults, PlainRouteNeeded, ResultKey, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
 from anchorlens.readouts.base import UntouchedRunNeeded
@@ -45,7 +45,10 @@ def run(workload: Workload, loss: Loss | None = None) -> tuple[dict[ResultKey, T
         route = choose_route(model, int(workload.batch.lengths.max()))
         cache = current_cache(model) if route.name == "engine" else None
         groups = _step_groups(workload, route)
-        with settings.progress_bar("Running", n_rows * len(groups), workload.is_donor) as bar:
+        with (
+            model.marking_foreign_hooks() if route.name == "plain" else nullcontext(),
+            settings.progress_bar("Running", n_rows * len(groups), workload.is_donor) as bar,
+        ):
             for steps in groups:
                 for rows, found in _run_steps(workload, steps, route, cache, loss, bar.update):
                     for key, value in found.items():
@@ -72,19 +75,24 @@ def _run_steps(
     cache: KVCache | None,
     loss: Loss | None,
     advance: Callable[[float], object],
+    again: Int[Tensor, " row"] | None = None,
 ) -> Iterator[tuple[Int[Tensor, " row"], dict[ResultKey, Tensor]]]:
-    """The rows and the results of each micro-batch."""
+    """The rows and the results of each micro-batch.
+
+    Rows that turn out to need the plain route at every layer are run `again` at the end.
+    """
     model, length = workload.model, int(workload.batch.lengths.max())
     checked = engine_without_hooks(model, length) if route.name == "plain" else None
     large_logits = (checked or route).large_logits
     # With one step, keeping the untouched run would cost about as much as it saves.
     resume = bool(checked) and len(steps) > 1 and loss is None
+    left: list[Tensor] = []
 
     def on_route(rows: Int[Tensor, " row"], batch_tokens: int) -> LayerResults:
         def progress(share: float) -> None:
             advance(share * len(rows))
 
-        if resume and can_hand_over(workload):
+        if resume and again is None and can_hand_over(workload):
             width = torch.full_like(rows, workload.batch.tokens.shape[1])
             groups = _groups(steps, batch_tokens, _token_costs(width, width).sum())
             return run_with_handover(workload, rows, groups, progress, batch_tokens, large_logits)
@@ -92,7 +100,7 @@ def _run_steps(
             tuning = bool(checked), resume * batch_tokens, large_logits
             return run_plain(workload, rows, steps, progress, *tuning)
         packed = PackedRun(workload, rows, steps, batch_tokens, cache)
-        return packed.run(progress, large_logits)
+        return packed.run_unless_nan(progress, large_logits)
 
     def run_rows(rows: Int[Tensor, " row"], batch_tokens: int) -> dict[ResultKey, Tensor]:
         nonlocal workload
@@ -100,7 +108,10 @@ def _run_steps(
             found = _stack_layers(workload, on_route(rows, batch_tokens))
         except UntouchedRunNeeded:
             workload = replace(workload, untouched=True)
-            found = _stack_layers(workload, on_route(rows, batch_tokens))
+            return run_rows(rows, batch_tokens)
+        except PlainRouteNeeded:
+            left.append(rows)
+            return {}
         if loss:
             _backpropagate(workload, rows, found["", 0], loss)
         return {key: value.detach() for key, value in found.items()}
@@ -109,7 +120,10 @@ def _run_steps(
         split = plain_microbatches(model, workload.batch, gradients=bool(loss), resume=resume)
     else:
         split = _packed_microbatches(workload, steps, gradients=bool(loss))
-    return split.run(run_rows, model)
+    yield from (split if again is None else replace(split, order=again)).run(run_rows, model)
+    if left:
+        plain, rows = replace(route, name="plain"), torch.cat(left).sort().values
+        yield from _run_steps(workload, steps, plain, None, loss, lambda _: None, rows)
 
 
 def _stack_layers(workload: Workload, by_layer: LayerResults) -> dict[ResultKey, Tensor]:

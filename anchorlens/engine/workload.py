@@ -23,6 +23,10 @@ ResultKey: TypeAlias = tuple[str, int | None]
 LayerResults: TypeAlias = dict[ResultKey, list[Tensor]]
 
 
+class PlainRouteNeeded(Exception):
+    """Some rows have turned out to need the model's ordinary forward pass at every layer."""
+
+
 @dataclass(frozen=True)
 class Step:
     """One edited run.

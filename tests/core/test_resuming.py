@@ -1,12 +1,14 @@
 """A sweep beside a user's hook skips work, and the hook sees what it does in ordinary passes."""
 
+import copy
+
 import pytest
 import torch
 
 import anchorlens as al
 from anchorlens.engine import cpu, kernels, running
 from tests.core.oracle import close, ragged_batch, random_probes
-from tests.tiny import slow, tiny_model
+from tests.tiny import HOOKED, slow, tiny_model
 
 
 def centre(x, _):
@@ -155,14 +157,113 @@ def test_a_hook_on_a_whole_block_reaches_the_layers_above_it(model):
     assert (found.baseline - al.sweep(*work).baseline).abs().max() > 0.01
 
 
-def test_a_hook_that_adds_one_to_a_later_layer_is_an_error():
-    model = tiny_model()
+def knockouts(model, **options):
+    """The baseline and the steps of a sweep, side by side."""
+    found = al.sweep(model, ragged_batch(), al.Knockout("span"), al.LogProb("answer"), **options)
+    return torch.cat([found.baseline[:, :1], found.intervened], 1)
+
+
+def assert_as_on_the_plain_route(work):
+    found = work()
+    with al.options(route="plain"):
+        expected = work()
+    assert torch.equal(found.isnan(), expected.isnan())
+    close(found.nan_to_num(), expected.nan_to_num())
+    return found
+
+
+def test_a_hook_that_another_adds_to_a_later_layer_takes_effect():
+    model, added = tiny_model(), []
 
     def adding(x, hook):
-        model.blocks[2].mlp.register_forward_hook(lambda *_: None)
+        if not added:
+            added.append(model.blocks[2].mlp.register_forward_hook(lambda _, __, out: 2 * out))
 
-    with model.hooks([("hook_embed", adding)]), pytest.raises(al.AnchorlensError, match="added"):
-        al.sweep(model, ragged_batch(), al.Knockout("span"), al.LogProb("answer"))
+    with model.hooks([("hook_embed", adding)]):
+        found = knockouts(model)
+    close(found, knockouts(model))
+    added[0].remove()
+    assert (found - knockouts(model)).abs().max() > 0.01
+
+
+def test_a_held_path_reaches_the_layers_above_a_hook():
+    model = tiny_model()
+    path = al.PathPatch("all", ragged_batch(seed=1), to=[(1, 1), (2, 0)], to_site="v")
+    with model.hooks([("blocks.0.hook_resid_post", lambda x, hook: None)]):
+        found = knockouts(model, under=path)
+    close(found, knockouts(model, under=path))
+
+
+@pytest.mark.skipif(HOOKED, reason="Its blocks are given no mask over pairs of tokens.")
+def test_a_hook_that_writes_to_the_mask_alters_the_later_layers():
+    model = tiny_model()
+
+    def masking(_, __, keywords):
+        keywords["attention_mask"][..., 2:, 1] = torch.finfo(torch.float32).min
+
+    with model.blocks[0].register_forward_pre_hook(masking, with_kwargs=True):
+        assert_as_on_the_plain_route(lambda: knockouts(model))
+
+
+def test_a_global_hook_counts_as_the_users():
+    model = tiny_model()
+
+    def centring(module, _, output):
+        return centre(output, 0) if module is model.blocks[1].mlp else None
+
+    with model.blocks[1].mlp.register_forward_hook(centring):
+        expected = knockouts(model)
+    with torch.nn.modules.module.register_module_forward_hook(centring):
+        assert al.route(model).name == "plain"
+        close(knockouts(model), expected)
+
+
+def test_a_nan_from_a_hook_stays_in_its_row():
+    model = tiny_model()
+
+    def spoiling(x, hook):
+        x[1, 2] = torch.nan
+
+    with model.hooks([("blocks.0.hook_resid_post", spoiling)]):
+        found = assert_as_on_the_plain_route(lambda: knockouts(model))
+    assert found.isnan().any(1).tolist() == [False, True, False, False, False]
+
+
+@pytest.mark.parametrize("batch_tokens", [2, 1024])
+def test_an_overflow_on_the_engine_stays_in_its_row_and_step(batch_tokens):
+    model = tiny_model()
+
+    def overflow(x, where):
+        return x + torch.where((where.row == 1) & (where.layer == 0), torch.inf, 1)[:, None]
+
+    work = model, ragged_batch(), al.Transform("span", overflow), al.LogProb("answer")
+    with al.options(batch_tokens=batch_tokens):
+        found = assert_as_on_the_plain_route(lambda: al.sweep(*work).intervened)
+    assert found.isnan().nonzero().tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize("route", ["auto", "plain"])
+def test_a_hook_may_call_later_parts_of_the_model(route):
+    model, batch, lens = tiny_model(), ragged_batch(), []
+
+    def calling(x, hook):
+        lens.append(model.unembed(model.ln_final(x)).shape[:2] == x.shape[:2])
+        return x + model.blocks[2].mlp(x).mean(1, keepdim=True)
+
+    mlp = copy.deepcopy(model).blocks[2].mlp
+    last = al.Activations("resid_post", "answer")
+
+    def everything():
+        written = al.generate(model, batch, max_new_tokens=2).logits
+        return knockouts(model), al.read(model, batch, last), torch.cat(written)
+
+    with al.options(route=route):
+        with model.hooks([("blocks.0.hook_resid_post", calling)]):
+            found = everything()
+        with model.hooks([("blocks.0.hook_resid_post", lambda x, hook: x + mlp(x).mean(1, True))]):
+            for one, expected in zip(found, everything(), strict=True):
+                close(one, expected)
+    assert set(lens) == {True}
 
 
 @pytest.mark.skipif(not cpu.has_fast_products("cpu"), reason="needs oneDNN on x86")

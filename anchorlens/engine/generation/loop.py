@@ -172,7 +172,7 @@ def generate(
             plain = kind(adapter, prompts, rows, changes, most)
             # Shortcuts are taken only where the self-check has tried them.
             tried = cached and engine_without_hooks(adapter, int(prompts.lengths.max()))
-            with fast_layers(adapter) if tried else nullcontext():
+            with adapter.marking_foreign_hooks(), fast_layers(adapter) if tried else nullcontext():
                 run(plain)
             return found
         # Only untouched keys and values may be reused. The old ones go first, to make room.

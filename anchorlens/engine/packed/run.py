@@ -18,7 +18,7 @@ from anchorlens.engine.packed.packing import BlockCall
 from anchorlens.engine.packed.recorders import ActivationRecorder, Recorder
 from anchorlens.engine.packed.senders import EarlySenders
 from anchorlens.engine.packed.stream import ResidualStream
-from anchorlens.engine.workload import LayerResults, Workload
+from anchorlens.engine.workload import LayerResults, PlainRouteNeeded, Workload
 from anchorlens.models.adapters.sites import EDGE_SITES
 
 # The largest tree that is packed together with its branches, as a share of `batch_tokens`. Beside
@@ -55,6 +55,7 @@ class PackedRun:
         self.streams = self._streams(self.tree.prefix_tokens(None if slots is None else slots >= 0))
         self.run_block = self.model.block_runner(self.tree.tokens.shape[1])
         self.measurer = Measurer(self.tree, batch_tokens)
+        self._met_nan: list[Tensor] = []
 
     def _streams(self, untouched: Int[Tensor, "3 token"]) -> list[ResidualStream]:
         """The tree, then its branches. A small tree joins them, so weights are read only once."""
@@ -76,6 +77,15 @@ class PackedRun:
                 self.measurer.measure()
                 advance(1 / len(layers))
             return self.measurer.finish()
+
+    def run_unless_nan(
+        self, advance: Callable[[float], object], large_logits: bool
+    ) -> LayerResults:
+        """As `run`. No mask stops a NaN, which would reach the rows and steps packed beside it."""
+        results, device = self.run(advance, large_logits), self.model.device
+        if self._met_nan and torch.stack([met.to(device) for met in self._met_nan]).any():
+            raise PlainRouteNeeded
+        return results
 
     def _run_layer(self, layer: int, recorders: list[Recorder]) -> None:
         cache = LayerCache(self.tree.n_slots)
@@ -102,6 +112,8 @@ class PackedRun:
                 stream.hidden = run_layer(
                     self.model, self.run_block, layer, stream.hidden, calls, cache, hooks, tokens
                 )
+            # A NaN that comes through attention is in every feature, so one is enough to look at.
+            self._met_nan.append(stream.hidden[..., 0].isnan().any())
 
     def _needed(
         self, stream: ResidualStream, layer: int, recorders: list[Recorder] | None, call: BlockCall

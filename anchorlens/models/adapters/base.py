@@ -14,7 +14,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.adapters.foreign_hooks import foreign_hooks, without_foreign_hooks
+from anchorlens.models.adapters.foreign_hooks import (
+    foreign_hooks,
+    in_the_pass_only,
+    marking_foreign_hooks,
+    without_foreign_hooks,
+)
 from anchorlens.models.adapters.precision import HALF, float32_from
 from anchorlens.models.adapters.sites import HEAD_SITES, KV_SITES, TOKEN_SITES, hook_name
 from anchorlens.models.chat_templates import end_of_turn
@@ -159,7 +164,7 @@ class Adapter(ABC):
     ) -> Float[Tensor, "token vocab"]:
         """The ordinary forward pass, in which only the tokens that are `read` are unembedded."""
         unembed = self.model.unembed.forward
-        with overridden({self.model.unembed: {"forward": lambda x: unembed(x[read][None])}}):
+        with overridden(in_the_pass_only(self.model.unembed, lambda x: unembed(x[read][None]))):
             return self._call_model(tokens, real)[0]
 
     def _call_model(self, tokens: Tensor, real: Tensor) -> Tensor:
@@ -190,7 +195,7 @@ class Adapter(ABC):
             raise StopForward
 
         following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
-        with overridden({following: {"forward": stop}}), suppress(StopForward):
+        with overridden(in_the_pass_only(following, stop)), suppress(StopForward):
             yield arguments
 
     def next_logits(
@@ -204,8 +209,8 @@ class Adapter(ABC):
         arguments = self._cache_arguments(cache, real.long().to(self.device), tokens.shape[1])
         with self.head_in_float32():
             unembed = self.model.unembed.forward
-            at_last = {"forward": lambda hidden, **kwargs: unembed(hidden[:, -1:], **kwargs)}
-            with overridden({self.model.unembed: at_last}):
+            at_last = in_the_pass_only(self.model.unembed, lambda x, **k: unembed(x[:, -1:], **k))
+            with overridden(at_last):
                 return self.model(tokens, **arguments)[:, -1]
 
     @abstractmethod
@@ -309,6 +314,10 @@ class Adapter(ABC):
     def without_foreign_hooks(self) -> AbstractContextManager[None]:
         """Remove the foreign hooks inside this block."""
         return without_foreign_hooks(self.all_modules)
+
+    def marking_foreign_hooks(self) -> AbstractContextManager[None]:
+        """Inside this block, a hook that calls a part of the model gets its ordinary output."""
+        return marking_foreign_hooks(self.all_modules)
 
     def exclusive(self) -> AbstractContextManager[Any]:
         """The model's lock. Calls add hooks and swap methods, so threads must take turns."""

@@ -20,9 +20,9 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
+from anchorlens.models.adapters.foreign_hooks import GLOBAL_HOOKS
 from anchorlens.models.adapters.fusing import fused_implementation
 from anchorlens.models.modules import WRAPPED, hooks_of, overridden, package_of
 
@@ -37,8 +37,6 @@ _ALSO_WATCHED = {
     # The model's own attention may give these its heads on another axis.
     _ATTENTION: ("q_norm", "k_norm"),
 }
-
-_GLOBAL_HOOKS = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
 
 
 @dataclass(slots=True)
@@ -97,7 +95,7 @@ def _find_shortcuts(block: Any, fused: bool) -> Iterator[tuple[Any, _Watched]]:
         for inner in filter(None, map(parts.get, _ALSO_WATCHED.get(kind, ()))):
             watched += inner, *filter(None, inner._modules.values())
             n_idle += _own_pre_hooks(inner)
-        hooks = [*hooks_of(wrapper), *chain.from_iterable(map(hooks_of, watched)), *_GLOBAL_HOOKS]
+        hooks = [*hooks_of(wrapper), *chain.from_iterable(map(hooks_of, watched)), *GLOBAL_HOOKS]
         yield wrapper, _Watched(hooks, n_idle)
 
 

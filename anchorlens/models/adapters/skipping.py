@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from anchorlens.models.adapters.base import Adapter
-from anchorlens.models.adapters.foreign_hooks import foreign_hooks
+from anchorlens.models.adapters.foreign_hooks import called_by_hook, foreign_hooks
 from anchorlens.models.modules import WRAPPED, all_submodules
 from anchorlens.transfers import sent
 
@@ -38,11 +38,11 @@ def projections_of(model: Adapter, layer: int) -> list[nn.Module]:
 
 
 def around(part: nn.Module, wrapper: Wrapper) -> dict[nn.Module, dict[str, Any]]:
-    """For `overridden`: call a part through a wrapper, unless a hook is inside the part."""
+    """For `overridden`: call a part through a wrapper, unless a hook is inside it or calls it."""
     forward = part.forward
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or args[0].ndim != 3 or has_hooks(part):
+        if kwargs or len(args) != 1 or args[0].ndim != 3 or called_by_hook() or has_hooks(part):
             return forward(*args, **kwargs)
         return wrapper(forward, args[0])
 

@@ -10,6 +10,9 @@ from anchorlens.transfers import as_index, sent, sent_to
 # Unit vectors count as dependent if they are this close to it, or within their dtype's rounding.
 # It allows for a few fp32 operations on them, each of which rounds by about 1e-7.
 _DEPENDENT = 1e-5
+# The logits whose log-softmax a CPU holds at once. Memory for many more would be mapped anew each
+# time, which takes longer than the arithmetic.
+_SOFTMAX_LOGITS = 2**20
 
 
 def before(mask: Bool[Tensor, "*batch pos"]) -> Bool[Tensor, "*batch pos"]:
@@ -188,6 +191,9 @@ def log_prob(
         >>> al.ops.log_prob(torch.zeros(1, 4), torch.tensor([2])).exp()
         tensor([0.2500])
     """
+    at_once = max(1, _SOFTMAX_LOGITS // logits.shape[-1])
+    if logits.is_cpu and not logits.requires_grad and ids.ndim == 1 and len(ids) > at_once:
+        return torch.cat([*map(log_prob, logits.split(at_once), ids.split(at_once))])
     return pick(logits.float().log_softmax(-1), ids)
 
 

@@ -254,3 +254,11 @@ def test_the_lens_scales_the_logits_as_the_model_does(name):
     close(found[:, -1], logits[:, 5] - logits[:, 9])
     raw = by_row(batch, lambda tokens, at: lens_logits(model, tokens)[:, -1])
     close(found, scale * (raw[..., 5] - raw[..., 9]))
+
+
+@pytest.mark.parametrize("n_tokens", [1, 21, 50])
+def test_log_probabilities_are_the_same_when_taken_in_parts(n_tokens):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(n_tokens, 49152, generator=generator)
+    ids = torch.randint(49152, [n_tokens], generator=generator)
+    assert torch.equal(al.ops.log_prob(logits, ids), logits.log_softmax(-1)[range(n_tokens), ids])

@@ -1,6 +1,7 @@
 """The default study's stages as an earlier revision ran them, beside today's.
 
 Each side runs in a process of its own, and reports the seconds that it records for its stages.
+A machine's speed drifts over minutes, so each side runs twice, and a stage's faster run counts.
 """
 
 import io
@@ -34,10 +35,13 @@ def race(revision: str, model: str, rows: int | None) -> None:
         packed = subprocess.run(archive, check=True, stdout=subprocess.PIPE).stdout
         with tarfile.open(fileobj=io.BytesIO(packed)) as files:
             files.extractall(folder, filter="data")
-        runs = [_study(Path(code), model, rows, sample) for code in (folder, ROOT)]
-    then, now = (run["seconds"] for run in runs)
+        runs = [_study(Path(code), model, rows, sample) for code in (folder, ROOT, ROOT, folder)]
+    then, now = (
+        {stage: min(seconds, other["seconds"][stage]) for stage, seconds in run["seconds"].items()}
+        for run, other in (runs[::3], runs[1:3])
+    )
     # The sweeps and the reweighting stop at this layer, so their times depend on it.
-    layers = ([facts["layer"] for facts in run["datasets"].values()] for run in runs)
+    layers = ([facts["layer"] for facts in run["datasets"].values()] for run in runs[:2])
     print("The chosen layer was {}, and is {} today.\n".format(*layers))
     shared = [stage for stage in then if stage in now]
     for seconds in (then, now):

@@ -114,8 +114,8 @@ def test_long_rows_equal_the_plain_route(family, batch_tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_nothing_holds_a_byte_for_each_pair_of_tokens(family):
-    """That includes the self-check at this length."""
-    model, length = tiny_model(family, max_position_embeddings=3072, num_hidden_layers=1), 3072
+    """That includes the self-check. A window's mask for 1,024 queries takes 4,096 bytes a key."""
+    model, length = tiny_model(family, max_position_embeddings=5120, num_hidden_layers=1), 5120
     with Watch() as watch:
         al.read(model, long_rows(1, length), ANSWER)
     assert al.route(model, length).name == "engine"

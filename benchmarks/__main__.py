@@ -55,6 +55,8 @@ class Options:
     """Rows for every kind of work, in place of its usual number."""
     at_least: float = 2.0
     """Repeat work until it has taken this many seconds. The fastest run counts."""
+    rounds: int = 1
+    """Let ours and the peers take this many turns, on a machine whose speed drifts."""
     count_flops: bool = False
     """Run our work once more, to give its rate as a share of the machine's best."""
     release: str | None = None
@@ -85,9 +87,8 @@ def main(options: Options) -> None:
     usual, rate = (product_rate(width, like, fastest) for fastest in (False, True))
     print(f"{options.model} on {options.data}, {torch.get_num_threads()} threads")
     print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s at best, {usual / 1e9:.0f} by default\n")
-    table = Table(
-        options.peers, bench.multipliers(), options.at_least, rate if options.count_flops else 0
-    )
+    rate = rate if options.count_flops else 0
+    table = Table(options.peers, bench.multipliers(), options.at_least, rate, options.rounds)
     table.start()
     for work in options.work:
         if work in primitives.ROWS:

@@ -47,12 +47,14 @@ class Table:
         multipliers: Their modules that multiply by weights.
         at_least: Work is repeated until it has taken this many seconds.
         rate: The machine's best in large matrix products, in FLOP/s. With 0, none are counted.
+        rounds: How often each line's sides take turns. The fastest turn of each counts.
     """
 
     peers: Sequence[str]
     multipliers: Collection[nn.Module]
     at_least: float
     rate: float = 0
+    rounds: int = 1
 
     def start(self) -> None:
         ratios = ["ratio, peer as installed", "ratio, peer on our kernels", "ratio to the expert"]
@@ -65,6 +67,12 @@ class Table:
         ours, flops = table.time_ours(benchmark.ours)
         wanted = filter(benchmark.peers.__contains__, self.peers)
         theirs = {name: self.time_peer(benchmark.peers[name]) for name in wanted}
+        for _ in range(0 if benchmark.first_call else self.rounds - 1):
+            ours = _faster(ours, timed(benchmark.ours, self.at_least))
+            for name, before in theirs.items():
+                now = self.time_peer(benchmark.peers[name])
+                tuned = min(before.on_our_kernels, now.on_our_kernels)
+                theirs[name] = PeerTiming(_faster(before.installed, now.installed), tuned)
         self.line(benchmark.work, benchmark.rows, ours, theirs, flops)
 
     def time_ours(self, work: Callable[[], Any]) -> tuple[Timing, float]:
@@ -128,6 +136,10 @@ def difference(ours: Any, theirs: Sequence[Any]) -> str:
     if isinstance(ours, list):
         return f"{max(sum(a != b for a, b in zip(ours, t, strict=True)) for t in theirs)} rows"
     return f"{max(np.abs(np.asarray(ours) - np.asarray(other)).max() for other in theirs):.1e}"
+
+
+def _faster(first: Timing, later: Timing) -> Timing:
+    return replace(first, seconds=min(first.seconds, later.seconds))
 
 
 def _seconds(timing: Timing) -> str:

@@ -27,7 +27,13 @@ from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
 from anchorlens.engine.routing import choose_route
 from anchorlens.engine.running import ready_to_run
-from anchorlens.engine.workload import BoundReadout, LayerResults, Workload, checked_batch
+from anchorlens.engine.workload import (
+    BoundReadout,
+    LayerResults,
+    PlainRouteNeeded,
+    Workload,
+    checked_batch,
+)
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt
 from anchorlens.models.decomposition import decompose
@@ -90,21 +96,28 @@ class PairedBatches:
             settings.progress_bar("Running", len(batch)) as bar,
         ):
             route = choose_route(model, int(batch.lengths.maximum(self.donor.lengths).max()))
+            left: list[Tensor] = []
 
-            def on_rows(rows: Int[Tensor, " row"], batch_tokens: int) -> None:
-                work(PairedRows(self, rows, route, batch_tokens))
-                bar.update(len(rows))
+            def on_rows(route: Route, rows: Int[Tensor, " row"], batch_tokens: int) -> None:
+                try:
+                    work(PairedRows(self, rows, route, batch_tokens))
+                    bar.update(len(rows))
+                except PlainRouteNeeded:
+                    left.append(rows)
 
             if route.name == "plain":
+                left.append(torch.arange(len(batch)))
+            else:
+                cost = self.active.sum(-1) * (1 + self.workload.end / _LONG_ROW)
+                budget = _BUDGET_WITH_GRADIENTS if gradients else _BUDGET
+                for rows in self._cached_together():
+                    self._remember_prefixes(rows)
+                    list(MicroBatches(rows, cost, budget).run(partial(on_rows, route), model))
+            if left:
                 # As few rows as with gradients, to leave room for the senders' outputs.
                 sides = (plain_microbatches(model, b, gradients=True) for b in (batch, self.donor))
-                list(min(sides, key=lambda side: side.budget).run(on_rows, model))
-                return
-            cost = self.active.sum(-1) * (1 + self.workload.end / _LONG_ROW)
-            budget = _BUDGET_WITH_GRADIENTS if gradients else _BUDGET
-            for rows in self._cached_together():
-                self._remember_prefixes(rows)
-                list(MicroBatches(rows, cost, budget).run(on_rows, model))
+                split = min(sides, key=lambda side: side.budget).of(torch.cat(left))
+                list(split.run(partial(on_rows, replace(route, name="plain")), model))
 
     def _cached_together(self) -> tuple[Int[Tensor, " row"], ...]:
         """Groups of rows whose prefixes take about `batch_tokens` slots of the KV cache."""
@@ -213,7 +226,7 @@ class PairedRows:
             return run_plain(workload, self.rows, steps, lambda _: None)
         cache = current_cache(workload.model)
         packed = PackedRun(workload, self.rows, steps, self.batch_tokens, cache)
-        return packed.run(lambda _: None, self.route.large_logits)
+        return packed.run_unless_nan(lambda _: None, self.route.large_logits)
 
 
 def without_filler(

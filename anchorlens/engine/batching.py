@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from typing import TypeVar
 
@@ -61,6 +61,10 @@ class MicroBatches:
     cost: Real[Tensor, " batch"]
     budget: float
     even: bool = True
+
+    def of(self, rows: Int[Tensor, " row"]) -> "MicroBatches":
+        """The same split of only some rows, in ascending order."""
+        return replace(self, order=rows.sort().values)
 
     def run(
         self, work: Callable[[Int[Tensor, " row"], int], T], model: Adapter

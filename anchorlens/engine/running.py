@@ -120,9 +120,9 @@ def _run_steps(
         split = plain_microbatches(model, workload.batch, gradients=bool(loss), resume=resume)
     else:
         split = _packed_microbatches(workload, steps, gradients=bool(loss))
-    yield from (split if again is None else replace(split, order=again)).run(run_rows, model)
+    yield from (split if again is None else split.of(again)).run(run_rows, model)
     if left:
-        plain, rows = replace(route, name="plain"), torch.cat(left).sort().values
+        plain, rows = replace(route, name="plain"), torch.cat(left)
         yield from _run_steps(workload, steps, plain, None, loss, lambda _: None, rows)
 
 

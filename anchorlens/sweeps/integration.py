@@ -34,7 +34,7 @@ from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
 from anchorlens.engine.routing import choose_route
 from anchorlens.engine.running import ready_to_run
-from anchorlens.engine.workload import Step, Workload
+from anchorlens.engine.workload import PlainRouteNeeded, Step, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.readouts.base import UntouchedRunNeeded
@@ -58,13 +58,21 @@ def integrate(
     replace(workload, steps=setup.steps()).check_edits_reach_readouts()
     untouched = torch.empty(len(workload.batch))
     effect = torch.empty(len(workload.batch), *setup.shape)
+
+    def run(paths: _Paths, rows: Int[Tensor, " row"], batch_tokens: int) -> None:
+        try:
+            untouched[rows], effect[rows] = paths.run(rows, batch_tokens)
+            bar.update(len(rows))
+            return
+        except PlainRouteNeeded:
+            plain = _Paths(setup, n_points, replace(route, name="plain"))
+        list(plain.microbatches().of(rows).run(partial(run, plain), model))
+
     with ready_to_run(model, gradients=True):
         route = choose_route(model, int(workload.batch.lengths.max()))
         paths = _Paths(setup, n_points, route)
         with settings.progress_bar("Integrating", len(workload.batch)) as bar:
-            for rows, found in paths.microbatches().run(paths.run, model):
-                untouched[rows], effect[rows] = found
-                bar.update(len(rows))
+            list(paths.microbatches().run(partial(run, paths), model))
     return untouched, effect, route
 
 
@@ -315,7 +323,7 @@ class _Paths:
                 results = run_plain(workload, rows, steps, lambda _: None)
             else:
                 packed = PackedRun(workload, rows, steps, batch_tokens)
-                results = packed.run(lambda _: None, self.route.large_logits)
+                results = packed.run_unless_nan(lambda _: None, self.route.large_logits)
         except UntouchedRunNeeded:
             return self._readouts(replace(workload, untouched=True), rows, steps, batch_tokens)
         return [results["", step][0] for step in steps]

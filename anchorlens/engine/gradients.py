@@ -1,11 +1,20 @@
 """A backward pass that can be run again after it has run out of memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
+from anchorlens.engine.workload import PlainRouteNeeded
 
-def add_gradients(loss: Tensor) -> None:
+
+def require_no_nan(gradients: Iterable[Tensor | None]) -> None:
+    """After a packed backward pass, where one row's NaN reaches the gradients of the others."""
+    if any(gradient is not None and gradient.isnan().any() for gradient in gradients):
+        raise PlainRouteNeeded
+
+
+def add_gradients(loss: Tensor, packed: bool) -> None:
     """`loss.backward()`, except that a pass which fails leaves every gradient as it was."""
     earlier = [(leaf, leaf.grad) for leaf in _leaves(loss)]
     for leaf, _ in earlier:
@@ -14,6 +23,8 @@ def add_gradients(loss: Tensor) -> None:
     try:
         # The caller's own graph is needed again for the next micro-batch.
         loss.backward(retain_graph=True)
+        if packed:
+            require_no_nan(leaf.grad for leaf, _ in earlier)
         finished = True
     finally:
         for leaf, old in earlier:

@@ -17,22 +17,21 @@ from anchorlens.engine import cpu
 from anchorlens.engine.packed.branches import Midway
 from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import Passes, unfused_if_edges_are_edited, watched_layers
-from anchorlens.engine.workload import LayerResults, PlainRouteNeeded, Workload
-from anchorlens.models.adapters.foreign_hooks import any_takes_keywords
+from anchorlens.engine.workload import LayerResults, Workload
+from anchorlens.models.adapters.hook_calls import watching_foreign_hooks
 from anchorlens.models.adapters.skipping import hooked_places
 
 
 def can_hand_over(workload: Workload) -> bool:
     """Whether all that is read lies above the user's hooks, and only a block's input gets there.
 
-    A path carries activations past some layers. A hook that is given the mask or the rotary angles
-    may write to them, and so alter every later layer.
+    A path carries activations past some layers.
     """
     model, readouts = workload.model, workload.readouts.values()
     read = [k for b in readouts for k in (*b.layers, *(layer for _, layer in b.earlier))]
     above = watched_layers(model, hooked_places(model)) <= min(read)
     paths = any(workload.path_layers) or any(change.path for change in workload.background)
-    return above and workload.untouched and not (paths or any_takes_keywords(model.all_modules))
+    return above and workload.untouched and not paths
 
 
 def run_with_handover(
@@ -57,15 +56,19 @@ def run_with_handover(
         advance(share * n_layers / model.n_layers * n_steps / len(steps))
 
     for group in groups:
-        with unfused_if_edges_are_edited(workload), cpu.fast_layers(model):
-            untouched = passes.input_of(layer, None, {}) if untouched is None else untouched
+        with (
+            watching_foreign_hooks(model.all_modules) as acting_on_later_layers,
+            unfused_if_edges_are_edited(workload),
+            cpu.fast_layers(model),
+        ):
+            # A pass in which a hook has added another is finished, so that the new one fires in it.
+            input_of = partial(passes.input_of, layer, unless=acting_on_later_layers.copy)
+            untouched = input_of(None, {}) if untouched is None else untouched
             hidden = {}
             for index in group:
                 step = workload.steps[index]
-                hidden[index] = passes.input_of(layer, step, edits[step.edit])
+                hidden[index] = input_of(step, edits[step.edit])
                 progress(layer, 1)
-        if watched_layers(model, hooked_places(model)) > layer:
-            raise PlainRouteNeeded  # A hook has added another to a later layer.
         midway = Midway(layer, untouched, hidden, edits, passes.background)
         with model.without_foreign_hooks():  # Setting a run up embeds some made-up tokens.
             packed = PackedRun(above, rows, group, batch_tokens, midway=midway)

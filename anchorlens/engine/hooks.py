@@ -12,6 +12,7 @@ from anchorlens.engine.changes import Apply, Change, wrapped
 from anchorlens.engine.layout import Layout
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter, Hook
+from anchorlens.models.adapters.hook_calls import call_as_hook, hook_depth
 from anchorlens.models.adapters.sites import HOOK_NAMES
 from anchorlens.readouts import LOGITS
 
@@ -58,12 +59,17 @@ def layer_hooks(model: Adapter, layer: int, hooks: Iterable[SiteHook]) -> list[H
 
 @contextmanager
 def must_fire(model: Adapter, hooks: Sequence[Hook]) -> Iterator[None]:
-    """Attach hooks for one pass, and raise an error if the pass never reaches one of them."""
-    waiting = {name for name, _ in hooks}
+    """Attach hooks for one pass, and raise an error if the pass never reaches one of them.
+
+    They leave alone the calls of the model's parts that other hooks, or they themselves, make.
+    """
+    waiting, depth = {name for name, _ in hooks}, hook_depth.get()
 
     def fire(name: str, function: Callable[..., Any], activation: Tensor, hook: Any) -> Any:
+        if hook_depth.get() != depth:
+            return None
         waiting.discard(name)
-        return function(activation, hook)
+        return call_as_hook(function, activation, hook)
 
     with model.attached((name, partial(fire, name, function)) for name, function in hooks):
         yield

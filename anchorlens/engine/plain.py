@@ -26,7 +26,7 @@ from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.blocks import unembed
 from anchorlens.engine.resuming import KEPT_VECTORS, UntouchedPass
 from anchorlens.engine.settings import assigned
-from anchorlens.engine.workload import BoundReadout, LayerResults, Step, Workload
+from anchorlens.engine.workload import BoundReadout, LayerResults, PlainRouteNeeded, Step, Workload
 from anchorlens.models import Adapter, Hook, check_left_padding
 from anchorlens.models.adapters.checks import can_pick_tokens
 from anchorlens.models.adapters.sites import EDGE_SITES
@@ -126,7 +126,7 @@ def run_plain(
             return unembed(model, recorded[name, "resid_post", layer])
 
     runs: list[int | None] = [None, *steps] if workload.untouched else [*steps]
-    with ExitStack() as stack:
+    with model.marking_foreign_hooks(), ExitStack() as stack:
         if passes.resumes:
             stack.enter_context(unfused_if_edges_are_edited(workload))
         if shortcuts:
@@ -227,13 +227,18 @@ class Passes:
         return recorded | {(name, LOGITS, model.n_layers - 1): logits[name] for name in masks}
 
     def input_of(
-        self, layer: int, step: Step | None, edit: PreparedEdit
+        self, layer: int, step: Step | None, edit: PreparedEdit, unless: Callable[[], object]
     ) -> Float[Tensor, "row pos d_model"]:
-        """As `run`, for a pass that ends where a layer begins."""
+        """As `run`, for a pass that ends where a layer begins.
+
+        If `unless()` is true by then, the pass runs to its end and raises `PlainRouteNeeded`.
+        """
         model, batch = self.workload.model, self.workload.batch
-        with self._edited(layer, step, edit, {}):
-            hidden, *_ = model.run_layers(batch.tokens[self.rows], batch.real[self.rows], layer)
-        return hidden.clone()  # A hook may return a tensor that it writes to again.
+        with self._edited(layer, step, edit, {}), model.stopped_after(layer, unless) as arguments:
+            model.forward(batch.tokens[self.rows], batch.real[self.rows])
+        if not arguments:
+            raise PlainRouteNeeded
+        return arguments[0].clone()  # A hook may return a tensor that it writes to again.
 
     @contextmanager
     def _edited(

@@ -18,7 +18,7 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 
 from anchorlens.models import Adapter
-from anchorlens.models.adapters.foreign_hooks import in_the_pass_only
+from anchorlens.models.adapters.hook_calls import in_the_pass_only
 from anchorlens.models.adapters.skipping import around, has_hooks, mlp_of, on_tokens, projections_of
 from anchorlens.models.modules import overridden
 
@@ -46,6 +46,7 @@ class UntouchedPass:
         room: int,
     ) -> None:
         self._kept: dict[nn.Module, tuple[Tensor, Any]] = {}
+        self._finite = True
         self._recording: dict[nn.Module, dict[str, Any]] = {}
         self._reusing: dict[nn.Module, dict[str, Any]] = {}
         vectors = room // (needed.numel() * model.cfg.d_model)
@@ -72,6 +73,7 @@ class UntouchedPass:
     def _record(self, part: nn.Module, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         before, output = x.clone(), forward(x, *args, **kwargs)
         self._kept[part] = before, _copied(output)
+        self._finite &= not isinstance(output, Tensor) or bool(output.isfinite().all())
         return output
 
     def _reuse_block(
@@ -88,7 +90,9 @@ class UntouchedPass:
         before, output = self._kept.get(part, (None, None))
         if before is None or not isinstance(output, Tensor) or x.shape[:2] != wanted.shape:
             return forward(x)
-        return on_tokens((x != before).any(-1).cpu() & wanted, output, forward, x)
+        changed = (x != before).any(-1).cpu()
+        # No mask stops a NaN, so one that a step removes must not be left at the later tokens.
+        return on_tokens(changed & wanted if self._finite else changed, output, forward, x)
 
 
 def _copied(output: Any) -> Any:

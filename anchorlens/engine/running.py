@@ -45,10 +45,7 @@ def run(workload: Workload, loss: Loss | None = None) -> tuple[dict[ResultKey, T
         route = choose_route(model, int(workload.batch.lengths.max()))
         cache = current_cache(model) if route.name == "engine" else None
         groups = _step_groups(workload, route)
-        with (
-            model.marking_foreign_hooks() if route.name == "plain" else nullcontext(),
-            settings.progress_bar("Running", n_rows * len(groups), workload.is_donor) as bar,
-        ):
+        with settings.progress_bar("Running", n_rows * len(groups), workload.is_donor) as bar:
             for steps in groups:
                 for rows, found in _run_steps(workload, steps, route, cache, loss, bar.update):
                     for key, value in found.items():
@@ -106,14 +103,14 @@ def _run_steps(
         nonlocal workload
         try:
             found = _stack_layers(workload, on_route(rows, batch_tokens))
+            if loss:
+                _backpropagate(workload, rows, found["", 0], loss, route)
         except UntouchedRunNeeded:
             workload = replace(workload, untouched=True)
             return run_rows(rows, batch_tokens)
         except PlainRouteNeeded:
             left.append(rows)
             return {}
-        if loss:
-            _backpropagate(workload, rows, found["", 0], loss)
         return {key: value.detach() for key, value in found.items()}
 
     if route.name == "plain":
@@ -135,13 +132,13 @@ def _stack_layers(workload: Workload, by_layer: LayerResults) -> dict[ResultKey,
 
 
 def _backpropagate(
-    workload: Workload, rows: Int[Tensor, " row"], values: Tensor, loss: Loss
+    workload: Workload, rows: Int[Tensor, " row"], values: Tensor, loss: Loss, route: Route
 ) -> None:
     total = loss(values, workload.batch.rows[rows])
     if not isinstance(total, Tensor) or total.numel() != 1:
         raise AnchorlensError("loss(values, rows) must return one number, such as values.sum().")
     if total.requires_grad:
-        add_gradients(total)
+        add_gradients(total, packed=route.name == "engine")
     # Rows that the edit does not reach have no graph, and need none.
     elif not values.requires_grad and (workload.first_touched[0] < workload.end)[rows].any():
         raise AnchorlensError(

@@ -27,6 +27,7 @@ from anchorlens import ops
 from anchorlens.engine import Route, settings
 from anchorlens.engine.batching import MicroBatches, budget_with_gradients
 from anchorlens.engine.changes import Change
+from anchorlens.engine.gradients import require_no_nan
 from anchorlens.engine.hooks import SITE_ORDER, PreparedEdit, prepare
 from anchorlens.engine.layout import Layout
 from anchorlens.engine.packed.prefix_tree import sort_by_prefix
@@ -312,6 +313,8 @@ class _Paths:
             return {}
         values = [share.value for share in shares.values()]
         slopes = torch.autograd.grad(total, values, materialize_grads=True)
+        if self.route.name == "engine":
+            require_no_nan(slopes)
         return dict(zip(shares, slopes, strict=True))
 
     def _readouts(

@@ -5,7 +5,7 @@ import torch
 
 import anchorlens as al
 from tests.circuits.cases import ANSWER, paired
-from tests.core.oracle import close
+from tests.core.oracle import close, ragged_batch
 from tests.tiny import tiny_model
 
 BATCH, DONOR = paired()
@@ -32,3 +32,44 @@ def test_a_nan_stays_in_its_row(call, row, column):
     found, others = CALLS[call](model, circuit), torch.arange(len(BATCH)) != row
     assert found[row].isnan().all()
     close(found[others], expected[others])
+
+
+def spoiling(at, value, layer):
+    """An edit that puts a value into one feature of the second row."""
+
+    def spoil(x, where):
+        return x.masked_fill((where.row == 1)[:, None] & (torch.arange(x.shape[-1]) == 5), value)
+
+    return al.Transform(at, spoil, "mlp_out").at([layer])
+
+
+def test_beside_a_hook_a_step_that_removes_an_overflow_is_finite():
+    model, held = tiny_model(), spoiling("span", torch.inf, 0)
+    with model.hooks([("hook_embed", lambda x, hook: None)]):
+        found = al.sweep(model, ragged_batch(), ABLATE, al.LogProb("answer"), under=held)
+    expected = al.sweep(model, ragged_batch(), ABLATE, al.LogProb("answer"))
+    close(found.intervened[:, 0], expected.intervened[:, 0])
+    assert found.intervened[1, 1:].isnan().all()
+
+
+@pytest.mark.parametrize("method", [{}, {"method": "integrated", "steps": 2}])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_gradient_that_is_nan_stays_in_its_row(method, value):
+    model, batch, others = tiny_model(), ragged_batch(), [0, 2, 3, 4]
+    work = model, batch, ABLATE, al.LogProb("answer")
+    found = al.attribute(*work, under=spoiling("all", value, 2), **method)
+    close(found.effect[others], al.attribute(*work, **method).effect[others])
+
+
+def test_a_loss_that_is_nan_for_one_row_leaves_the_gradients_of_the_others():
+    model, batch, others = tiny_model(), ragged_batch(), [0, 2, 3, 4]
+
+    def gradients(weights):
+        shifts = torch.zeros(len(batch), model.cfg.d_model, requires_grad=True)
+        edit = al.Transform("span", lambda x, where: x + shifts[where.row])
+        al.backward(model, batch, edit, al.LogProb("answer"), lambda v, rows: v @ weights[rows])
+        return shifts.grad
+
+    found = gradients(torch.tensor([1, torch.nan, 1, 1, 1]))
+    assert found[1].isnan().all()
+    close(found[others], gradients(torch.ones(5))[others])

@@ -14,12 +14,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from anchorlens.errors import AnchorlensError
-from anchorlens.models.adapters.foreign_hooks import (
-    foreign_hooks,
-    in_the_pass_only,
-    marking_foreign_hooks,
-    without_foreign_hooks,
-)
+from anchorlens.models.adapters.foreign_hooks import foreign_hooks, without_foreign_hooks
+from anchorlens.models.adapters.hook_calls import in_the_pass_only, marking_foreign_hooks
 from anchorlens.models.adapters.precision import HALF, float32_from
 from anchorlens.models.adapters.sites import HEAD_SITES, KV_SITES, TOKEN_SITES, hook_name
 from anchorlens.models.chat_templates import end_of_turn
@@ -176,25 +172,29 @@ class Adapter(ABC):
 
     def run_layers(
         self, tokens: Int[Tensor, "batch pos"], real: Bool[Tensor, "batch pos"], depth: int
-    ) -> list[Any]:
-        """Run the ordinary forward pass through the first `depth` layers, to fire their hooks.
-
-        Returns the positional arguments of the next block, which start with its input.
-        """
-        with self.stopped_after(depth) as arguments:
+    ) -> None:
+        """Run the ordinary forward pass through the first `depth` layers, to fire their hooks."""
+        with self.stopped_after(depth):
             self.forward(tokens, real)
-        return arguments
 
     @contextmanager
-    def stopped_after(self, depth: int) -> Iterator[list[Any]]:
-        """End this block as soon as a forward pass in it has run the first `depth` layers."""
-        arguments: list[Any] = []
+    def stopped_after(
+        self, depth: int, unless: Callable[[], object] = lambda: False
+    ) -> Iterator[list[Any]]:
+        """End this block as soon as a forward pass in it has run the first `depth` layers.
 
-        def stop(*args: Any, **_: Any) -> None:
+        The list then holds the positional arguments of the next block, which start with its input.
+        """
+        arguments: list[Any] = []
+        following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
+        forward = following.forward
+
+        def stop(*args: Any, **kwargs: Any) -> Any:
+            if unless():
+                return forward(*args, **kwargs)
             arguments.extend(args)
             raise StopForward
 
-        following = self.model.blocks[depth] if depth < self.n_layers else self.model.unembed
         with overridden(in_the_pass_only(following, stop)), suppress(StopForward):
             yield arguments
 

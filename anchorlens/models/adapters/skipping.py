@@ -8,7 +8,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
 from anchorlens.models.adapters.base import Adapter
-from anchorlens.models.adapters.foreign_hooks import called_by_hook, foreign_hooks
+from anchorlens.models.adapters.foreign_hooks import foreign_hooks
+from anchorlens.models.adapters.hook_calls import in_the_pass_only
 from anchorlens.models.modules import WRAPPED, all_submodules
 from anchorlens.transfers import sent
 
@@ -42,11 +43,11 @@ def around(part: nn.Module, wrapper: Wrapper) -> dict[nn.Module, dict[str, Any]]
     forward = part.forward
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 1 or args[0].ndim != 3 or called_by_hook() or has_hooks(part):
+        if kwargs or len(args) != 1 or args[0].ndim != 3 or has_hooks(part):
             return forward(*args, **kwargs)
         return wrapper(forward, args[0])
 
-    return {part: {"forward": call}}
+    return in_the_pass_only(part, call)
 
 
 def on_tokens(

@@ -27,13 +27,7 @@ from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
 from anchorlens.engine.routing import choose_route
 from anchorlens.engine.running import ready_to_run
-from anchorlens.engine.workload import (
-    BoundReadout,
-    LayerResults,
-    PlainRouteNeeded,
-    Workload,
-    checked_batch,
-)
+from anchorlens.engine.workload import BoundReadout, LayerResults, Workload, checked_batch
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Model, adapt
 from anchorlens.models.decomposition import decompose
@@ -99,11 +93,8 @@ class PairedBatches:
             left: list[Tensor] = []
 
             def on_rows(route: Route, rows: Int[Tensor, " row"], batch_tokens: int) -> None:
-                try:
-                    work(PairedRows(self, rows, route, batch_tokens))
-                    bar.update(len(rows))
-                except PlainRouteNeeded:
-                    left.append(rows)
+                work(PairedRows(self, rows, route, batch_tokens))
+                bar.update(len(rows))
 
             if route.name == "plain":
                 left.append(torch.arange(len(batch)))
@@ -112,7 +103,8 @@ class PairedBatches:
                 budget = _BUDGET_WITH_GRADIENTS if gradients else _BUDGET
                 for rows in self._cached_together():
                     self._remember_prefixes(rows)
-                    list(MicroBatches(rows, cost, budget).run(partial(on_rows, route), model))
+                    split = MicroBatches(rows, cost, budget)
+                    list(split.run_or_defer(partial(on_rows, route), model, left))
             if left:
                 # As few rows as with gradients, to leave room for the senders' outputs.
                 sides = (plain_microbatches(model, b, gradients=True) for b in (batch, self.donor))

@@ -12,6 +12,7 @@ from jaxtyping import Int, Real
 from torch import Tensor
 
 from anchorlens.engine import settings
+from anchorlens.engine.workload import PlainRouteNeeded
 from anchorlens.errors import AnchorlensError, out_of_memory
 from anchorlens.models import Adapter
 
@@ -95,6 +96,20 @@ class MicroBatches:
             gc.collect()
             torch.cuda.empty_cache()
             batch_tokens //= 2
+
+    def run_or_defer(
+        self, work: Callable[[Int[Tensor, " row"], int], T], model: Adapter, deferred: list[Tensor]
+    ) -> Iterator[tuple[Int[Tensor, " row"], T]]:
+        """As `run`, but rows that turn out to need the plain route are added to `deferred`."""
+
+        def attempt(rows: Int[Tensor, " row"], batch_tokens: int) -> list[T]:
+            try:
+                return [work(rows, batch_tokens)]
+            except PlainRouteNeeded:
+                deferred.append(rows)
+                return []
+
+        return ((rows, result) for rows, found in self.run(attempt, model) for result in found)
 
     def _next_size(self, left: Int[Tensor, " row"], batch_tokens: int) -> int:
         if not self.budget:

@@ -19,7 +19,7 @@ from anchorlens.engine.packed.prefix_tree import sort_by_prefix
 from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
 from anchorlens.engine.routing import Route, choose_route, engine_without_hooks
-from anchorlens.engine.workload import LayerResults, PlainRouteNeeded, ResultKey, Workload
+from anchorlens.engine.workload import LayerResults, ResultKey, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models import Adapter
 from anchorlens.readouts.base import UntouchedRunNeeded
@@ -83,7 +83,6 @@ def _run_steps(
     large_logits = (checked or route).large_logits
     # With one step, keeping the untouched run would cost about as much as it saves.
     resume = bool(checked) and len(steps) > 1 and loss is None
-    left: list[Tensor] = []
 
     def on_route(rows: Int[Tensor, " row"], batch_tokens: int) -> LayerResults:
         def progress(share: float) -> None:
@@ -108,16 +107,14 @@ def _run_steps(
         except UntouchedRunNeeded:
             workload = replace(workload, untouched=True)
             return run_rows(rows, batch_tokens)
-        except PlainRouteNeeded:
-            left.append(rows)
-            return {}
         return {key: value.detach() for key, value in found.items()}
 
     if route.name == "plain":
         split = plain_microbatches(model, workload.batch, gradients=bool(loss), resume=resume)
     else:
         split = _packed_microbatches(workload, steps, gradients=bool(loss))
-    yield from (split if again is None else split.of(again)).run(run_rows, model)
+    left: list[Tensor] = []
+    yield from (split if again is None else split.of(again)).run_or_defer(run_rows, model, left)
     if left:
         plain, rows = replace(route, name="plain"), torch.cat(left)
         yield from _run_steps(workload, steps, plain, None, loss, lambda _: None, rows)

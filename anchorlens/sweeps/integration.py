@@ -13,7 +13,7 @@ cost more than the sweep, and one path for all cells measures what each adds to 
 With one cell on a path, this converges to the sweep as the points increase.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import product
@@ -35,7 +35,7 @@ from anchorlens.engine.packed.run import PackedRun
 from anchorlens.engine.plain import plain_microbatches, run_plain
 from anchorlens.engine.routing import choose_route
 from anchorlens.engine.running import ready_to_run
-from anchorlens.engine.workload import PlainRouteNeeded, Step, Workload
+from anchorlens.engine.workload import Step, Workload
 from anchorlens.errors import AnchorlensError
 from anchorlens.models.adapters.sites import EDGE_SITES
 from anchorlens.readouts.base import UntouchedRunNeeded
@@ -59,21 +59,13 @@ def integrate(
     replace(workload, steps=setup.steps()).check_edits_reach_readouts()
     untouched = torch.empty(len(workload.batch))
     effect = torch.empty(len(workload.batch), *setup.shape)
-
-    def run(paths: _Paths, rows: Int[Tensor, " row"], batch_tokens: int) -> None:
-        try:
-            untouched[rows], effect[rows] = paths.run(rows, batch_tokens)
-            bar.update(len(rows))
-            return
-        except PlainRouteNeeded:
-            plain = _Paths(setup, n_points, replace(route, name="plain"))
-        list(plain.microbatches().of(rows).run(partial(run, plain), model))
-
     with ready_to_run(model, gradients=True):
         route = choose_route(model, int(workload.batch.lengths.max()))
         paths = _Paths(setup, n_points, route)
         with settings.progress_bar("Integrating", len(workload.batch)) as bar:
-            list(paths.microbatches().run(partial(run, paths), model))
+            for rows, found in paths.results():
+                untouched[rows], effect[rows] = found
+                bar.update(len(rows))
     return untouched, effect, route
 
 
@@ -259,6 +251,15 @@ class _Paths:
             moving.append([c for e in shares for c in self.edits[e].moving(layers, shares[e])])
             steps.append(Step(tuple(sorted(set().union(*layers))), index))
         self.moving = replace(workload, edits=moving, steps=steps)
+
+    def results(self) -> Iterator[tuple[Int[Tensor, " row"], tuple[Tensor, Tensor]]]:
+        """The rows of each micro-batch, and what `run` gives for them on the route they need."""
+        model = self.moving.model
+        left: list[Tensor] = []
+        yield from self.microbatches().run_or_defer(self.run, model, left)
+        if left:
+            plain = _Paths(self.setup, self.n_points, replace(self.route, name="plain"))
+            yield from plain.microbatches().of(torch.cat(left)).run(plain.run, model)
 
     def microbatches(self) -> MicroBatches:
         workload = self.moving
